@@ -1,0 +1,36 @@
+"""Fast int4, FP8 and NVFP4 language models in plain PyTorch and transformers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gemcut.errors import GemcutError, SlowPathWarning
+
+if TYPE_CHECKING:
+    from gemcut.backend.torch.linear import Linear
+    from gemcut.models.explain import explain
+    from gemcut.models.load import load
+    from gemcut.models.quantize import quantize
+    from gemcut.models.save import save
+
+__version__ = "0.1.0"
+__all__ = ["GemcutError", "Linear", "SlowPathWarning", "explain", "load", "quantize", "save"]
+
+# These import torch, which takes seconds, so they are fetched on first use.
+_HOMES = {
+    "Linear": "gemcut.backend.torch.linear",
+    "explain": "gemcut.models.explain",
+    "load": "gemcut.models.load",
+    "quantize": "gemcut.models.quantize",
+    "save": "gemcut.models.save",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gemcut' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

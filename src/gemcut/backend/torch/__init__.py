@@ -1,0 +1,1 @@
+"""The PyTorch layer, its registered op and its eager path."""

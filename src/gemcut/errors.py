@@ -1,0 +1,25 @@
+"""The errors gemcut raises on purpose. Each message names the cause and the remedy."""
+
+
+class GemcutError(Exception):
+    """Base of every error that gemcut raises on purpose."""
+
+
+class ArgumentError(GemcutError, ValueError):
+    """An argument has the wrong value, shape, dtype or device."""
+
+
+class CheckpointError(GemcutError):
+    """A checkpoint cannot be read or written faithfully."""
+
+
+class CoreError(GemcutError, RuntimeError):
+    """The native core could not be built or loaded, or a launch failed."""
+
+
+class SlowPathError(GemcutError):
+    """Strict mode met a weight that would be slow, expanded or left unconverted."""
+
+
+class SlowPathWarning(UserWarning):
+    """The result is right, but it is not computed the fast way."""

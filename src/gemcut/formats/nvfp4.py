@@ -1,0 +1,128 @@
+"""NVFP4: W[n, k] = E2M1 code[n, k] * (E4M3 scale[n, k // 16] times, or over, one layer scale)."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from gemcut.errors import ArgumentError
+from gemcut.formats import tiles
+from gemcut.formats.base import QuantizedWeight, expect, expect_finite, expect_sizes
+from gemcut.formats.fp8 import E4M3, E4M3_MAX, to_e4m3
+from gemcut.formats.tiles import STRIP, TILE, Layout, Packed, ceil_div
+
+GROUP = 16
+MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = MAGNITUDES[-1]
+# Where the bits of four codes go within 16: mantissa, exponent, exponent, sign of each. Three of the
+# codes are then one shift and one mask away from a bfloat16 (kernels/formats/nvfp4.cuh).
+_BIT_PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11)
+
+
+@dataclass(frozen=True, eq=False)
+class Nvfp4Weight(QuantizedWeight):
+    format: ClassVar[str] = "nvfp4"
+
+    codes: Tensor  # uint8 [N, ceil(K / 2)], the even input in the low nibble
+    scales: Tensor  # float8_e4m3fn [N, ceil(K / 16)]
+    global_scale: Tensor  # float32 []
+    in_features: int
+    divides: bool  # producers differ, and the reciprocal of a float32 is not exact
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.in_features
+
+    @classmethod
+    def quantize(cls, weight: Tensor) -> Self:
+        low, high = torch.aminmax(weight)
+        peak = torch.maximum(high, -low).float()
+        divisor = torch.where(peak > 0, E4M3_MAX * E2M1_MAX / peak, 1.0).clamp(max=2.0**100)
+        chunks = [_round(weight[rows], divisor) for rows in tiles.row_chunks(weight)]
+        codes, scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        return cls(codes, scales.view(E4M3), divisor, weight.shape[1], divides=True)
+
+    def validate(self) -> None:
+        n, k = self.shape
+        expect_sizes(n, k)
+        expect("codes", self.codes, (n, ceil_div(k, 2)), torch.uint8)
+        expect("scales", self.scales, (n, ceil_div(k, GROUP)), E4M3)
+        expect("layer scale", self.global_scale, (), torch.float32)
+        expect_finite("layer scale", self.global_scale)
+        expect_finite("scales", self.peaks())
+        if self.scales.float().min() < 0:
+            raise ArgumentError("an NVFP4 block scale is negative; repair or replace that tensor")
+
+    def _true_scales(self, rows: slice) -> Tensor:
+        scales = self.scales[rows].float()
+        return scales / self.global_scale if self.divides else scales * self.global_scale
+
+    def dequantize_rows(self, rows: slice) -> Tensor:
+        values = torch.tensor(MAGNITUDES, device=self.codes.device)
+        codes = tiles.split_nibbles(self.codes[rows])[:, : self.in_features]
+        scales = self._true_scales(rows).repeat_interleave(GROUP, 1)[:, : self.in_features]
+        return torch.cat((values, -values))[codes.int()] * scales
+
+    def peaks(self) -> Tensor:
+        return self._true_scales(slice(None)).abs_().mul_(E2M1_MAX)
+
+    def pack(self) -> Packed:
+        """A tile's record gives each pair of rows 16 bytes; a word holds both rows' next two scales."""
+        n, k = self.shape
+        codes = tiles.in_chunks(
+            lambda pairs: _move_bits(tiles.tile_nibbles(tiles.split_nibbles(pairs)), True), self.codes
+        )
+        scales = tiles.pad_to(self.scales.view(torch.uint8), STRIP, TILE // GROUP)
+        records = scales.reshape(len(codes), 2, 8, -1, 4, 2).permute(0, 3, 2, 4, 1, 5).flatten(1)
+        layout = Layout(self.format, n, k, (1, GROUP), E4M3, STRIP * TILE // GROUP, GROUP, False, self.divides)
+        # One per output, so that joined layers keep their own layer scales.
+        return Packed(layout, codes, records, tiles.pack_row_scales(self.global_scale.expand(n)))
+
+    @classmethod
+    def unpack(cls, packed: Packed) -> Self:
+        n, k, strips = packed.layout.n, packed.layout.k, len(packed.codes)
+        assert packed.row_scales is not None
+        codes = tiles.in_chunks(
+            lambda part: tiles.join_nibbles(tiles.untile_nibbles(_move_bits(part, False))[:, :k]),
+            packed.codes,
+            1,
+        )
+        records = packed.scales.view(strips, -1, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5)
+        scales = records.reshape(strips * STRIP, -1)[:n, : ceil_div(k, GROUP)].contiguous().view(E4M3)
+        global_scale = packed.row_scales.view(torch.float32)[0, 0].clone()
+        return cls(codes[:n], scales, global_scale, k, packed.layout.divides)
+
+
+@cache
+def _bit_table(packing: bool) -> Tensor:
+    words = torch.arange(1 << 16, device="cpu")
+    moved = torch.stack([(words >> bit & 1) << place for bit, place in enumerate(_BIT_PLACES)]).sum(0)
+    return (moved if packing else moved.argsort()).to(torch.int16)
+
+
+def _move_bits(codes: Tensor, packing: bool) -> Tensor:
+    table = _bit_table(packing).to(codes.device)
+    return table[codes.view(torch.int16).int() & 0xFFFF].view(torch.uint8)
+
+
+def _round(weight: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and scale bytes. E2M1 is coarse near 6, so a group may do better with its peak at 4."""
+    groups = tiles.pad_to(weight.float(), 1, GROUP).reshape(len(weight), -1, GROUP) * divisor
+    sizes = groups.abs()
+    peaks = sizes.amax(2, keepdim=True)
+
+    def nearest(scale: Tensor) -> Tensor:
+        steps = (sizes / scale.clamp(min=2**-9)).clamp_(max=E2M1_MAX)
+        spacing = torch.where(steps < 2, 0.5, torch.where(steps < 4, 1.0, 2.0))
+        return steps.div_(spacing).round_().mul_(spacing)
+
+    def loss(scale: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(nearest(scale).mul_(scale).sub_(sizes), dim=2, keepdim=True)
+
+    at_six, at_four = (to_e4m3(peaks / top).float() for top in (E2M1_MAX, 4.0))
+    scale = torch.where(loss(at_four) < loss(at_six), at_four, at_six)
+    magnitudes = torch.bucketize(nearest(scale), groups.new_tensor(MAGNITUDES), out_int32=True)
+    codes = (magnitudes.to(torch.uint8) | (groups < 0).to(torch.uint8) << 3).flatten(1)
+    return tiles.join_nibbles(codes[:, : weight.shape[1]]), to_e4m3(scale[..., 0]).view(torch.uint8)

@@ -1,0 +1,1 @@
+"""Whole models: load, save, swap layers, explain, generate."""
