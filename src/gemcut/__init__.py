@@ -7,19 +7,21 @@ from gemcut.errors import GemcutError, SlowPathWarning
 
 if TYPE_CHECKING:
     from gemcut.backend.torch.linear import Linear
+    from gemcut.build import precompile
     from gemcut.models.explain import explain
     from gemcut.models.load import load
     from gemcut.models.quantize import quantize
     from gemcut.models.save import save
 
 __version__ = "0.1.0"
-__all__ = ["GemcutError", "Linear", "SlowPathWarning", "explain", "load", "quantize", "save"]
+__all__ = ["GemcutError", "Linear", "SlowPathWarning", "explain", "load", "precompile", "quantize", "save"]
 
 # These import torch, which takes seconds, so they are fetched on first use.
 _HOMES = {
     "Linear": "gemcut.backend.torch.linear",
     "explain": "gemcut.models.explain",
     "load": "gemcut.models.load",
+    "precompile": "gemcut.build",
     "quantize": "gemcut.models.quantize",
     "save": "gemcut.models.save",
 }

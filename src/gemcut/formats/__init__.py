@@ -1,5 +1,7 @@
 """Number formats: quantise, dequantise, pack. The reference that the kernels are tested against."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from gemcut.formats.int4 import WHOLE_ROW, Int4Weight
 from gemcut.formats.nvfp4 import Nvfp4Weight
 from gemcut.formats.tiles import Packed
 
-__all__ = ["FORMATS", "Fp8Weight", "Int4Weight", "Nvfp4Weight", "QuantizedWeight", "quantize", "unpack"]
+__all__ = ["FORMATS", "Fp8Weight", "Int4Weight", "Nvfp4Weight", "QuantizedWeight", "pack", "quantize", "unpack"]
 
 FORMATS: dict[str, type[QuantizedWeight]] = {"int4": Int4Weight, "fp8": Fp8Weight, "nvfp4": Nvfp4Weight}
 
@@ -52,6 +54,12 @@ def quantize(
     if group_size == WHOLE_ROW:
         return Fp8Weight.quantize(weight, (1, weight.shape[1]))
     return Fp8Weight.quantize(weight)
+
+
+def pack(weight: QuantizedWeight) -> Packed:
+    weight.validate()
+    packed = weight.pack().map(Tensor.contiguous)
+    return replace(packed, layout=replace(packed.layout, fits_float16=weight.fits_float16()))
 
 
 def unpack(packed: Packed) -> QuantizedWeight:

@@ -18,6 +18,7 @@ class QuantizedWeight(ABC):
 
     format: ClassVar[str]
     codes: Tensor
+    scales: Tensor
 
     @property
     @abstractmethod
@@ -51,7 +52,8 @@ class QuantizedWeight(ABC):
     def fits_float16(self) -> bool:
         """Whether a float16 copy would keep the weights: none overflows, and no group fades away."""
         peaks = self.peaks()
-        return bool(((peaks == 0) | ((peaks >= 2**-13) & (peaks <= torch.finfo(torch.float16).max))).all())
+        fades = (peaks < 2**-13) & (peaks > 2**-60)  # anything smaller cannot reach a float16 output
+        return not (fades | (peaks > torch.finfo(torch.float16).max)).any()
 
     def to(self, device: torch.device | str) -> Self:
         moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -59,6 +61,8 @@ class QuantizedWeight(ABC):
 
 
 def expect(name: str, tensor: Tensor, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"the {name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tuple(tensor.shape) != shape or tensor.dtype not in dtypes:
         wanted = " or ".join(str(dtype) for dtype in dtypes)
         raise ArgumentError(

@@ -75,6 +75,11 @@ class Int4Weight(QuantizedWeight):
     def peaks(self) -> Tensor:
         return self.scales.float().abs() * (MIDPOINT if self.zeros is None else 15)
 
+    def fits_float16(self) -> bool:
+        if self.scales.dtype == torch.float16:  # whole multiples of a float16 cannot fade
+            return bool(self.peaks().max() <= torch.finfo(torch.float16).max)
+        return super().fits_float16()
+
     def pack(self) -> Packed:
         """A group's record is 16 scales, then 16 zero points if any, each as rows 0, 8, 1, 9, ..."""
         n, k = self.shape

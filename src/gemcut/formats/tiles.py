@@ -33,6 +33,7 @@ class Layout:
     group: int = TILE  # inputs per scale inside a tile
     zeros: bool = False
     divides: bool = False  # the plain layer scale is a divisor
+    fits_float16: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,12 @@ class Packed:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
         changed: dict = {name: change(value) for name, value in self.tensors().items()}
         return replace(self, **changed)
+
+    @property
+    def columns(self) -> int:
+        """Stored inputs, padding included."""
+        k = self.layout.k if self.order is None else len(self.order)
+        return ceil_div(k, HALF_TILE) * HALF_TILE
 
     @property
     def nbytes(self) -> int:

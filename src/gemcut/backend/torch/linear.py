@@ -1,0 +1,195 @@
+"""The quantised layer."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from gemcut import formats
+from gemcut.backend.torch import op, state
+from gemcut.backend.torch.stand_in import WeightStandIn
+from gemcut.errors import ArgumentError
+from gemcut.formats import QuantizedWeight
+from gemcut.formats.base import FLOATS, expect, expect_finite
+from gemcut.formats.tiles import Packed
+
+_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_any_autocast = torch._C._is_any_autocast_enabled
+
+
+class Linear(nn.Module):
+    """`y = x W^T + bias` with W in int4, FP8 or NVFP4. Make one with `from_float`.
+
+    The weight is frozen; gradients reach x and the bias. Casting the layer changes its bias and never
+    its scales, and it takes bfloat16, float16 or float32 whatever it was cast to.
+    """
+
+    codes: Tensor
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        name: str = "",
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, QuantizedWeight):
+            raise ArgumentError("make a layer with gemcut.Linear.from_float(weight, format)")
+        self.name, self.dtype = name, dtype
+        self.out_features, self.in_features = weight.shape
+        self.set_packed(formats.pack(weight))
+        if bias is not None:
+            expect("bias", bias, (self.out_features,), *FLOATS, torch.float64)
+            expect_finite("bias", bias)
+            kept = bias.dtype if bias.dtype in FLOATS else torch.float32
+            values = bias.detach().to(self.codes.device, kept, copy=True)
+            bias = nn.Parameter(values, bias.requires_grad)
+        self.register_parameter("bias", bias)  # type: ignore[arg-type]
+
+    @classmethod
+    def from_float(
+        cls,
+        weight: Tensor,
+        format: str,
+        bias: Tensor | None = None,
+        group_size: int | None = None,
+        symmetric: bool = True,
+    ) -> Self:
+        """Quantises an outputs x inputs weight to "int4", "fp8" or "nvfp4", on the device that holds it.
+
+        For int4, `group_size` is 32, 64, 128 or -1 (a whole row), by default the largest of the three
+        that divides the inputs; `symmetric=False` adds zero points. FP8 has 128 x 128 blocks, or with
+        `group_size=-1` a scale per row.
+        """
+        quantized = formats.quantize(weight, format, group_size, symmetric)
+        return cls(quantized, bias, dtype=weight.dtype if weight.dtype in FLOATS else torch.float32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # nn.Module.__getattr__ is slow enough to matter here.
+        codes: Any = self._buffers["codes"]
+        bias: Any = self._parameters["bias"]
+        if not isinstance(x, Tensor):
+            self._refuse(f"takes a tensor, not {type(x).__name__}")
+        if _any_autocast() and x.dtype in FLOATS and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if x.dtype not in FLOATS:
+            self._refuse(f"takes bfloat16, float16 or float32, not {x.dtype}; cast the input")
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            self._refuse(f"takes inputs of shape (..., {self.in_features}), not {tuple(x.shape)}")
+        if x.device != codes.device:
+            self._refuse(f"is on {codes.device} and its input is on {x.device}; move one with .to()")
+        if bias is not None:
+            if bias.shape != (self.out_features,) or bias.device != x.device or bias.dtype not in FLOATS:
+                self._refuse(
+                    f"needs a bias of {self.out_features} 16- or 32-bit floats on {x.device}, "
+                    f"not {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}"
+                )
+            bias = bias.contiguous()
+
+        # The operator costs a few microseconds, so it is used only when something is watching.
+        if (
+            _is_compiling()
+            or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
+            or type(x) is not Tensor
+            or _any_autocast()
+            or _is_tracing()
+            or _dispatch_modes()
+            or x.is_meta
+        ):
+            buffers = [self._buffers[name] for name in op.BUFFERS]
+            return torch.ops.gemcut.linear(x, bias, *buffers, self._layout_text, False)
+        if codes is not self.matmul.packed.codes:  # something swapped the buffers behind our back
+            self.set_packed(self.packed)
+        return self.matmul(x, bias)
+
+    def dequantize(self) -> Tensor:
+        """The weight in float32, exactly the stored values."""
+        return self.quantized().dequantize()
+
+    def quantized(self) -> QuantizedWeight:
+        return formats.unpack(self.packed)
+
+    @property
+    def format(self) -> str:
+        return self._layout.format
+
+    @property
+    def weight(self) -> Tensor:
+        return WeightStandIn(self)
+
+    @property
+    def packed(self) -> Packed:
+        buffers: Any = {name: self._buffers[name] for name in op.BUFFERS}
+        return Packed(self._layout, **buffers)
+
+    def set_packed(self, packed: Packed) -> None:
+        self._layout, self._layout_text = packed.layout, op.layout_text(packed.layout)
+        for name in op.BUFFERS:
+            self.register_buffer(name, getattr(packed, name), persistent=False)
+        self.matmul = op.bind(packed)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, format={self.format}, bias={self.bias is not None}"
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise ArgumentError(f"{self.name or 'the layer'} ({self.in_features} -> {self.out_features}) {problem}")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def spare_buffers(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)  # Module.type() casts integers too
+            return changed if tensor.is_floating_point() or changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
+        super()._apply(spare_buffers, recurse)
+        if self.codes is not self.matmul.packed.codes:
+            self.set_packed(self.packed)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "matmul"}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        super().__setstate__(values)
+        self.set_packed(self.packed)
+
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: value for key, value in state.to_state(self.quantized()).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, given: dict, prefix: str, metadata: dict, strict: bool, missing: list, unexpected: list, errors: list
+    ) -> None:
+        own = {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
+        used = {key for key in own if key.startswith("weight_")}
+        try:
+            if "weight" in own:
+                raise ArgumentError("the state_dict has an unquantised weight; load it before quantising")
+            weight = state.from_state(own)
+            self._take(weight, metadata.get("assign_to_params_buffers", False))
+            used = set(state.to_state(weight))
+        except KeyError as error:
+            missing.append(prefix + error.args[0])
+        except ArgumentError as error:
+            errors.append(f"{prefix or 'the layer'}: {error}")
+        rest = {prefix + key: value for key, value in own.items() if key not in used}
+        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)
+
+    def _take(self, weight: QuantizedWeight, assign: bool) -> None:
+        old = self.packed
+        new = formats.pack(weight if assign else weight.to(self.codes.device))
+        if weight.shape != (self.out_features, self.in_features):
+            raise ArgumentError(f"the weight is {weight.shape}, not {(self.out_features, self.in_features)}")
+        shapes = [{name: tensor.shape for name, tensor in one.tensors().items()} for one in (old, new)]
+        if not assign and shapes[0] == shapes[1] and replace(old.layout, fits_float16=new.layout.fits_float16) == new.layout:
+            # In place, like any other module's, so that captured graphs see the new weight.
+            for name, tensor in old.tensors().items():
+                tensor.copy_(getattr(new, name))
+            new = replace(old, layout=new.layout)
+        self.set_packed(new)

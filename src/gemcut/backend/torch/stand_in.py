@@ -1,0 +1,45 @@
+"""`layer.weight`, for code that asks a linear layer for its dtype, device or shape."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from gemcut.backend.torch.matmul import warn_once
+from gemcut.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from gemcut.backend.torch.linear import Linear
+
+
+class WeightStandIn(Tensor):
+    """Holds no values. Computing with it expands the weight, with a warning; writing to it raises."""
+
+    layer: "Linear"
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, layer: "Linear") -> "WeightStandIn":
+        shape = layer.out_features, layer.in_features
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.dtype, device=layer.codes.device)
+        self.layer = layer
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{self.layer.format} weight of shape {list(self.shape)}; layer.dequantize() gives its values>"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if op is torch.ops.aten.detach.default:  # `.data` too, which people write through
+            return cls(args[0].layer)
+        given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+        for argument in op._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write and isinstance(given.get(argument.name), cls):
+                raise ArgumentError(
+                    "a quantised weight cannot be changed in place; change `layer.dequantize()` and make a "
+                    "new layer from it with `gemcut.Linear.from_float`"
+                )
+        warn_once("code computes with a quantised layer's `.weight`, which expands it at every use")
+        args, kwargs = tree_map_only(cls, lambda one: one.layer.quantized().dequantize(one.dtype), (args, kwargs))
+        return op(*args, **kwargs)

@@ -1,0 +1,40 @@
+"""A weight in a `state_dict`: its plain fields, under the names that docs/api.md lists."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+
+import torch
+from torch import Tensor
+
+from gemcut.errors import ArgumentError
+from gemcut.formats import FORMATS, QuantizedWeight
+
+VERSION = 1
+_FORMAT_IDS = {"int4": 0, "fp8": 1, "nvfp4": 2}  # saved in users' files: add, never renumber
+
+
+def to_state(weight: QuantizedWeight) -> dict[str, Tensor]:
+    """`weight_format` is the version, the format, then the format's integer fields in order."""
+    values = vars(weight)
+    numbers = [VERSION, _FORMAT_IDS[weight.format], *(v for v in values.values() if isinstance(v, int))]
+    tensors = {f"weight_{name}": value for name, value in values.items() if isinstance(value, Tensor)}
+    return tensors | {"weight_format": torch.tensor(numbers, device=weight.codes.device)}
+
+
+def from_state(state: Mapping[str, Tensor]) -> QuantizedWeight:
+    """The inverse of `to_state`. A missing tensor raises a `KeyError` with its name."""
+    header = state["weight_format"].flatten().tolist()
+    names = [name for name, number in _FORMAT_IDS.items() if header[:2] == [VERSION, number]]
+    if not names:
+        raise ArgumentError(f"weight_format {header} is not one that this gemcut reads; upgrade gemcut")
+    kind, numbers = FORMATS[names[0]], header[2:]
+    values: dict = {}
+    for field in fields(kind):  # type: ignore[arg-type]
+        key = f"weight_{field.name}"
+        if field.type in (int, bool):
+            if not numbers:
+                raise ArgumentError(f"weight_format {header} is too short; save the state_dict again")
+            values[field.name] = field.type(numbers.pop(0))
+        else:
+            values[field.name] = state.get(key) if field.default is None else state[key]
+    return kind(**values)

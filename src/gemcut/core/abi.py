@@ -1,0 +1,82 @@
+"""kernels/gemcut.h, as ctypes sees it."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_char_p, c_int, c_int32, c_int64, c_void_p
+from pathlib import Path
+from typing import NoReturn
+
+from gemcut.errors import CoreError
+
+ABI = 1
+FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2}
+TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Queue(Structure):
+    _fields_ = _fields(c_void_p, "stream") + _fields(c_int32, "device overlap")
+
+
+class Weight(Structure):
+    _fields_ = _fields(c_void_p, "codes scales row_scales") + _fields(
+        c_int32, "format n k strip_scale_bytes record_bytes group scale_type zeros_offset divides"
+    )
+
+
+class Schedule(Structure):
+    _fields_ = _fields(c_int32, "clusters split slots stages in_flight late")
+
+
+_WEIGHT, _SCHEDULE = POINTER(Weight), POINTER(Schedule)
+_ARGUMENTS = {
+    "code_architecture": (c_int, POINTER(c_int)),
+    "decode": (Queue, _WEIGHT, c_int, c_void_p, c_int64, c_int, c_void_p, c_int, c_void_p, c_int64, _SCHEDULE),
+    "decode_schedule": (_WEIGHT, c_int, c_int, c_int, c_int, _SCHEDULE),
+    "dequantize": (Queue, _WEIGHT, c_int, c_int, c_int, c_void_p),
+    "gather": (Queue, c_void_p, c_int64, c_int64, c_int, c_void_p, c_void_p, c_int64, c_int),
+}
+
+
+class Core:
+    """A loaded core. `core.decode` is `gemcut_decode`, and so on; each returns a status."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._library = ctypes.CDLL(str(path))
+            abi = self._library.gemcut_abi()
+            if abi != ABI:
+                raise CoreError(f"{path} has ABI {abi}, and this gemcut needs ABI {ABI}; rebuild it")
+            self._library.gemcut_status_text.restype = c_char_p
+            for name, arguments in _ARGUMENTS.items():
+                function = getattr(self._library, f"gemcut_{name}")
+                function.argtypes = arguments
+                setattr(self, name, function)
+        except (OSError, AttributeError) as error:
+            raise CoreError(f"{path} does not load as a gemcut core ({error}); rebuild it") from error
+        self.path = path
+
+    def __getattr__(self, name: str) -> "ctypes._NamedFuncPointer":
+        raise AttributeError(f"the core has no function gemcut_{name}")
+
+    def fail(self, status: int, doing: str) -> NoReturn:
+        raise CoreError(f"{doing} failed: {self._library.gemcut_status_text(status).decode()}")
+
+    def architecture(self, device: int) -> int:
+        """What the code that this device runs was compiled for, such as 90. Launches nothing."""
+        found = c_int()
+        if status := self.code_architecture(device, found):
+            self.fail(status, f"finding code for GPU {device} in {self.path}")
+        return found.value
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the installed driver supports."""
+    version = c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)

@@ -1,0 +1,53 @@
+// What a number format is to a kernel: a way to turn one packed tile into tensor-core operands.
+//
+// A tile is 16 outputs x 128 inputs, taken in 8 steps of 16 inputs. A format is a class with
+//   Value             half or bfloat16
+//   kTileBytes        of codes
+//   a constructor     that loads this lane's share of a Tile into registers
+//   fragment(step)    this lane's A operand, exact. Registers x and z belong to output lane / 4,
+//                     y and w to the output 8 after it
+//   kStepsPerScale    how many steps share a scale; 0 if the fragments include theirs
+//   scales(group)     the float32 factors of those two outputs
+//   kOutputScale      a power of two that the fragments lack
+// Every bit pattern gives finite fragments, so the missing half of a last tile may hold anything.
+#pragma once
+
+#include "../numbers.cuh"
+
+namespace gemcut {
+
+constexpr int kStrip = 16;
+constexpr int kTile = 128;
+constexpr int kTileSteps = kTile / 16;
+
+struct Tile {
+  const uint8_t* halves[2];  // codes of the first and the last 64 inputs
+  const uint8_t* record;
+};
+
+GEMCUT_DEVICE uint32_t word(const uint4& words, int i) {
+  return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
+
+// A lane's 4-bit codes: a word of eight for each step.
+class Nibbles {
+ public:
+  GEMCUT_DEVICE Nibbles(const Tile& tile, int lane)
+      : halves_{reinterpret_cast<const uint4*>(tile.halves[0])[lane],
+                reinterpret_cast<const uint4*>(tile.halves[1])[lane]} {}
+
+  GEMCUT_DEVICE uint32_t operator[](int step) const { return word(halves_[step / 4], step % 4); }
+
+ private:
+  uint4 halves_[2];
+};
+
+// What the sums of output `row` are multiplied by last.
+template <typename Format>
+GEMCUT_DEVICE float output_scale(const gemcut_weight& weight, int row) {
+  if (weight.row_scales == nullptr || row >= weight.n) return Format::kOutputScale;
+  const float scale = weight.row_scales[row];
+  return weight.divides ? Format::kOutputScale / scale : Format::kOutputScale * scale;
+}
+
+}  // namespace gemcut

@@ -1,0 +1,72 @@
+// 16-bit floats, two to a register.
+#pragma once
+
+#include <cstring>
+
+#include "gemcut.h"
+#include "ptx.cuh"
+
+namespace gemcut {
+
+using bfloat16 = __nv_bfloat16;
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+template <typename To, typename From>
+GEMCUT_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From), "bit_cast keeps the size");
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <typename T>
+struct Pair {
+  static constexpr bool kHalf = std::is_same_v<T, half>;
+  static constexpr int kMantissaBits = kHalf ? 10 : 7;
+  static constexpr int kBias = kHalf ? 15 : 127;
+  using Native = std::conditional_t<kHalf, half2, __nv_bfloat162>;
+
+  static __host__ __device__ constexpr uint32_t twice(uint32_t bits) { return bits * 0x10001; }
+  static __host__ __device__ constexpr uint32_t power_of_two(int e) { return twice((kBias + e) << kMantissaBits); }
+
+  static GEMCUT_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hsub2(bit_cast<Native>(a), bit_cast<Native>(b)));
+  }
+  static GEMCUT_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hmul2(bit_cast<Native>(a), bit_cast<Native>(b)));
+  }
+  // The machine does these two for free, as a mode of the operand.
+  static GEMCUT_DEVICE uint32_t both_low(uint32_t a) {
+    const Native pair = bit_cast<Native>(a);
+    return bit_cast<uint32_t>(Native(pair.x, pair.x));
+  }
+  static GEMCUT_DEVICE uint32_t both_high(uint32_t a) {
+    const Native pair = bit_cast<Native>(a);
+    return bit_cast<uint32_t>(Native(pair.y, pair.y));
+  }
+
+  static GEMCUT_DEVICE float2 widen(uint32_t a) {
+    if constexpr (kHalf) {
+      return __half22float2(bit_cast<half2>(a));
+    } else {
+      return {__uint_as_float(a << 16), __uint_as_float(a & 0xffff0000)};
+    }
+  }
+  static GEMCUT_DEVICE uint32_t round(float low, float high) {
+    if constexpr (kHalf) {
+      return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+    } else {
+      return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+    }
+  }
+};
+
+// Element i of an array whose type is known only at run time.
+GEMCUT_DEVICE float load_as_float(const void* array, int type, int i) {
+  if (type == GEMCUT_FLOAT16) return static_cast<const half*>(array)[i];
+  if (type == GEMCUT_BFLOAT16) return static_cast<const bfloat16*>(array)[i];
+  return static_cast<const float*>(array)[i];
+}
+
+}  // namespace gemcut

@@ -1,0 +1,192 @@
+// Every PTX instruction that the kernels name. Where Hopper has a better one, the choice is made here.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define GEMCUT_DEVICE __device__ __forceinline__
+
+namespace gemcut {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+GEMCUT_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A pointer that the whole warp shares, kept in a register. The compiler would otherwise work it out
+// again at each use in a hot loop, from special registers that are slow to read.
+GEMCUT_DEVICE uint8_t* pin_shared(uint8_t* pointer) {
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(pointer), 0)));
+}
+
+// (word & mask) | bits. Given two constants, the compiler would spend two instructions on it.
+GEMCUT_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// __byte_perm, but a selector digit with its top bit set fills its byte with the source's sign.
+GEMCUT_DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+  return word;
+}
+
+// ---- Dependent launch. Before the wait a kernel may read only what no running kernel writes, and
+// may write nothing. What it reads afterwards must not be `__restrict__`: such loads get hoisted.
+
+GEMCUT_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+GEMCUT_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// __syncthreads() for the block's first `threads` threads.
+GEMCUT_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+
+// ---- Tensor cores
+
+// sums[16 x 8] += a[16 x 16] b[16 x 8]
+template <typename T>
+GEMCUT_DEVICE void mma(float (&sums)[4], const uint4& a, const uint2& b) {
+#define GEMCUT_MMA(type)                                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                         \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (std::is_same_v<T, half>) {
+    GEMCUT_MMA("f16");
+  } else {
+    GEMCUT_MMA("bf16");
+  }
+#undef GEMCUT_MMA
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane i points at row i % 8 of matrix i / 8.
+GEMCUT_DEVICE void load_matrices(uint2& first, uint2& second, const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(first.x), "=r"(first.y), "=r"(second.x), "=r"(second.y)
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// ---- Barriers in shared memory, and the asynchronous copies that complete on them
+
+struct Barrier {
+  uint64_t state;
+
+  GEMCUT_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  GEMCUT_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Returns once the phase of this parity is over. On a new barrier, parity 1 counts as over.
+  GEMCUT_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred over; again:\n"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 over, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 over, [%0], %1;\n"
+#endif
+        "@!over bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+
+  // Arrives when this thread's `copy_16_bytes` calls so far have landed.
+  GEMCUT_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+#if __CUDA_ARCH__ >= 900
+  GEMCUT_DEVICE void arrive_and_expect(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+#endif
+};
+
+// Writes zeros, and reads nothing, where `present` is false.
+GEMCUT_DEVICE void copy_16_bytes(void* to, const void* from, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+GEMCUT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Copies of data that is read once, all completing on one barrier. The first kLanes lanes of a warp
+// make every call together, and the barrier counts kLanes arrivals.
+class StreamingCopy {
+ public:
+  GEMCUT_DEVICE StreamingCopy(Barrier& done) : done_(done) {}
+
+#if __CUDA_ARCH__ >= 900
+  static constexpr int kLanes = 1;
+
+  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(&done_))
+        : "memory");
+    bytes_ += bytes;
+  }
+
+  GEMCUT_DEVICE void commit() { done_.arrive_and_expect(bytes_); }
+
+ private:
+  int bytes_ = 0;
+#else
+  static constexpr int kLanes = kWarp;
+
+  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes) {
+    for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16) copy_16_bytes(to + at, from + at);
+  }
+
+  GEMCUT_DEVICE void commit() { done_.arrive_after_copies(); }
+
+ private:
+#endif
+  Barrier& done_;
+};
+
+#endif  // Ampere and later
+
+#if __CUDA_ARCH__ >= 900
+
+// Shows freshly initialised barriers to the copy engine and to the rest of the cluster.
+GEMCUT_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+GEMCUT_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+GEMCUT_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Stores to `to` in the shared memory of the cluster's block `rank`; counts on that block's `done`.
+GEMCUT_DEVICE void send(int rank, float4* to, const float4& value, Barrier& done) {
+  asm volatile(
+      "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; }" ::
+          "r"(shared_address(to)),
+      "r"(shared_address(&done)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+#endif  // Hopper and later
+
+}  // namespace gemcut

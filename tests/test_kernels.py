@@ -1,0 +1,177 @@
+"""The CUDA kernels against the reference, at the edges of their tiles, rings and passes."""
+
+import itertools
+import random
+import threading
+
+import pytest
+import torch
+from reference import BF16, E4M3, FP16, FP32, KINDS, assert_matches, int4
+
+import gemcut
+from gemcut.backend.torch import selfcheck
+from gemcut.backend.torch.native import NativeWeight
+from gemcut.core.abi import Schedule
+from gemcut.errors import CoreError
+from gemcut.formats import Fp8Weight, Nvfp4Weight
+from gemcut.formats.tiles import join_nibbles
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::gemcut.SlowPathWarning")]
+
+# n, k, rows: around a strip (16), half a tile (64), a tile (128), a span (512) and 8 or 16 rows.
+EDGES = [
+    (1, 1, 1), (15, 63, 2), (16, 64, 8), (17, 65, 9), (72, 192, 3), (33, 512, 16), (130, 520, 17),
+    (48, 1000, 33), (256, 2112, 7), (2130, 1088, 15), (40, 200, 130),
+]  # fmt: skip
+
+
+def on_gpu(weight, bias=None):
+    return gemcut.Linear(weight.to("cuda"), bias)
+
+
+def inputs(rows, k, dtype=BF16):
+    return torch.randn(rows, k, device="cuda").to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_tile_edges(kind, dtype):
+    for (n, k, rows), bias_dtype in zip(EDGES, itertools.cycle([None, dtype, FP32])):
+        weight = KINDS[kind](n, k)
+        layer = on_gpu(weight, bias_dtype and torch.randn(n).to(bias_dtype))
+        x = inputs(rows, k, dtype)
+        assert_matches(layer(x), x, weight.dequantize(), layer.bias)
+
+
+@pytest.mark.parametrize("kind", ["int4-zeros-fp16", "fp8-block", "nvfp4"])
+def test_every_schedule_is_right(kind):
+    """Few blocks and shallow rings, so that passes repeat and every ring wraps."""
+    weight = KINDS[kind](330, 4672)
+    layer, values = on_gpu(weight, torch.randn(330)), weight.dequantize()
+    native = layer.matmul.native
+    spreads = [(1, 1), (2, 1), (40, 1)]
+    if native.core.architecture(0) >= 90:
+        spreads += [(3, 2), (30, 2), (4, 4)]
+    for (clusters, split), (slots, stages), rows in itertools.product(spreads, [(2, 1), (3, 3)], [1, 3, 16]):
+        native.schedule = Schedule(clusters, split, slots, stages, 16, 0)
+        x = inputs(rows, 4672)
+        assert_matches(layer(x), x, values, layer.bias)
+
+
+def test_random_problems():
+    choose = random.Random(0)
+    for _ in range(150):
+        n, k = choose.randint(1, 700), choose.choice([choose.randint(1, 3000), 64 * choose.randint(1, 80)])
+        weight = KINDS[choose.choice(list(KINDS))](n, k)
+        x = inputs(choose.choice([1, 1, 2, 4, 5, 8, 11, 16, 23, 64, 100]), k, choose.choice([BF16, FP16]))
+        assert_matches(on_gpu(weight)(x), x, weight.dequantize())
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
+@pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336), (37888, 3584)])
+def test_model_shapes(format, n, k):
+    layer = gemcut.Linear.from_float(torch.randn(n, k, device="cuda", dtype=BF16) / 50, format)
+    values = layer.dequantize()
+    for rows in (1, 8, 16, 200):
+        x = inputs(rows, k)
+        assert_matches(layer(x), x, values)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_every_code_and_scale_is_unpacked_exactly(dtype):
+    finite = torch.arange(127, dtype=torch.uint8)
+    fp8 = Fp8Weight(torch.cat([finite, finite | 128]).repeat(16, 1).view(E4M3), torch.ones(1, 1), 16, 254)
+    codes = join_nibbles((torch.arange(127)[:, None] + torch.arange(128)).remainder(16).to(torch.uint8))
+    scales = torch.stack([finite.roll(i) for i in range(8)], 1).view(E4M3)
+    for weight in (fp8, Nvfp4Weight(codes, scales, torch.tensor(1.0), 128, False)):
+        layer, identity = on_gpu(weight), torch.eye(weight.shape[1], device="cuda", dtype=dtype)
+        expected = weight.dequantize().T.cuda()
+        assert torch.equal(torch.cat([layer(rows) for rows in identity.split(16)]).float(), expected)
+        assert torch.equal(layer(identity).float(), expected)
+
+
+def test_a_chain_of_overlapping_launches_sees_each_result():
+    layers = [gemcut.Linear.from_float(torch.randn(2048, 2048, device="cuda") / 45, "int4") for _ in range(4)]
+    for rows in (1, 16):
+        start = x = inputs(rows, 2048)
+        for layer in layers * 10:
+            x = layer(x)
+            torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = torch.nn.Sequential(*layers * 10)(start)
+        for _ in range(20):
+            graph.replay()
+            assert torch.equal(y, x)
+
+
+def test_work_goes_to_the_current_stream():
+    source, x = torch.randn(1024, 1024, device="cuda"), torch.zeros(8, 1024, device="cuda", dtype=BF16)
+    layer, filled = gemcut.Linear.from_float(source, "int4"), inputs(8, 1024)
+    expected = layer(filled)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        x.copy_(filled)
+        direct, many = layer(x), layer(x.repeat(20, 1))
+        torch.cuda._sleep(100_000_000)
+        fresh = gemcut.Linear.from_float(source.clone(), "int4")(x)
+        assert torch.equal(direct, expected) and torch.equal(fresh, expected)
+        assert_matches(many, filled.repeat(20, 1), layer.dequantize())
+
+
+@pytest.mark.parametrize("kind", ["int4", "int4-act-order", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("rows", [1, 16, 200])
+def test_graph_replays_equal_eager_calls(kind, rows):
+    layer, x = on_gpu(KINDS[kind](1024, 1024)), inputs(rows, 1024)
+    torch.mm(x, x.T)  # cuBLAS cannot start up inside a capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # the layer's very first call
+        y = layer(x)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y, layer(x))
+        layer.load_state_dict(on_gpu(KINDS[kind](1024, 1024)).state_dict())
+
+
+def test_streams_and_threads_share_nothing():
+    layer = on_gpu(int4(256, 8192))
+    cases = [(x, layer(x)) for x in (inputs(1, 8192), inputs(16, 8192), inputs(512, 8192))]
+    torch.cuda.synchronize()
+    agreed = []
+
+    def repeat(x, expected):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            agreed.append(bool(torch.stack([(layer(x) == expected).all() for _ in range(300)]).all()))
+
+    threads = [threading.Thread(target=repeat, args=case) for case in cases]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert agreed == [True] * 3
+
+
+def test_the_profiler_sees_the_kernel_that_explain_names():
+    layer = on_gpu(int4(256, 256))
+    for rows, kernel in [(1, "decode"), (500, "dequantize+cublas")]:
+        x = inputs(rows, 256)
+        assert gemcut.explain(layer, rows).layers[0].kernel == kernel
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            layer(x)
+            torch.cuda.synchronize()
+        ours = [event.name for event in profile.events() if "gemcut" in event.name]
+        assert len(ours) == 1 and f"{kernel.split('+')[0]}_kernel" in ours[0]
+
+
+def test_the_self_check_passes_a_right_kernel_and_stops_a_wrong_one():
+    def off_by_a_tenth(native, x, bias, rows):
+        return native.decode(x, bias, rows) * 1.1
+
+    device = torch.device("cuda", 0)
+    for format in ("int4", "fp8", "nvfp4"):
+        selfcheck.check_matmul(NativeWeight.decode, format, BF16, device)
+        selfcheck.check_matmul(NativeWeight.dequantize_and_multiply, format, FP16, device)
+    with pytest.raises(CoreError, match="is wrong on"):
+        selfcheck.check_matmul(off_by_a_tenth, "int4", BF16, device)
