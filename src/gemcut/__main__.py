@@ -1,0 +1,3 @@
+from gemcut.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""AWQ in its GEMM layout, as AutoAWQ writes it."""
+
+import torch
+from torch import Tensor
+
+from gemcut.checkpoints.layouts import INT32, fields, group_length, int4_weight
+from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
+from gemcut.checkpoints.settings import Settings
+from gemcut.formats import Int4Weight
+from gemcut.formats.base import FLOATS
+from gemcut.formats.tiles import ceil_div, join_nibbles, row_chunks
+
+
+class AwqReader(Reader):
+    """`modules_to_not_convert` is not consulted: a layer that is left plain has no `qweight`."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        settings.choice("bits", (4,), settings.get("w_bit", int, 4))
+        settings.choice("version", ("gemm",), settings.get("format", str, "gemm"))
+        self.group_size = settings.group_size(settings.get("q_group_size", int, 128))
+        self.has_zeros = settings.get("zero_point", bool, True)
+
+    def is_quantized(self, layer: StoredLayer) -> bool:
+        return "qweight" in layer or "qzeros" in layer
+
+    def describe(self, layer: StoredLayer) -> StoredWeight:
+        words = layer.take("qweight", INT32, (None, None))
+        k, n = words.shape[0], 8 * words.shape[1]
+        group_size = group_length(self.group_size, k)
+        groups = ceil_div(k, group_size)
+        scales = layer.take("scales", FLOATS, (groups, n))
+        zeros = layer.take("qzeros", INT32, (groups, n // 8)) if self.has_zeros or "qzeros" in layer else None
+
+        def read(device: torch.device) -> Int4Weight:
+            stored = words.read(device)
+            codes = torch.empty(n, ceil_div(k, 2), dtype=torch.uint8, device=device)
+            for rows in row_chunks(codes):
+                codes[rows] = join_nibbles(_by_output(stored[:, rows.start // 8 : rows.stop // 8]))
+            points = _by_output(zeros.read(device)) if zeros else None
+            return int4_weight(codes, scales.read(device).T, k, group_size, points, None)
+
+        return layer.weight("int4", n, k, read)
+
+
+def _by_output(words: Tensor) -> Tensor:
+    """int32 [r, c] -> uint8 [8c, r]. A word holds its four even outputs, then its four odd ones."""
+    return fields(words.contiguous()).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).reshape(-1, len(words))

@@ -1,0 +1,128 @@
+"""compressed-tensors, as llm-compressor and `gemcut.save` write it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gemcut.checkpoints.layouts import (
+    ACTIVATION_SCALES,
+    INDICES,
+    INT32,
+    as_pairs,
+    describe_fp8,
+    describe_nvfp4,
+    fields,
+    group_length,
+    int4_weight,
+)
+from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
+from gemcut.checkpoints.settings import Settings
+from gemcut.formats import Int4Weight
+from gemcut.formats.base import FLOATS
+from gemcut.formats.int4 import WHOLE_ROW
+from gemcut.formats.nvfp4 import GROUP
+from gemcut.formats.tiles import ceil_div
+
+# What the config calls each format. FP8 with 16-bit activations goes by a second name.
+NAMES = {"int4": "pack-quantized", "fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}
+_FORMATS = {name: format for format, name in NAMES.items()} | {"naive-quantized": "fp8"}
+_LAYER_CLASSES = ("Linear", "Conv1D")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    format: str
+    group_size: int = WHOLE_ROW
+    symmetric: bool = True
+    act_order: bool = False
+    block: tuple[int, int] | str = "tensor"
+
+
+class CompressedTensorsReader(Reader):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        settings.section("sparsity_config", {}).choice("format", ("dense",), "dense")
+        for transform in settings.section("transform_config", {}).sections("config_groups").values():
+            for use in transform.get("apply", list, []):
+                # A rotation of the weights is folded into them. One of the activations is not.
+                where = Settings({"apply": use}, settings.file, transform.path).section("apply")
+                where.choice("location", ("weight_input", "weight_output"))
+        self.ignore = settings.names("ignore")
+        self.schemes = {
+            target: _scheme(group, settings)
+            for group in settings.sections("config_groups").values()
+            if group.get("weights", dict, None) is not None
+            for target in group.names("targets")
+        }
+        self.patterns = [target for target in self.schemes if target.startswith("re:")]
+
+    def is_quantized(self, layer: StoredLayer) -> bool:
+        return "weight_packed" in layer or "weight_scale" in layer or layer.holds_bytes()
+
+    def describe(self, layer: StoredLayer) -> StoredWeight:
+        scheme = self._scheme_of(layer)
+        if scheme.format == "fp8":
+            return describe_fp8(layer, "weight_scale", scheme.block)
+        if scheme.format == "nvfp4":
+            return describe_nvfp4(layer, "weight_packed", "weight_global_scale", divides=True)
+        return _describe_int4(layer, scheme)
+
+    def _scheme_of(self, layer: StoredLayer) -> Scheme:
+        """The most specific target counts: a name, then a pattern, then a class."""
+
+        def matching(key: str, entries: list[str]) -> list[str]:
+            patterns = (entry for entry in entries if entry.startswith("re:"))
+            return [entry for entry in patterns if self.settings.matches(key, entry[3:], layer.name)]
+
+        if layer.name in self.ignore or matching("ignore", self.ignore):
+            raise layer.contradiction("ignore")
+        classes = ("Embedding", *_LAYER_CLASSES) if "embed_tokens" in layer.name else _LAYER_CLASSES
+        for target in (layer.name, *sorted(matching("targets", self.patterns)), *classes):
+            if target in self.schemes:
+                return self.schemes[target]
+        raise layer.contradiction("targets")
+
+
+def _scheme(group: Settings, config: Settings) -> Scheme:
+    weights = group.section("weights")
+    kind = weights.choice("type", ("int", "float"), "int")
+    bits = weights.choice("num_bits", (4,) if kind == "int" else (4, 8))
+    format = "int4" if kind == "int" else "fp8" if bits == 8 else "nvfp4"
+    owner = group if group.get("format", str, None) else config
+    names = [name for name in _FORMATS if _FORMATS[name] == format]
+    owner.choice("format", names if owner is group else [*names, "mixed-precision"], NAMES[format])
+
+    symmetric = weights.get("symmetric", bool, True)
+    if format == "int4":
+        implied = "group" if weights.group_size(WHOLE_ROW) > 0 else "channel"
+        grouped = weights.choice("strategy", ("group", "channel"), implied) == "group"
+        order = next((value for key, value in weights.values.items() if key.lower() == "actorder"), None)
+        act_order = str(order).lower() in ("group", "dynamic", "true")
+        return Scheme(format, weights.group_size() if grouped else WHOLE_ROW, symmetric, act_order)
+    if not symmetric:
+        raise weights.error("symmetric", f"is false, but {format} has no zero points; use another checkpoint")
+    if format == "nvfp4":
+        weights.choice("group_size", (GROUP,), GROUP)
+        return Scheme(format)
+    strategy = weights.choice("strategy", ("tensor", "channel", "block"), "tensor")
+    return Scheme(format, block=weights.block("block_structure") if strategy == "block" else strategy)
+
+
+def _describe_int4(layer: StoredLayer, scheme: Scheme) -> StoredWeight:
+    n, k = layer.take("weight_shape", INDICES, (2,)).read().tolist()
+    words = layer.take("weight_packed", INT32, (n, ceil_div(k, 8)))
+    group_size = group_length(scheme.group_size, k)
+    groups = ceil_div(k, group_size)
+    scales = layer.take("weight_scale", FLOATS, (n, groups))
+    zeros = None if scheme.symmetric else layer.take("weight_zero_point", INT32, (ceil_div(n, 8), groups))
+    index = layer.take("weight_g_idx", INDICES, (k,)) if scheme.act_order or "weight_g_idx" in layer else None
+    layer.drop(*ACTIVATION_SCALES)
+
+    def read(device: torch.device) -> Int4Weight:
+        points = fields(zeros.read(device).T)[:, :n].T if zeros else None
+        group_index = index.read(device) if index else None
+        return int4_weight(
+            as_pairs(words.read(device)), scales.read(device), k, group_size, points, group_index
+        )
+
+    return layer.weight("int4", n, k, read)

@@ -1,0 +1,94 @@
+"""GPTQ, versions 1 and 2, as AutoGPTQ and GPTQModel write it."""
+
+import torch
+from torch import Tensor
+
+from gemcut.checkpoints.layouts import INDICES, INT32, as_pairs, fields, group_length, int4_weight
+from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
+from gemcut.checkpoints.settings import Settings
+from gemcut.formats import Int4Weight
+from gemcut.formats.base import FLOATS
+from gemcut.formats.tiles import ceil_div, row_chunks
+
+HEADS = ("lm_head", "embed_out")
+VERSIONS = ("gptq", "gptq_v2")
+# Version 1 took one from every zero point by subtracting this from the word, so a zero point of 0
+# borrowed from its neighbour. Only adding it to the whole word undoes that.
+ONE_IN_EVERY_FIELD = {4: 0x11111111, 8: 0x01010101}
+
+
+class GptqReader(Reader):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        settings.choice("bits", (4,))
+        settings.choice("pack_dtype", ("int32",), "int32")
+        if settings.get("is_marlin_format", bool, False):
+            raise settings.error("is_marlin_format", "is set, and gemcut reads only the plain GPTQ layout")
+        repeated = settings.choice("format", VERSIONS, settings.get("checkpoint_format", str, "gptq"))
+        self.version = settings.choice("checkpoint_format", VERSIONS, repeated)
+        if self.version != repeated:
+            raise settings.error("checkpoint_format", "and `format` disagree; delete the one that is wrong")
+        self.group_size = settings.group_size()
+        self.dynamic = settings.sections("dynamic")
+
+    def file_stems(self) -> list[str]:
+        named = self.settings.get("model_file_base_name", str, "model")
+        return list(dict.fromkeys(["model", named, f"gptq_model-4bit-{self.group_size}g"]))
+
+    def is_quantized(self, layer: StoredLayer) -> bool:
+        return "qweight" in layer or "qzeros" in layer
+
+    def describe(self, layer: StoredLayer) -> StoredWeight:
+        override = self._override(layer)
+        bits, group_size = override.choice("bits", (4, 8), 4), override.group_size(self.group_size)
+        words = layer.take("qweight", INT32, (None, None))
+        index = layer.take_if_present("g_idx", INDICES, (None,))
+        if index is None and override.get("desc_act", bool, self.settings.get("desc_act", bool, False)):
+            raise layer.error("lacks the `g_idx` that `desc_act` calls for; fetch the checkpoint again")
+        rows, n = words.shape
+        k = index.shape[0] if index else rows * 32 // bits
+        if layer.name.rpartition(".")[2] in HEADS and not override.values and rows == ceil_div(k, 4):
+            bits, group_size = 8, 32  # GPTQModel's setting for a head, which a config need not repeat
+        if rows != ceil_div(k * bits, 32):
+            raise layer.error(
+                f"has {rows} rows of `qweight`, which do not hold {k} inputs of {bits} bits; "
+                "check the config's `bits`, or fetch the checkpoint again"
+            )
+        group_size = group_length(group_size, k)
+        groups = ceil_div(k, group_size)
+        scales = layer.take("scales", FLOATS, (groups, n))
+        zeros = layer.take("qzeros", INT32, (groups, ceil_div(n * bits, 32)))
+
+        def read(device: torch.device) -> Int4Weight | Tensor:
+            zero_words = zeros.read(device)
+            if self.version == "gptq":
+                zero_words += ONE_IN_EVERY_FIELD[bits]
+            codes, steps = as_pairs(words.read(device).T), scales.read(device).T
+            group_index = index.read(device) if index else None
+            if bits == 4:
+                return int4_weight(codes, steps, k, group_size, fields(zero_words)[:, :n].T, group_index)
+            if group_index is None:
+                group_index = torch.arange(k, device=device) // group_size
+            if group_index.min() < 0 or group_index.max() >= groups:
+                raise layer.error(f"has a `g_idx` outside 0..{groups - 1}; fetch the checkpoint again")
+            return _expand_bytes(codes[:, :k], steps, as_pairs(zero_words)[:, :n].T, group_index)
+
+        return layer.weight(f"int{bits}", n, k, read)
+
+    def _override(self, layer: StoredLayer) -> Settings:
+        """The entry of `dynamic` for this layer: an exclusion wins, and otherwise the first match."""
+        matching = [
+            pattern
+            for pattern in self.dynamic
+            if self.settings.matches("dynamic", pattern.removeprefix("+:").removeprefix("-:"), layer.name)
+        ]
+        if any(pattern.startswith("-:") for pattern in matching):
+            raise layer.contradiction("dynamic")
+        return self.dynamic[matching[0]] if matching else Settings({}, self.settings.file)
+
+
+def _expand_bytes(codes: Tensor, scales: Tensor, zeros: Tensor, group_index: Tensor) -> Tensor:
+    weight = torch.empty(codes.shape, dtype=torch.float32, device=codes.device)
+    for rows in row_chunks(codes):
+        weight[rows] = (codes[rows].float() - zeros[rows][:, group_index]) * scales[rows][:, group_index]
+    return weight

@@ -1,0 +1,126 @@
+"""Config files, read as people save them, with errors that name the file and the key."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import regex  # type: ignore[import-untyped]
+
+from gemcut.errors import CheckpointError
+
+MAX_JSON_BYTES = 128 << 20  # the index of a large mixture of experts has tens of megabytes
+MATCH_SECONDS = 1.0
+REQUIRED: Any = object()
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in values and values[key] != value:
+                raise CheckpointError(f"{path} gives {key!r} twice, with different values; delete one")
+            values[key] = value
+        return values
+
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise CheckpointError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB; is it a config?")
+        # Given bytes, json tells UTF-8 from UTF-16 and drops a byte-order mark.
+        values = json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON ({error}); repair it or fetch it again") from error
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path} should hold a JSON object; repair it or fetch it again")
+    return values
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One object of a quantisation config. The case of a key does not matter, and null means absent."""
+
+    values: dict[str, Any]
+    file: Path
+    path: str = ""
+
+    def error(self, key: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.file}: {self.path}{key} {problem}")
+
+    def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        found = [value for name, value in self.values.items() if name.lower() == key.lower()]
+        if any(value != found[0] for value in found[1:]):
+            raise self.error(key, "is given twice, with different values; delete one")
+        if not found or found[0] is None:
+            if default is REQUIRED:
+                raise self.error(key, "is missing; add it, or fetch the checkpoint again")
+            return default
+        value = found[0]
+        if kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not kind:
+            raise self.error(key, f"should be {_KINDS[kind]}, not {value!r:.80}; correct it")
+        return value
+
+    def section(self, key: str, default: Any = REQUIRED) -> "Settings":
+        return Settings(self.get(key, dict, default), self.file, f"{self.path}{key}.")
+
+    def sections(self, key: str) -> dict[str, "Settings"]:
+        """An object of objects, whose keys are names or patterns and so keep their case."""
+        entries = self.section(key, {})
+        return {
+            name: Settings({name: value}, self.file, entries.path).section(name, {})
+            for name, value in entries.values.items()
+        }
+
+    def choice(self, key: str, supported: Collection[Any], default: Any = REQUIRED) -> Any:
+        """One of the supported numbers or lower-case words, whose hyphens may be underscores."""
+        value = self.get(key, type(next(iter(supported))), default)
+        for choice in supported:
+            if _spelling(value) == _spelling(choice):
+                return choice
+        raise self.error(
+            key,
+            f"is {value!r:.80}, which gemcut does not support (it reads {', '.join(map(str, supported))}); "
+            "use another checkpoint of this model, or quantise the original with `gemcut quantize`",
+        )
+
+    def names(self, key: str) -> list[str]:
+        names: list[str] = self.get(key, list, [])
+        if not all(isinstance(name, str) for name in names):
+            raise self.error(key, "should be a list of strings; correct it")
+        return names
+
+    def group_size(self, default: Any = REQUIRED) -> int:
+        size: int = self.get("group_size", int, default)
+        if size < 1 and size != -1:
+            raise self.error("group_size", f"is {size}; it must be positive, or -1 for a whole row")
+        return size
+
+    def block(self, key: str) -> tuple[int, int]:
+        block = self.get(key, list)
+        if len(block) != 2 or not all(type(size) is int and 0 < size < 2**31 for size in block):
+            raise self.error(key, f"should be two positive sizes such as [128, 128], not {block!r:.80}")
+        return block[0], block[1]
+
+    def matches(self, key: str, pattern: str, name: str) -> bool:
+        """Whether a regular expression that the config gives under `key` matches the start of `name`."""
+        try:
+            return regex.match(pattern, name, timeout=MATCH_SECONDS) is not None
+        except (regex.error, TimeoutError, RecursionError, OverflowError) as error:
+            raise self.error(
+                key, f"has the unusable pattern {pattern!r:.80} ({error}); correct it"
+            ) from error
+
+
+def _spelling(value: Any) -> str:
+    return str(value).strip().lower().replace("_", "-")

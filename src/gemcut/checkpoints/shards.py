@@ -1,0 +1,123 @@
+"""The safetensors files of a checkpoint. Opening reads only their headers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from gemcut.checkpoints.settings import read_json
+from gemcut.checkpoints.source import Source
+from gemcut.errors import CheckpointError
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    name: str
+    file: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    handle: Any = field(repr=False)
+
+    def read(self, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
+        # Always a copy: the file is mapped, and the model must outlive it.
+        tensor: Tensor = self.handle.get_tensor(self.name)
+        return tensor.to(device, dtype or self.dtype, copy=True)
+
+    def note(self) -> str | None:
+        """What the file's metadata says under this tensor's name."""
+        note: str | None = (self.handle.metadata() or {}).get(self.name)
+        return note
+
+
+def open_shards(source: Source, stems: Sequence[str]) -> dict[str, StoredTensor]:
+    """The tensors of the first of `stems` that names a weights file or an index."""
+    for stem in stems:
+        if _stays_inside(stem) and (file := source.find(f"{stem}.safetensors")):
+            return _open_file(file)
+        if _stays_inside(stem) and (index := source.find(f"{stem}.safetensors.index.json")):
+            return _open_index(source, index)
+    if any((source.folder / name).exists() for name in _PICKLES):
+        raise CheckpointError(
+            f"{source.name} holds its weights as a pickle, which can run code, so gemcut does not open it; "
+            "if you trust it, load it with transformers and `save_pretrained` it as safetensors"
+        )
+    raise CheckpointError(
+        f"{source.name} has no model.safetensors and no model.safetensors.index.json; "
+        "fetch the weights, or convert them to safetensors if they are in another file format"
+    )
+
+
+def _open_index(source: Source, index: Path) -> dict[str, StoredTensor]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places or not all(isinstance(p, str) for p in places.values()):
+        raise CheckpointError(f"{index} has no weight_map of tensors to file names; fetch it again")
+    names = sorted(set(places.values()))
+    if outside := [name for name in names if not _stays_inside(name)]:
+        raise CheckpointError(f"{index} points outside its folder, to {outside[0]!r}; do not use this copy")
+
+    tensors: dict[str, StoredTensor] = {}
+    for name in names:
+        if (file := source.find(name)) is None:
+            raise CheckpointError(f"{index} lists the shard {name}, which is missing; fetch it again")
+        for key, tensor in _open_file(file).items():
+            if key in tensors:
+                raise CheckpointError(
+                    f"{key} is in both {tensors[key].file} and {file}; fetch the checkpoint again"
+                )
+            tensors[key] = tensor
+    for key, name in places.items():
+        if key not in tensors:
+            raise CheckpointError(f"{index} places {key} in {name}, which lacks it; fetch both again")
+    return tensors
+
+
+def _open_file(file: Path) -> dict[str, StoredTensor]:
+    try:
+        handle = safe_open(file, "pt")
+    except SafetensorError as error:
+        with file.open("rb") as stream:
+            if stream.read(23) == b"version https://git-lfs":
+                raise CheckpointError(f"{file} is a Git LFS pointer; run `git lfs pull`") from error
+        raise CheckpointError(f"{file} is truncated or damaged ({error}); fetch it again") from error
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file} ({error}); check its permissions") from error
+
+    tensors = {}
+    for name in handle.keys():  # noqa: SIM118 (not a dict)
+        header = handle.get_slice(name)
+        if header.get_dtype() not in _DTYPES:
+            raise CheckpointError(
+                f"{file}: {name} has the type {header.get_dtype()}, which gemcut does not support; "
+                "use another checkpoint of this model"
+            )
+        tensors[name] = StoredTensor(
+            name, file, tuple(header.get_shape()), _DTYPES[header.get_dtype()], handle
+        )
+    return tensors
+
+
+def _stays_inside(name: str) -> bool:
+    """Judged by the name, since every file in the hub's cache is a link to a place outside its folder."""
+    path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
+    return not path.anchor and ".." not in path.parts and name.isprintable()

@@ -1,0 +1,53 @@
+"""The `gemcut` command. A subcommand imports torch only once it runs, so that help is instant."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+import gemcut
+from gemcut.cli.generate import generate
+from gemcut.cli.quantize import quantize
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(quantize)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gemcut {gemcut.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fast int4, FP8 and NVFP4 language models in plain PyTorch and transformers."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="gemcut")
+        except gemcut.GemcutError as error:
+            _fail(str(error))
+        except getattr(sys.modules.get("torch"), "OutOfMemoryError", ()):
+            _fail(
+                "the GPU ran out of memory; free some, choose a smaller model or format, or use --device cpu"
+            )
+
+
+def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(1)

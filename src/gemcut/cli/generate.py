@@ -1,0 +1,61 @@
+"""`gemcut generate`."""
+
+import sys
+from typing import Annotated
+
+from typer import Option
+
+import gemcut
+from gemcut.cli import options
+from gemcut.errors import ArgumentError
+
+
+def generate(
+    source: options.Model,
+    prompt: Annotated[str, Option(help="What to ask, or the text to continue.")],
+    format: Annotated[str | None, Option(help="Quantise a plain model to int4, fp8 or nvfp4.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt without the chat template.")] = False,
+    group_size: options.GroupSize = None,
+    symmetric: options.Symmetric = False,
+    head: options.Head = False,
+    skip: options.Skip = None,
+    expand: options.Expand = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Stream a model's answer to stdout, then its speed and memory to stderr."""
+    if not prompt.strip():
+        raise ArgumentError("the prompt is empty; give --prompt some text")
+
+    from gemcut.checkpoints import Checkpoint
+    from gemcut.cli.answer import encode, load_tokenizer, stream_answer
+
+    # The tokenizer comes first, so that a fault in it does not wait for the weights.
+    tokenizer = load_tokenizer(Checkpoint.open(source, revision), trust_remote_code)
+    tokens = encode(tokenizer, prompt, raw)
+    model = gemcut.load(
+        source,
+        format and format.lower(),
+        device=device,
+        dtype=dtype,
+        group_size=group_size,
+        symmetric=symmetric or None,
+        head=head,
+        skip=skip or (),
+        expand=expand,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    speed = stream_answer(model, tokenizer, tokens, max_new_tokens)
+
+    explanation = gemcut.explain(model)
+    formats = {module.format for module in model.modules() if isinstance(module, gemcut.Linear)}
+    memory = (
+        f"weights: {options.size(explanation.weight_bytes)} ({', '.join(sorted(formats)) or 'unquantised'})"
+    )
+    if explanation.expanded_bytes:
+        memory += f", plus {options.size(explanation.expanded_bytes)} of expanded copies kept for speed"
+    print(f"\n{speed}\n{memory}", file=sys.stderr)

@@ -1,0 +1,27 @@
+"""Options and figures that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, or a model id on Hugging Face.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="the GPU if there is one")]
+Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32.", show_default="the checkpoint's")]
+GroupSize = Annotated[
+    int | None,
+    Option(help="Inputs that share a scale; -1 is a whole row.", show_default="by format and layer"),
+]
+Symmetric = Annotated[
+    bool, Option("--symmetric", help="int4 without zero points: faster, but less accurate.")
+]
+Head = Annotated[bool, Option("--head", help="Quantise the output head too.")]
+Skip = Annotated[list[str] | None, Option(help="Leave layers of this name plain. May be repeated.")]
+Expand = Annotated[bool, Option("--expand", help="Round stored weights that cannot stay packed to 16 bits.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on Hugging Face.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the code that comes with the model.")
+]
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,48 @@
+"""`gemcut quantize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import gemcut
+from gemcut.cli import options
+from gemcut.errors import ArgumentError
+
+
+def quantize(
+    source: options.Model,
+    format: Annotated[str, Option(help="int4, fp8 or nvfp4.")],
+    out: Annotated[str, Option(metavar="DIR", help="The folder to write.")],
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the checkpoint that is there.")] = False,
+    group_size: options.GroupSize = None,
+    symmetric: options.Symmetric = False,
+    head: options.Head = False,
+    skip: options.Skip = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Quantise a model and save it as a compressed-tensors checkpoint."""
+    from gemcut.checkpoints.staging import check_destination
+
+    folder = check_destination(out, overwrite)
+    if folder == Path(source).expanduser().resolve():
+        raise ArgumentError("--out is the model's own folder, whose weights would be lost; name another")
+    model = gemcut.load(
+        source,
+        format.lower(),
+        device=device,
+        dtype=dtype,
+        group_size=group_size,
+        symmetric=symmetric or None,
+        head=head,
+        skip=skip or (),
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    gemcut.save(model, folder, overwrite=overwrite)
+    layers = sum(isinstance(module, gemcut.Linear) for module in model.modules())
+    written = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    print(f"Saved {out}: {layers} layers in {format.lower()}, {options.size(written)} of weights")

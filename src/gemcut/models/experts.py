@@ -1,0 +1,64 @@
+"""Mixtures of experts. transformers stacks them in 3-D tensors; gemcut gives each its own layers."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# The gate, up and down projections, as checkpoints name them.
+COMMON_NAMES = ("gate_proj", "up_proj", "down_proj")
+MIXTRAL_NAMES = ("w1", "w3", "w2")
+
+
+def holds_experts(module: nn.Module) -> bool:
+    named_so = "expert" in type(module).__name__.lower()
+    return named_so and any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
+
+
+def can_unstack(module: nn.Module) -> bool:
+    """Whether it follows transformers' common interface for experts, with no biases or norms."""
+    if not hasattr(module, "_apply_gate") or getattr(module, "is_transposed", True):
+        return False
+    first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+    is_plain = getattr(module, "is_concatenated", True) and not getattr(module, "has_post_expert_norm", False)
+    return is_plain and set(module.state_dict()) == {first, "down_proj"}
+
+
+class Experts(nn.ModuleList):
+    """Runs the chosen experts one after another, so it reads the router's choice back from the GPU."""
+
+    def __init__(self, stacked: Any, names: tuple[str, str, str]) -> None:
+        """The layers are `nn.Linear` views of the stacked weights, ready to be replaced."""
+        has_gate = getattr(stacked, "has_gate", True)
+        weights = (*(stacked.gate_up_proj.chunk(2, 1) if has_gate else [stacked.up_proj]), stacked.down_proj)
+        self.names = names if has_gate else names[1:]
+        super().__init__(
+            nn.ModuleDict(dict(zip(self.names, map(_linear, expert), strict=True)))
+            for expert in zip(*weights, strict=True)
+        )
+        self.num_experts = len(self)
+        # The architecture's own activation, without the weights, and not as a child among the experts.
+        original = copy.copy(stacked)
+        original._parameters = {}
+        vars(self)["activate"] = original._apply_gate if has_gate else original.act_fn
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        tokens, top_k = top_k_index.shape
+        choices = top_k_index.flatten()
+        counts = torch.bincount(choices, minlength=len(self)).tolist()
+        outputs = hidden_states.new_zeros(tokens * top_k, hidden_states.shape[-1])
+        # A router may choose an index past the last expert, to mean none.
+        for expert, slots in zip(self, choices.argsort(stable=True).split(counts), strict=False):
+            if len(slots):
+                *inner, down = (expert.get_submodule(name) for name in self.names)
+                x = hidden_states[slots // top_k]
+                outputs[slots] = down(vars(self)["activate"](torch.cat([layer(x) for layer in inner], -1)))
+        weighted = outputs.unflatten(0, (tokens, top_k)) * top_k_weights[..., None]
+        return weighted.sum(1).to(hidden_states.dtype)
+
+
+def _linear(weight: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.detach())
+    return layer

@@ -1,0 +1,157 @@
+"""Which modules are linear layers that gemcut can stand in for, and which are better left alone."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from gemcut.backend.torch.linear import Linear
+from gemcut.errors import ArgumentError, SlowPathWarning
+from gemcut.models.experts import can_unstack, holds_experts
+from gemcut.models.explain import leave_alone
+
+_PLAIN_FORWARDS = (
+    "torch.nn.modules.linear.Linear.forward",
+    "transformers.pytorch_utils.Conv1D.forward",
+    "transformers.models.falcon.modeling_falcon.FalconLinear.forward",
+)
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a module is not packed. The user is warned of one that is not expected."""
+
+    text: str
+    expected: bool = True
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which holds its weight as inputs x outputs."""
+    # Looked up and not imported, so that a plain torch model never waits for transformers.
+    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def pretrained_models(root: nn.Module) -> list[Any]:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [module for module in root.modules() if isinstance(module, base)]
+
+
+def obstacle(root: nn.Module, name: str) -> str | None:
+    """What would be lost if this module were replaced with a quantised layer, if anything."""
+    module, parent = root.get_submodule(name), root.get_submodule(name.rpartition(".")[0])
+    if not is_linear(module):
+        return f"{type(module).__name__} is not a linear layer"
+    if isinstance(parent, nn.MultiheadAttention) or (
+        isinstance(parent, nn.TransformerEncoderLayer) and parent.self_attn.batch_first
+    ):
+        return f"{type(parent).__name__} uses the weight without calling the layer"
+    forward = type(module).forward
+    if f"{forward.__module__}.{forward.__qualname__}" not in _PLAIN_FORWARDS:
+        return f"{type(module).__name__} has a forward of its own"
+    if "weight" not in module._parameters or set(module.state_dict()) - {"weight", "bias"}:
+        return "it is parametrised, or holds more than a weight and a bias"
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or "forward" in vars(module)
+    ):
+        return "it has hooks"
+    if isinstance(module.weight, nn.UninitializedParameter) or 0 in module.get_parameter("weight").shape:
+        return "it has no weights"
+    return None
+
+
+def survey(root: nn.Module, head: bool, skip: Iterable[str] | str) -> dict[str, Reason | None]:
+    """Every plain linear layer and stack of experts by name, with the reason to leave it alone, if any."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    names = [name for name, module in modules.items() if is_linear(module) or holds_experts(module)]
+    skipped = {modules[name] for name in _matching(skip, modules, names)}
+    heads = _heads(root)
+    dtype = root.dtype if root in pretrained_models(root) else torch.float32
+
+    def judge(name: str) -> Reason | None:
+        module = modules[name]
+        if module in skipped:
+            return Reason("it is listed in `skip`")
+        if module in heads and not head:
+            return Reason("it is the head; `head=True` quantises it")
+        if not is_linear(module):
+            unknown = Reason(f"gemcut does not know how {type(module).__name__} lays out its experts", False)
+            return None if can_unstack(module) else unknown
+        if _is_router(name, modules):
+            return Reason("it routes tokens to experts, where a small error changes the choice")
+        if name.endswith(".dt_proj"):
+            return Reason("the state-space scan uses its weight without calling the layer")
+        if cause := obstacle(root, name):
+            return Reason(cause, expected=False)
+        if module.weight.dtype == torch.float32 != dtype:
+            return Reason("the architecture keeps it in float32")
+        return None
+
+    reasons = {name: judge(name) for name in names}
+    # A module with several names is left alone under all of them or under none.
+    left = {modules[name]: reason for name, reason in reasons.items() if reason}
+    return {name: left.get(modules[name]) for name in names}
+
+
+def record(root: nn.Module, reasons: dict[str, Reason]) -> None:
+    for name, reason in reasons.items():
+        leave_alone(root.get_submodule(name), reason.text, expected=reason.expected)
+
+
+def warn(reasons: dict[str, Reason]) -> None:
+    names = [name for name, reason in reasons.items() if not reason.expected]
+    if names:
+        others = f" and {len(names) - 1} more are" if names[1:] else " is"
+        warnings.warn(
+            f"{names[0]}{others} not packed: {reasons[names[0]].text}. `gemcut.explain` lists every layer.",
+            SlowPathWarning,
+            stacklevel=3,
+        )
+
+
+def _matching(skip: Iterable[str] | str, modules: dict[str, nn.Module], names: list[str]) -> set[str]:
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    known = [*names, *(name for name, module in modules.items() if isinstance(module, Linear))]
+    found: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentError(f"`skip` takes names of layers, not {pattern!r:.80}")
+        matches = {name for name in known if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matches:
+            raise ArgumentError(
+                f"`skip` has {pattern!r}, which names no linear layer; they begin {known[:4]}"
+            )
+        found |= matches
+    return found
+
+
+def _heads(root: nn.Module) -> set[nn.Module | None]:
+    tables = {id(module.weight) for module in root.modules() if isinstance(module, nn.Embedding)}
+    heads: set[nn.Module | None] = {
+        module
+        for name, module in root.named_modules(remove_duplicate=False)
+        if name.rpartition(".")[2] == "lm_head" or (is_linear(module) and id(module.weight) in tables)
+    }
+    for model in pretrained_models(root):
+        heads.add(model.get_output_embeddings())
+        heads.update(getattr(model, name, None) for name in ("score", "classifier", "qa_outputs"))
+    return heads
+
+
+def _is_router(name: str, modules: dict[str, nn.Module]) -> bool:
+    parts = name.split(".")
+    if "gate" in parts:
+        block = modules[".".join(parts[: parts.index("gate")])]
+        return any("expert" in child for child, _ in block.named_children())
+    return "router" in parts or parts[-1] == "shared_expert_gate"

@@ -1,0 +1,92 @@
+"""Putting quantised layers in the place of plain ones."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from gemcut import formats
+from gemcut.backend.torch.linear import Linear
+from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.formats import QuantizedWeight
+from gemcut.formats.base import FLOATS
+from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts
+from gemcut.models.layers import is_conv1d, pretrained_models
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How plain weights are to be quantised."""
+
+    format: str
+    group_size: int | None
+    symmetric: bool
+
+    @classmethod
+    def make(cls, format: str, group_size: int | None, symmetric: bool | None) -> "Recipe":
+        if not isinstance(format, str):
+            raise ArgumentError(f"the format must be one of {', '.join(formats.FORMATS)}, not {format!r:.80}")
+        if symmetric is None:
+            symmetric = format != "int4"  # zero points cost little time and keep much accuracy
+        elif not isinstance(symmetric, bool):
+            raise ArgumentError(f"`symmetric` must be True, False or None, not {symmetric!r:.80}")
+        formats.check_settings(format, group_size, symmetric)
+        return cls(format, group_size, symmetric)
+
+    def apply(self, layer: nn.Module, weight: Tensor, name: str) -> Linear:
+        """The layer that replaces `layer`, if its weight is `weight`."""
+        matrix = weight.detach().T if is_conv1d(layer) else weight.detach()
+        try:
+            if weight.dtype not in FLOATS:
+                raise ArgumentError(f"it is {weight.dtype}; cast the module to bfloat16, float16 or float32")
+            quantized = formats.quantize(matrix, self.format, self.group_size, self.symmetric)
+            return replacement(layer, quantized, name)
+        except ArgumentError as error:
+            raise ArgumentError(f"cannot quantise {name or 'the layer'}: {error}") from None
+
+    def apply_to_experts(self, root: nn.Module, name: str) -> Experts:
+        experts = Experts(root.get_submodule(name), _expert_names(root))
+        for part, layer in list(experts.named_modules()):
+            if isinstance(layer, nn.Linear):
+                experts.set_submodule(part, self.apply(layer, layer.weight, f"{name}.{part}"))
+        return experts.train(root.training)
+
+
+def replacement(layer: Any, weight: QuantizedWeight, name: str) -> Linear:
+    packed = Linear(weight, layer.bias, dtype=layer.weight.dtype, name=name)
+    if layer.bias is not None:
+        packed.bias = layer.bias  # the same object, which an optimiser or a tied layer may hold
+    vars(packed)["replaces_conv1d"] = is_conv1d(layer)
+    return packed.train(layer.training)
+
+
+def settle(root: nn.Module) -> None:
+    """Tells the transformers models within `root` that some of their layers are now packed."""
+    for model in pretrained_models(root):
+        if any(isinstance(module, Linear) for module in model.modules()):
+            model.save_pretrained = _refuse_save_pretrained
+        # transformers ties weights again at many points, which would overwrite a head of its own.
+        state = dict(model.named_parameters(remove_duplicate=False))
+        state.update(model.named_buffers(remove_duplicate=False))
+        declared = model.all_tied_weights_keys
+        kept = {a: b for a, b in declared.items() if a in state and state[a] is state.get(b)}
+        if kept != declared:
+            model.all_tied_weights_keys, model._tied_weights_keys = kept, dict(kept)
+
+
+def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
+    raise CheckpointError(
+        "save_pretrained cannot write this model's quantised layers in a form that anything reads; "
+        "call gemcut.save(model, folder) instead"
+    )
+
+
+def _expert_names(root: nn.Module) -> tuple[str, str, str]:
+    """The names that this architecture's checkpoints use, so that a saved model has them too."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = [rule for model in pretrained_models(root)[:1] for rule in get_model_conversion_mapping(model)]
+    patterns = (pattern for rule in rules for pattern in rule.source_patterns)
+    return (
+        MIXTRAL_NAMES if any("*.w1." in pattern.replace("\\", "") for pattern in patterns) else COMMON_NAMES
+    )
