@@ -70,8 +70,9 @@ def _extract_settings(config: dict[str, Any], file: Path) -> Settings | None:
     """Takes the settings out of the config, so that transformers builds the plain architecture."""
     found = []
     for owner, path in ((config, ""), (config.get("text_config"), "text_config.")):
-        for key in [key for key in owner if key.lower() in _SECTIONS] if isinstance(owner, dict) else []:
-            found.append(Settings({key: owner.pop(key)}, file, path).section(key, {}))
+        if isinstance(owner, dict):
+            keys = [key for key in owner if key.lower() in _SECTIONS]
+            found += [Settings({key: owner.pop(key)}, file, path).section(key, {}) for key in keys]
     return next((settings for settings in found if settings.values), None)
 
 

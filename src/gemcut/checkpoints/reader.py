@@ -62,9 +62,9 @@ class StoredLayer:
         if tensor.dtype not in dtypes or not any(_fits(tensor.shape, shape) for shape in shapes):
             wanted = str(list(shapes[0])).replace("None", "any")
             raise CheckpointError(
-                f"{tensor.file}: {tensor.name} is {tensor.dtype} {list(tensor.shape)}, but the config and the "
-                f"layer's other tensors call for {' or '.join(map(str, dtypes))} {wanted}; check the config's "
-                "bits and group or block size, or fetch the checkpoint again"
+                f"{tensor.file}: {tensor.name} is {tensor.dtype} {list(tensor.shape)}, but the config and "
+                f"the layer's other tensors call for {' or '.join(map(str, dtypes))} {wanted}; check the "
+                "config's bits and group or block size, or fetch the checkpoint again"
             )
         return tensor
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -30,6 +30,12 @@ _COUNTS = re.compile(r"(^|_)(n|num)_(\w+_)?(heads?|experts?|labels)$")
 _building = threading.Lock()  # transformers' contexts change process-wide state
 
 
+def is_computed(model: PreTrainedModel, name: str, tensor: Tensor) -> bool:
+    """Whether a checkpoint may lack this tensor. A trainable one never qualifies: it would be random."""
+    optional = model._keys_to_ignore_on_load_missing or ()
+    return not tensor.requires_grad and any(re.search(pattern, name) for pattern in optional)
+
+
 class Architecture:
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
         self.checkpoint, self.trust_remote_code = checkpoint, trust_remote_code
@@ -41,13 +47,28 @@ class Architecture:
     def outline(self, dtype: torch.dtype) -> PreTrainedModel:
         """The model on the meta device. It takes no memory, whatever sizes the config claims."""
         model = self._build(dtype, torch.device("meta"))
-        if sum(buffer.nbytes for _, buffer in model.named_non_persistent_buffers()) > MAX_TABLE_BYTES:
+        tables = [buffer for _, buffer in model.named_non_persistent_buffers()]
+        tables += [
+            tensor
+            for name, tensor in model.state_dict(keep_vars=True).items()
+            if is_computed(model, name, tensor)
+        ]
+        if sum(table.nbytes for table in tables) > MAX_TABLE_BYTES:
             raise self._absurd(f"calls for over {MAX_TABLE_BYTES >> 30} GiB of masks and position tables")
         return model
 
     def without_weights(self, dtype: torch.dtype) -> PreTrainedModel:
-        """Parameters on the meta device; buffers on the CPU, as the architecture's own code made them."""
+        """What is stored is on the meta device. What the architecture computes is there, on the CPU."""
         model = self._build(dtype, torch.device("cpu"))
+        for name, parameter in list(model.named_parameters()):
+            parameter._is_hf_initialized = True
+            if is_computed(model, name, parameter):
+                owner, _, part = name.rpartition(".")
+                table = nn.Parameter(torch.empty_like(parameter, device="cpu"), requires_grad=False)
+                setattr(model.get_submodule(owner), part, table)
+        # Computes the tables again, as from_pretrained does: a constructor may have used 16 bits.
+        with _building, self._blaming_the_config():
+            model.initialize_weights()
         file = self.checkpoint.source.find("generation_config.json")
         if file and model.can_generate():
             try:
@@ -80,7 +101,7 @@ class Architecture:
                 raise self._absurd(f"calls for over {MAX_PARAMETER_TENSORS} weight tensors")
             return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-        return register_module_parameter_registration_hook(empty)
+        return register_module_parameter_registration_hook(empty)  # type: ignore[arg-type]
 
     def _read_config(self) -> PreTrainedConfig:
         values = copy.deepcopy(self.checkpoint.config)
@@ -109,7 +130,7 @@ class Architecture:
         if remote := self._remote_class("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel"):
             return remote
         for name in self.config.architectures or []:
-            named = getattr(transformers, name, None)
+            named: Any = getattr(transformers, name, None)
             if getattr(named, "config_class", None) is type(self.config) and issubclass(
                 named, PreTrainedModel
             ):

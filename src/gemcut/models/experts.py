@@ -28,6 +28,8 @@ def can_unstack(module: nn.Module) -> bool:
 class Experts(nn.ModuleList):
     """Runs the chosen experts one after another, so it reads the router's choice back from the GPU."""
 
+    original: Any
+
     def __init__(self, stacked: Any, names: tuple[str, str, str]) -> None:
         """The layers are `nn.Linear` views of the stacked weights, ready to be replaced."""
         has_gate = getattr(stacked, "has_gate", True)
@@ -38,12 +40,12 @@ class Experts(nn.ModuleList):
             for expert in zip(*weights, strict=True)
         )
         self.num_experts = len(self)
-        # The architecture's own activation, without the weights, and not as a child among the experts.
-        original = copy.copy(stacked)
-        original._parameters = {}
-        vars(self)["activate"] = original._apply_gate if has_gate else original.act_fn
+        # Kept for its activation: without its weights, and not as a child among the experts.
+        vars(self)["original"] = copy.copy(stacked)
+        self.original._parameters = {}
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        activate = self.original._apply_gate if len(self.names) == 3 else self.original.act_fn
         tokens, top_k = top_k_index.shape
         choices = top_k_index.flatten()
         counts = torch.bincount(choices, minlength=len(self)).tolist()
@@ -53,7 +55,7 @@ class Experts(nn.ModuleList):
             if len(slots):
                 *inner, down = (expert.get_submodule(name) for name in self.names)
                 x = hidden_states[slots // top_k]
-                outputs[slots] = down(vars(self)["activate"](torch.cat([layer(x) for layer in inner], -1)))
+                outputs[slots] = down(activate(torch.cat([layer(x) for layer in inner], -1)))
         weighted = outputs.unflatten(0, (tokens, top_k)) * top_k_weights[..., None]
         return weighted.sum(1).to(hidden_states.dtype)
 

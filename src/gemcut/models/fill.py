@@ -50,9 +50,7 @@ class Filler:
                 self._take(step)
             except ArgumentError as error:
                 raise CheckpointError(f"{step.origin}: {error}") from None
-        for module in self.model.modules():
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                module._buffers[name] = buffer.to(self.device)
+        self.model.to(self.device)  # the tables that were computed, not read
 
     def _take(self, step: Step) -> None:
         for first, value in (

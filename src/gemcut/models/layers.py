@@ -20,6 +20,7 @@ _PLAIN_FORWARDS = (
     "transformers.pytorch_utils.Conv1D.forward",
     "transformers.models.falcon.modeling_falcon.FalconLinear.forward",
 )
+_RESCALED = (("RwkvSelfAttention", "output"), ("RwkvFeedForward", "value"))
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def obstacle(root: nn.Module, name: str) -> str | None:
         isinstance(parent, nn.TransformerEncoderLayer) and parent.self_attn.batch_first
     ):
         return f"{type(parent).__name__} uses the weight without calling the layer"
+    if (type(parent).__name__, name.rpartition(".")[2]) in _RESCALED:
+        return f"{type(parent).__name__} rescales the weight in place"
     forward = type(module).forward
     if f"{forward.__module__}.{forward.__qualname__}" not in _PLAIN_FORWARDS:
         return f"{type(module).__name__} has a forward of its own"

@@ -62,8 +62,8 @@ def load(
     if recipe and stored_formats:
         if customised or stored_formats != [format]:
             raise ArgumentError(
-                f"{checkpoint.source.name} is already quantised ({', '.join(stored_formats)}), and quantising "
-                "twice loses accuracy twice; leave out the format and its options, or use the original model"
+                f"{checkpoint.source.name} is already quantised ({', '.join(stored_formats)}), and a second "
+                "time would lose more accuracy; leave out the format and its options, or use the original"
             )
         recipe = None
     dtype = dtype or _stored_dtype(architecture, contents)

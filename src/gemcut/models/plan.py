@@ -12,6 +12,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from gemcut.checkpoints import Checkpoint, Stored, StoredTensor, StoredWeight
 from gemcut.errors import CheckpointError
+from gemcut.models.architecture import is_computed
 from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts, can_unstack
 from gemcut.models.layers import is_conv1d, is_linear
 from gemcut.models.naming import Naming, convert
@@ -113,8 +114,8 @@ def _check_step(model: PreTrainedModel, state: dict[str, Tensor], step: Step) ->
         wants_values = isinstance(state[step.first], nn.Parameter) and state[step.first].is_floating_point()
         if wants_values and isinstance(stored, StoredTensor) and not _holds_values(stored):
             raise CheckpointError(
-                f"{stored.file}: {stored.name} is {stored.dtype}, and the config describes no quantisation of "
-                "it that gemcut supports; restore its quantization_config, or use another checkpoint"
+                f"{stored.file}: {stored.name} is {stored.dtype}, and the config describes no quantisation "
+                "of it that gemcut supports; restore its quantization_config, or use another checkpoint"
             )
 
 
@@ -179,14 +180,7 @@ def _refuse_left_over(
 
 def _refuse_missing(model: Any, state: dict[str, Tensor], plan: list[Step], checkpoint: Checkpoint) -> None:
     given = {name for step in plan for names in step.targets.values() for name in names}
-    optional = model._keys_to_ignore_on_load_missing or ()
-    missing = [
-        name
-        for name, tensor in state.items()
-        # Only a buffer has a value of its own to fall back on. A parameter's would be random.
-        if name not in given
-        and (isinstance(tensor, nn.Parameter) or not any(re.search(p, name) for p in optional))
-    ]
+    missing = [name for name in state if name not in given and not is_computed(model, name, state[name])]
     if missing:
         raise CheckpointError(
             f"{checkpoint.source.folder}: {_listing(missing)} missing from the safetensors files; {_MISMATCH}"

@@ -35,7 +35,7 @@ class Recipe:
 
     def apply(self, layer: nn.Module, weight: Tensor, name: str) -> Linear:
         """The layer that replaces `layer`, if its weight is `weight`."""
-        matrix = weight.detach().T if is_conv1d(layer) else weight.detach()
+        matrix = weight.detach().T.contiguous() if is_conv1d(layer) else weight.detach()
         try:
             if weight.dtype not in FLOATS:
                 raise ArgumentError(f"it is {weight.dtype}; cast the module to bfloat16, float16 or float32")

@@ -1,0 +1,211 @@
+"""Every producer's layout is read with each weight's exact value."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import gemcut
+from gemcut.checkpoints import Checkpoint
+from gemcut.errors import CheckpointError, SlowPathError
+
+SAMPLES = pytest.mark.parametrize("folder", tiny.all_samples(), ids=lambda folder: folder.name)
+
+
+def read_layer(folder, quantization, tensors, device="cpu"):
+    (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
+    save_file({f"layer.{name}": t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
+    contents = Checkpoint.open(folder).contents()
+    assert list(contents) == ["layer.weight"]
+    return contents["layer.weight"].read(torch.device(device))
+
+
+def compressed(*groups, **more):
+    named = {f"group_{number}": group for number, group in enumerate(groups)}
+    return {"quant_method": "compressed-tensors", "config_groups": named, **more}
+
+
+def int4_group(group_size, targets=("Linear",)):
+    weights = {"type": "int", "num_bits": 4, "symmetric": False, "strategy": "channel"}
+    if group_size != -1:
+        weights.update(strategy="group", group_size=group_size)
+    return {"targets": targets, "format": "pack-quantized", "weights": weights}
+
+
+@SAMPLES
+def test_sample_gives_its_producers_weights_and_logits(folder):
+    expected = load_file(folder / "expected.safetensors")
+    model = gemcut.load(folder, device="cpu", dtype=torch.float32)
+    assert tiny.distance(tiny.output(model, expected["input_ids"]), expected["logits"]) < 1e-4
+    assert len(tiny.packed(model)) == 7 * model.config.num_hidden_layers
+    (key,) = (key for key in expected if key.startswith("weight:"))
+    assert torch.equal(model.get_submodule(key.removeprefix("weight:")).dequantize(), expected[key])
+
+
+@pytest.mark.gpu
+@SAMPLES
+def test_sample_runs_through_the_kernels(folder):
+    expected = load_file(folder / "expected.safetensors")
+    model = gemcut.load(folder, device="cuda", dtype=torch.bfloat16, strict=True)
+    assert tiny.distance(tiny.output(model, expected["input_ids"]), expected["logits"]) < 2e-2
+    report = {layer.name: layer.kernel for layer in gemcut.explain(model, rows=16).layers}
+    assert {report[name] for name in tiny.packed(model)} == {"decode"}
+    tiny.assert_same_weights(model.cpu(), gemcut.load(folder, device="cpu", dtype=torch.bfloat16))
+
+
+@settings(max_examples=40)
+@given(
+    producer=st.sampled_from(["gptq", "gptq_v2", "awq", "compressed-tensors"]),
+    n=st.integers(1, 80),
+    k=st.integers(1, 300),
+    group_size=st.sampled_from([-1, 16, 32, 64, 128, 256]),
+    shuffled=st.booleans(),
+)
+def test_int4_of_any_shape(tmp_path, producer, n, k, group_size, shuffled):
+    if producer == "awq":
+        quantization = {"quant_method": "awq", "group_size": group_size}
+        tensors, weight = tiny.awq(-(-n // 8) * 8, k, group_size)
+    elif producer == "compressed-tensors":
+        quantization = compressed(int4_group(group_size))
+        tensors, weight = tiny.compressed_int4(n, k, group_size, shuffled)
+    else:
+        quantization = tiny.GPTQ_SETTINGS | {"group_size": group_size, "checkpoint_format": producer}
+        tensors, weight = tiny.gptq(n, k, group_size, 4, shuffled, 1 if producer == "gptq" else 2)
+    assert torch.equal(gemcut.Linear(read_layer(tmp_path, quantization, tensors)).dequantize(), weight)
+
+
+def test_awq_that_is_unpacked_in_several_chunks(tmp_path):
+    tensors, weight = tiny.awq(1032, 2048, 128)
+    assert torch.equal(read_layer(tmp_path, {"quant_method": "awq"}, tensors).dequantize(), weight)
+
+
+def test_needless_zero_points_and_group_index_are_dropped(tmp_path):
+    tensors, _ = tiny.gptq(16, 64)
+    tensors["qzeros"].fill_(0x77777777)
+    weight = read_layer(tmp_path, tiny.GPTQ_SETTINGS, tensors)
+    assert weight.zeros is None and weight.group_index is None
+
+
+@pytest.mark.parametrize(
+    ("quantization", "block", "scale_name"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "weight_scale_inv"),
+        ({"quant_method": "fp8"}, (200, 192), "weight_scale"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, 192), "weight_scale"),
+    ],
+)
+def test_fp8_scales(tmp_path, quantization, block, scale_name):
+    tensors, weight = tiny.fp8(200, 192, block, scale_name)
+    assert torch.equal(read_layer(tmp_path, quantization, tensors).dequantize(), weight)
+
+
+def only_down_proj(tmp_path, quantization, tensors, n, k, device, dtype):
+    """Loads a whole model, of which one layer has the given tensors."""
+    folder = tiny.saved(tmp_path, hidden_size=n, intermediate_size=k, num_hidden_layers=1, dtype=dtype)
+    tiny.quantize_folder(
+        folder, quantization, lambda *_: (tensors, torch.zeros(n, k)), lambda name: "down" in name
+    )
+    return gemcut.load(folder, device=device).model.layers[0].mlp.down_proj
+
+
+def test_awq_zero_points_of_zero_have_no_offset(tmp_path, device):
+    tensors = {
+        "qweight": torch.full((128, 8), 0x33333333, dtype=torch.int32),
+        "qzeros": torch.zeros(1, 8, dtype=torch.int32),
+        "scales": torch.full((1, 64), 0.5, dtype=torch.float16),
+    }
+    layer = only_down_proj(tmp_path, {"quant_method": "awq"}, tensors, 64, 128, device, torch.float16)
+    assert layer(torch.ones(1, 128, dtype=torch.float16, device=device)).tolist() == [[192.0] * 64]
+
+
+def test_nvfp4_scales_at_their_limits_lose_nothing_in_float16(tmp_path, device):
+    tensors = {
+        "weight": torch.full((64, 128), 0x77, dtype=torch.uint8),
+        "weight_scale": torch.full((64, 16), 448.0).to(tiny.E4M3),
+        "weight_scale_2": torch.tensor(2.0**-13),
+    }
+    layer = only_down_proj(tmp_path, tiny.NVFP4_SETTINGS, tensors, 64, 256, device, torch.float16)
+    assert layer(torch.ones(1, 256, dtype=torch.float16, device=device)).tolist() == [[84.0] * 64]
+
+
+def test_act_order_with_float16_scales_in_a_bfloat16_model(tmp_path, device):
+    tensors, weight = tiny.gptq(128, 512, 128, shuffled=True)
+    quantization = tiny.GPTQ_SETTINGS | {"group_size": 128, "desc_act": True}
+    layer = only_down_proj(tmp_path, quantization, tensors, 128, 512, device, torch.bfloat16)
+    assert torch.equal(layer.dequantize().cpu(), weight)
+    x = torch.randn(3, 512).bfloat16()
+    assert tiny.distance(layer(x.to(device)).cpu().double(), x.double() @ weight.double().T) < 4e-3
+
+
+def assert_loads_as(folder, weights, reference):
+    model = gemcut.load(folder, device="cpu")
+    assert tiny.packed(model).keys() == weights.keys()
+    assert all(torch.equal(model.get_submodule(name).dequantize(), weights[name]) for name in weights)
+    assert tiny.distance(tiny.output(model), tiny.output(reference)) < 1e-5
+    return model
+
+
+def test_gptq_dynamic_overrides_and_a_four_bit_head(tmp_path):
+    dynamic = {r"+:.*\.down_proj": {"group_size": -1}, r"-:model\.layers\.1\.": {}, "lm_head": {"bits": 4}}
+    made = tiny.quantize_folder(
+        tiny.saved(tmp_path),
+        tiny.GPTQ_SETTINGS | {"dynamic": dynamic, "lm_head": True},
+        lambda layer, n, k: tiny.gptq(n, k, -1 if "down" in layer else 32),
+        lambda layer: "layers.0" in layer or layer == "lm_head",
+    )
+    model = assert_loads_as(tmp_path, *made)
+    reasons = {layer.name: layer.reason for layer in gemcut.explain(model).layers}
+    assert reasons["model.layers.1.mlp.up_proj"] == "the checkpoint stores it unquantised"
+
+
+def test_eight_bit_head_is_rounded_only_on_request(tmp_path):
+    weights, _ = tiny.quantize_folder(
+        tiny.saved(tmp_path),
+        tiny.GPTQ_SETTINGS | {"lm_head": True},
+        lambda layer, n, k: tiny.gptq(n, k, bits=8 if layer == "lm_head" else 4),
+        lambda layer: "embed" not in layer,
+    )
+    with pytest.raises(CheckpointError, match=r"lm_head.*no kernel for int8.*expand=True"):
+        gemcut.load(tmp_path, device="cpu", dtype=torch.bfloat16)
+    for options in ({"dtype": torch.float32}, {"dtype": torch.bfloat16, "expand": True}):
+        with pytest.warns(gemcut.SlowPathWarning, match="lm_head is not packed: it was expanded"):
+            model = gemcut.load(tmp_path, device="cpu", **options)
+        assert torch.equal(model.lm_head.weight, weights["lm_head"].to(options["dtype"]))
+    with pytest.raises(SlowPathError, match="lm_head"):
+        gemcut.load(tmp_path, device="cpu", strict=True)
+
+
+def test_formats_mixed_in_one_model(tmp_path):
+    channel = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    quantization = compressed(
+        int4_group(32),
+        {"targets": [r"re:.*self_attn\."], "format": "float-quantized", "weights": channel},
+        int4_group(-1, ["model.layers.0.self_attn.o_proj"]),
+        format="mixed-precision",
+        ignore=["lm_head", "re:.*up_proj"],
+    )
+
+    def pack(layer, n, k):
+        if layer == "model.layers.0.self_attn.o_proj":
+            return tiny.compressed_int4(n, k, -1)
+        return tiny.fp8(n, k, (1, k)) if "self_attn" in layer else tiny.compressed_int4(n, k)
+
+    made = tiny.quantize_folder(
+        tiny.saved(tmp_path), quantization, pack, lambda layer: "proj" in layer and "up_" not in layer
+    )
+    model = assert_loads_as(tmp_path, *made)
+    assert {layer.format for layer in tiny.packed(model).values()} == {"int4", "fp8"}
+
+
+def test_scales_of_activations_and_the_cache_are_passed_over(tmp_path):
+    made = tiny.quantize_folder(
+        tiny.saved(tmp_path), tiny.NVFP4_SETTINGS, lambda _, n, k: tiny.modelopt_nvfp4(n, k)
+    )
+    with tiny.edit_tensors(tmp_path) as tensors:
+        for name in ("k_scale", "v_proj.v_scale", "q_proj.input_scale"):
+            tensors[f"model.layers.0.self_attn.{name}"] = torch.tensor(0.5)
+    assert_loads_as(tmp_path, *made)
