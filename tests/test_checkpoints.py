@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import gemcut
+from gemcut import formats
 from gemcut.checkpoints import Checkpoint
+from gemcut.checkpoints.rows import take_rows
 from gemcut.errors import CheckpointError, SlowPathError
 
 SAMPLES = pytest.mark.parametrize("folder", tiny.all_samples(), ids=lambda folder: folder.name)
@@ -83,6 +85,22 @@ def test_awq_that_is_unpacked_in_several_chunks(tmp_path):
     assert torch.equal(read_layer(tmp_path, {"quant_method": "awq"}, tensors).dequantize(), weight)
 
 
+@pytest.mark.parametrize(("label", "stored"), [("gptq", 0x88888888 - 2**32), ("gptq_v2", 0x77777777)])
+def test_symmetric_gptq_under_the_other_versions_label(tmp_path, label, stored):
+    tensors, _ = tiny.gptq(16, 64)
+    tensors["qzeros"].fill_(stored)
+    with pytest.raises(CheckpointError, match=f"the config says {label}; set its `checkpoint_format`"):
+        read_layer(tmp_path, tiny.GPTQ_SETTINGS | {"sym": True, "checkpoint_format": label}, tensors)
+
+
+def test_targets_under_other_names_serve_only_if_there_is_one_scheme(tmp_path):
+    tensors, weight = tiny.compressed_int4(16, 64)
+    groups = int4_group(32, ["renamed.layer"]), int4_group(64, ["another"])
+    assert torch.equal(read_layer(tmp_path, compressed(groups[0]), tensors).dequantize(), weight)
+    with pytest.raises(CheckpointError, match="`targets` leaves it plain"):
+        read_layer(tmp_path, compressed(*groups), tensors)
+
+
 def test_needless_zero_points_and_group_index_are_dropped(tmp_path):
     tensors, _ = tiny.gptq(16, 64)
     tensors["qzeros"].fill_(0x77777777)
@@ -101,6 +119,28 @@ def test_needless_zero_points_and_group_index_are_dropped(tmp_path):
 def test_fp8_scales(tmp_path, quantization, block, scale_name):
     tensors, weight = tiny.fp8(200, 192, block, scale_name)
     assert torch.equal(read_layer(tmp_path, quantization, tensors).dequantize(), weight)
+
+
+@pytest.mark.parametrize(
+    ("recipes", "shuffled", "fits"),
+    [
+        ([("int4", 32, True), ("int4", 32, False)], True, True),
+        ([("int4", 32, True), ("int4", 64, True)], False, False),
+        ([("fp8", -1, True)] * 2, True, True),
+        ([("fp8", 128, True)] * 2, False, True),
+        ([("fp8", 128, True)] * 2, True, False),
+        ([("nvfp4", 16, True)], True, True),
+        ([("nvfp4", 16, True)] * 2, False, False),  # each has its own layer scale
+    ],
+)
+def test_joined_layers_keep_their_own_scales_or_are_not_joined(recipes, shuffled, fits):
+    parts = [formats.quantize(torch.randn(144, 256) * 3**i, *recipe) for i, recipe in enumerate(recipes)]
+    rows = (torch.randperm if shuffled else torch.arange)(144 * len(parts))
+    joined = take_rows(parts, rows)
+    assert (joined is not None) == fits
+    if fits:
+        expected = torch.cat([part.dequantize() for part in parts])[rows]
+        assert torch.equal(gemcut.Linear(joined).dequantize(), expected)
 
 
 def only_down_proj(tmp_path, quantization, tensors, n, k, device, dtype):

@@ -341,11 +341,22 @@ def test_pythia_generates_on_the_gpu_as_on_the_cpu():
     tokens = model.generate(**prompt, max_new_tokens=12, min_new_tokens=12, do_sample=False)
     assert tokens.shape == (1, 15)
 
-    ours, reference = (tiny.output(one, tokens)[0] for one in (model, copy.deepcopy(model).cpu().float()))
-    assert tiny.distance(ours, reference) < 1e-2
-    # Each token that was generated is one that the CPU path finds about as likely as its best.
-    odds = reference[2:-1].index_fill(1, torch.tensor([model.config.eos_token_id]), -torch.inf)
-    assert (odds.amax(1) - odds.gather(1, tokens[0, 3:, None].cpu())[:, 0]).max() < 0.5
+    on_cpu, errors = copy.deepcopy(model).cpu().float(), {}
+
+    def compare(layer, inputs, y):
+        expected = on_cpu.get_submodule(layer.name)(inputs[0].cpu().float())
+        errors[layer.name] = tiny.distance(y.cpu().float(), expected)
+
+    for layer in tiny.packed(model).values():
+        layer.register_forward_hook(compare)
+    ours, exact = tiny.output(model, tokens)[0], tiny.output(on_cpu, tokens)[0]
+    assert len(errors) == 24 and max(errors.values()) < 1e-3
+
+    # This model magnifies rounding: on the CPU too, float16 moves its logits by about 3%.
+    rounded = tiny.output(copy.deepcopy(on_cpu).half(), tokens)[0]
+    assert tiny.distance(ours, exact) < min(0.1, 3 * tiny.distance(rounded, exact))
+    ranks = (exact[2:-1] > exact[2:-1].gather(1, tokens[0, 3:, None].cpu())).sum(1)
+    assert ranks.max() < 5  # the CPU path finds every generated token among its likeliest
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -99,13 +100,16 @@ def test_shards_and_mixed_formats(tmp_path, monkeypatch):
         *(("llama", *recipe) for recipe in RECIPES),
         ("qwen2", "int4", {"head": True, "skip": "layers.0.mlp"}),
         ("gpt_neox", "int4", {}),
+        ("mixtral", "int4", {"symmetric": True, "group_size": 32}),
+        ("qwen2_moe", "fp8", {"group_size": -1}),
     ],
 )
 def test_stock_transformers_opens_it(tmp_path, kind, format, options):
     pytest.importorskip("compressed_tensors")
     plain = tiny.model(kind, torch.bfloat16, hidden_size=128, intermediate_size=192, num_hidden_layers=1)
     model = gemcut.quantize(plain, format, **options)
-    gemcut.save(model, tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        gemcut.save(model, tmp_path)
     stock, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert tiny.distance(tiny.output(stock), tiny.output(model)) < 1e-2
@@ -117,6 +121,8 @@ def test_stock_transformers_opens_it(tmp_path, kind, format, options):
         (lambda: gemcut.load(tiny.SAMPLES / tiny.COMPRESSED, device="cpu"), "act-order"),
         (lambda: gemcut.quantize(tiny.model(intermediate_size=72), "int4"), "72 inputs"),
         (lambda: gemcut.quantize(tiny.model("gpt2"), "int4"), "Conv1D"),
+        (lambda: gemcut.quantize(tiny.model("mixtral"), "nvfp4"), "experts"),
+        (lambda: gemcut.quantize(tiny.model("mixtral"), "int4", symmetric=True), "experts"),
     ],
 )
 def test_what_stock_transformers_cannot_open_is_said(tmp_path, make, cause):

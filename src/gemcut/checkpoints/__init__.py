@@ -9,7 +9,6 @@ from gemcut.checkpoints.awq import AwqReader
 from gemcut.checkpoints.block_fp8 import BlockFp8Reader
 from gemcut.checkpoints.compressed import CompressedTensorsReader
 from gemcut.checkpoints.gptq import GptqReader
-from gemcut.checkpoints.layouts import CACHE_SCALES
 from gemcut.checkpoints.modelopt import ModelOptReader
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings, read_json
@@ -55,7 +54,6 @@ class Checkpoint:
         if self.reader is None:
             return dict(open_shards(self.source, ["model"]))
         tensors = open_shards(self.source, self.reader.file_stems())
-        tensors = {name: tensors[name] for name in tensors if name.rpartition(".")[2] not in CACHE_SCALES}
         weights = []
         for name, file in {name.rpartition(".")[0]: tensors[name].file for name in tensors}.items():
             layer = StoredLayer(name, tensors, file)

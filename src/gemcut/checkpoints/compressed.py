@@ -80,6 +80,9 @@ class CompressedTensorsReader(Reader):
         for target in (layer.name, *sorted(matching("targets", self.patterns)), *classes):
             if target in self.schemes:
                 return self.schemes[target]
+        # Targets may go by a subclass, or by the name that transformers gives the layer on loading.
+        if len(schemes := set(self.schemes.values())) == 1:
+            return schemes.pop()
         raise layer.contradiction("targets")
 
 

@@ -8,6 +8,7 @@ from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
 from gemcut.formats import Int4Weight
 from gemcut.formats.base import FLOATS
+from gemcut.formats.int4 import MIDPOINT
 from gemcut.formats.tiles import ceil_div, row_chunks
 
 HEADS = ("lm_head", "embed_out")
@@ -58,11 +59,14 @@ class GptqReader(Reader):
         groups = ceil_div(k, group_size)
         scales = layer.take("scales", FLOATS, (groups, n))
         zeros = layer.take("qzeros", INT32, (groups, ceil_div(n * bits, 32)))
+        symmetric = override.get("sym", bool, self.settings.get("sym", bool, False))
 
         def read(device: torch.device) -> Int4Weight | Tensor:
             zero_words = zeros.read(device)
             if self.version == "gptq":
                 zero_words += ONE_IN_EVERY_FIELD[bits]
+            if symmetric and bits == 4:
+                self._refuse_other_version(layer, fields(zero_words)[:, :n])
             codes, steps = as_pairs(words.read(device).T), scales.read(device).T
             group_index = index.read(device) if index else None
             if bits == 4:
@@ -74,6 +78,15 @@ class GptqReader(Reader):
             return _expand_bytes(codes[:, :k], steps, as_pairs(zero_words)[:, :n].T, group_index)
 
         return layer.weight(f"int{bits}", n, k, read)
+
+    def _refuse_other_version(self, layer: StoredLayer, zeros: Tensor) -> None:
+        """A symmetric layer's zero points are all 8, so there a wrong label shows."""
+        other, misread = ("gptq_v2", MIDPOINT + 1) if self.version == "gptq" else ("gptq", MIDPOINT - 1)
+        if (zeros == misread).all():
+            raise layer.error(
+                f"has the zero points of {other}, but the config says {self.version}; "
+                f"set its `checkpoint_format` to {other}"
+            )
 
     def _override(self, layer: StoredLayer) -> Settings:
         """The entry of `dynamic` for this layer: an exclusion wins, and otherwise the first match."""

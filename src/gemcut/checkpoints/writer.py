@@ -86,7 +86,7 @@ class Writer:
 
     def _add_int4(self, layer: str, weight: Int4Weight) -> dict[str, Any]:
         settings: dict[str, Any] = {"type": "int", "num_bits": 4, "symmetric": weight.zeros is None}
-        if _is_per_channel(weight):
+        if is_per_channel(weight):
             settings.update(strategy="channel")
         else:
             settings.update(strategy="group", group_size=weight.group_size)
@@ -125,23 +125,11 @@ class Writer:
         return {"type": "float", "num_bits": 4, **layout}
 
 
-def why_others_refuse(weight: QuantizedWeight) -> str | None:
-    """What in this weight the format can state but the compressed-tensors package does not load."""
-    k = weight.shape[1]
-    if isinstance(weight, Int4Weight) and weight.group_index is not None:
-        return "act-order, which compressed-tensors 0.21 no longer reads"
-    if isinstance(weight, Int4Weight) and not _is_per_channel(weight) and k % weight.group_size:
-        return f"{k} inputs, which are not a whole number of groups of {weight.group_size}"
-    if isinstance(weight, Nvfp4Weight) and k % GROUP:
-        return f"{k} inputs, which are not a whole number of groups of {GROUP}"
-    return None
-
-
 def write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def _is_per_channel(weight: Int4Weight) -> bool:
+def is_per_channel(weight: Int4Weight) -> bool:
     """A row that is exactly one ordinary group stays a group, like the model's other layers."""
     k, size = weight.in_features, weight.group_size
     return size > k or (size == k and size not in GROUP_SIZES)

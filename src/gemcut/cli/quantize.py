@@ -19,6 +19,7 @@ def quantize(
     symmetric: options.Symmetric = False,
     head: options.Head = False,
     skip: options.Skip = None,
+    expand: options.Expand = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
@@ -39,6 +40,7 @@ def quantize(
         symmetric=symmetric or None,
         head=head,
         skip=skip or (),
+        expand=expand,
         revision=revision,
         trust_remote_code=trust_remote_code,
     )

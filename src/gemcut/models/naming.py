@@ -95,4 +95,6 @@ def as_stored(
                 "it quantised; leave it plain with `skip`"
             )
     kept = [rule for rule in rules if rule in renamings or not makes_packed_layer(rule)]
+    if len(kept) > len(renamings):  # converters make copies, for which the GPU may have no room
+        tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     return revert(kept, tensors), names

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from gemcut.checkpoints import Checkpoint, Stored, StoredTensor, StoredWeight
+from gemcut.checkpoints.layouts import CACHE_SCALES
 from gemcut.errors import CheckpointError
 from gemcut.models.architecture import is_computed
 from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts, can_unstack
@@ -158,8 +159,10 @@ def _refuse_left_over(
     def harmless(name: str, stored: Stored) -> bool:
         if name in computed or any(re.search(p, name) or re.search(p, stored.name) for p in ignored):
             return True
-        # AutoGPTQ gives a bias of zeros to layers that have none.
         layer, _, part = name.rpartition(".")
+        if part in CACHE_SCALES:
+            return checkpoint.reader is not None
+        # AutoGPTQ gives a bias of zeros to layers that have none.
         if part == "bias" and isinstance(stored, StoredTensor) and _holds_values(stored):
             return bool({layer, f"{model.base_model_prefix}.{layer}"} & linear) and not stored.read().any()
         return False

@@ -15,13 +15,14 @@ from gemcut.backend.torch.linear import Linear
 from gemcut.checkpoints import Checkpoint, Source
 from gemcut.checkpoints.settings import read_json
 from gemcut.checkpoints.staging import staged
-from gemcut.checkpoints.writer import Writer, why_others_refuse, write_json
+from gemcut.checkpoints.writer import Writer, write_json
 from gemcut.errors import ArgumentError, CheckpointError, GemcutError
 from gemcut.models.architecture import Architecture
 from gemcut.models.layers import is_linear
 from gemcut.models.naming import as_stored
 from gemcut.models.plan import make_plan
 from gemcut.models.progress import track
+from gemcut.models.stock import why_stock_fails, why_stock_fails_on_mixed_formats
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -79,10 +80,9 @@ def save(
                 continue
             weight = packed[name].quantized()
             writer.add_weight(stored_names[name], weight, aliases=[name])
-            if vars(packed[name]).get("replaces_conv1d"):
-                caveat = f"{name} is a Conv1D, which compressed-tensors does not quantise"
-            elif cause := why_others_refuse(weight):
-                caveat = f"{name} has {cause}"
+            caveat = caveat or why_stock_fails(model, name, weight)
+        if len(writer.targets) > 1:
+            caveat = caveat or why_stock_fails_on_mixed_formats(model)
         plain = [name for name, module in modules.items() if is_linear(module)]
         quantization = writer.finish([*plain, *(stored_names.get(name, name) for name in plain)])
 

@@ -56,7 +56,7 @@ def replacement(layer: Any, weight: QuantizedWeight, name: str) -> Linear:
     packed = Linear(weight, layer.bias, dtype=layer.weight.dtype, name=name)
     if layer.bias is not None:
         packed.bias = layer.bias  # the same object, which an optimiser or a tied layer may hold
-    vars(packed)["replaces_conv1d"] = is_conv1d(layer)
+    vars(packed)["replaces"] = type(layer).__name__  # `save` warns of those that others do not read
     return packed.train(layer.training)
 
 
