@@ -55,7 +55,7 @@ def test_every_schedule_is_right(kind):
     for (clusters, split), (slots, stages), rows in itertools.product(spreads, [(2, 1), (3, 3)], [1, 3, 16]):
         native.schedule = Schedule(clusters, split, slots, stages, 16, 0)
         x = inputs(rows, 4672)
-        assert_matches(layer(x), x, values, layer.bias)
+        assert_matches(native.decode(x, layer.bias), x, values, layer.bias)
 
 
 def test_random_problems():
@@ -166,8 +166,8 @@ def test_the_profiler_sees_the_kernel_that_explain_names():
 
 
 def test_the_self_check_passes_a_right_kernel_and_stops_a_wrong_one():
-    def off_by_a_tenth(native, x, bias, rows):
-        return native.decode(x, bias, rows) * 1.1
+    def off_by_a_tenth(native, x, bias):
+        return native.decode(x, bias) * 1.1
 
     device = torch.device("cuda", 0)
     for format in ("int4", "fp8", "nvfp4"):

@@ -8,13 +8,14 @@ from gemcut.errors import GemcutError, SlowPathWarning
 if TYPE_CHECKING:
     from gemcut.backend.torch.linear import Linear
     from gemcut.build import precompile
+    from gemcut.models.decoding.switch import release_cache, set_fast_generate
     from gemcut.models.explain import explain
     from gemcut.models.load import load
     from gemcut.models.quantize import quantize
     from gemcut.models.save import save
 
 __version__ = "0.1.0"
-__all__ = ["GemcutError", "Linear", "SlowPathWarning", "explain", "load", "precompile", "quantize", "save"]
+__all__ = ["GemcutError", "Linear", "SlowPathWarning", "explain", "load", "precompile", "quantize", "release_cache", "save", "set_fast_generate"]
 
 # These import torch, which takes seconds, so they are fetched on first use.
 _HOMES = {
@@ -23,7 +24,9 @@ _HOMES = {
     "load": "gemcut.models.load",
     "precompile": "gemcut.build",
     "quantize": "gemcut.models.quantize",
+    "release_cache": "gemcut.models.decoding.switch",
     "save": "gemcut.models.save",
+    "set_fast_generate": "gemcut.models.decoding.switch",
 }
 
 

@@ -1,13 +1,14 @@
 """kernels/gemcut.h, as ctypes sees it."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_char_p, c_int, c_int32, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import NoReturn
 
 from gemcut.errors import CoreError
 
 ABI = 1
+PART_TAIL = 4
 FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2}
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
 
@@ -27,15 +28,47 @@ class Weight(Structure):
 
 
 class Schedule(Structure):
-    _fields_ = _fields(c_int32, "clusters split slots stages in_flight late")
+    _fields_ = _fields(c_int32, "clusters split slots stages in_flight lead")
 
 
-_WEIGHT, _SCHEDULE = POINTER(Weight), POINTER(Schedule)
+class Fusion(Structure):
+    _fields_ = (
+        _fields(c_void_p, "residual gain y_squares x_squares")
+        + _fields(c_float, "x_factor epsilon")
+        + _fields(c_int32, "x_width gated")
+    )
+
+
+class Matmul(Structure):
+    _fields_ = [
+        ("weight", Weight),
+        ("fusion", Fusion),
+        ("schedule", Schedule),
+        ("bias", c_void_p),
+        *_fields(c_int64, "m x_stride"),
+        *_fields(c_int32, "x_columns type bias_type device overlap"),
+        ("trace", c_void_p),
+    ]
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(self)
+
+
+class Attention(Structure):
+    _fields_ = (
+        _fields(c_void_p, "qkv keys values out cos sin query_gain key_gain length starts parts counters")
+        + _fields(c_float, "scale epsilon")
+        + _fields(c_int32, "type batch heads key_heads head_size capacity window most_shares early least")
+    )
+
+
 _ARGUMENTS = {
+    "attend": (Queue, POINTER(Attention)),
     "code_architecture": (c_int, POINTER(c_int)),
-    "decode": (Queue, _WEIGHT, c_int, c_void_p, c_int64, c_int, c_void_p, c_int, c_void_p, c_int64, _SCHEDULE),
-    "decode_schedule": (_WEIGHT, c_int, c_int, c_int, c_int, _SCHEDULE),
-    "dequantize": (Queue, _WEIGHT, c_int, c_int, c_int, c_void_p),
+    "decode": (c_void_p,) * 4,  # plain integers are the quickest to pass
+    "decode_schedule": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Schedule)),
+    "dequantize": (Queue, POINTER(Weight), c_int, c_int, c_int, c_void_p),
     "gather": (Queue, c_void_p, c_int64, c_int64, c_int, c_void_p, c_void_p, c_int64, c_int),
 }
 

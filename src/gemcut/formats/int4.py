@@ -123,6 +123,8 @@ class Int4Weight(QuantizedWeight):
         else:
             columns = order.argsort()[-k:]  # padding, at -1, sorts first
             group_index = runs[columns // layout.group]
+            if (group_index == torch.arange(k, device=device) // group_size).all():
+                group_index = None
 
         scale_bytes = STRIP * layout.scale_dtype.itemsize
         records = packed.scales.view(len(packed.scales), -1, scale_bytes + STRIP * layout.zeros)

@@ -15,14 +15,31 @@
 //   the x warp         waits for the previous kernel, then fills the x ring
 //   the weight warp    fills the weight ring and never waits for the previous kernel
 //
-// A block takes half of its multiprocessor, so the next layer's block starts beside it and fills its own
-// ring: memory stays busy through the gap between two kernels, which is as long as a small layer.
+// A block takes half of its multiprocessor. When it has asked for its last weights, the next layer's
+// block starts in the other half and fills its own ring. So memory stays busy through the gap between
+// two kernels, which is as long as a small layer.
 //
 // Each block reads all of x once a pass, which for a narrow layer and many rows is more than its weights.
 // Then a cluster of blocks splits K instead, and adds up through distributed shared memory.
 // Every sum has a fixed order. Needs sm_80; overlap and clusters need sm_90.
 #include "decode_schedule.cuh"
 #include "formats/all.cuh"
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+#include "decode_epilogue.cuh"
+#endif
+
+#ifdef GEMCUT_TRACE
+#define TRACE(i) if (lane_ == 0 && p_.call.trace) { uint64_t t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); p_.call.trace[(blockIdx.y * gridDim.x + blockIdx.x) * 8 + i] = t; }
+#else
+#define TRACE(i)
+#endif
+#ifndef ROUND1
+#define ROUND1 2
+#endif
+#ifndef ROUND2
+#define ROUND2 2
+#endif
 
 namespace gemcut::decode {
 namespace {
@@ -32,14 +49,10 @@ constexpr int kWeightWarp = kMathWarps + 1;
 constexpr int kThreads = (kMathWarps + 2) * kWarp;
 
 struct Problem {
-  gemcut_weight weight;
-  gemcut_schedule schedule;
+  gemcut_matmul call;  // of at most 16 rows, with its schedule filled in
   Memory memory;
   const uint16_t* x;
-  const void* bias;
   uint16_t* y;
-  int64_t x_stride;
-  int x_columns, bias_type, m;
 };
 
 #if __CUDA_ARCH__ >= 800
@@ -48,13 +61,12 @@ constexpr int kPassThreads = (kMathWarps + 1) * kWarp;  // all but the weight wa
 constexpr int kWarpStrips = kPassStrips / kWarpsAlongN;
 
 struct Header {
-  float4 output_scales[kWarp], biases[kWarp];  // of the pass's outputs
+  EpilogueInputs epilogue;
   Barrier slot_full[kMaxSlots], slot_free[kMaxSlots];
   Barrier stage_full[kMaxStages], stage_free[kMaxStages];
   Barrier inbox_full;
 };
 static_assert(sizeof(Header) <= kHeaderBytes, "the header outgrew its place");
-static_assert(kPassOutputs == 4 * kWarp, "a warp finishes a row of a pass, four outputs to a lane");
 
 // A place in a ring, and the parity of the lap.
 struct Cursor {
@@ -72,159 +84,205 @@ class Block {
   using Inputs = uint2[kRowTiles][kTileSteps];  // B operands of one tile
   using Sums = float[kRowTiles][4];
   static constexpr int kSpanBytes = kWarpsAlongK * Format::kTileBytes;
+  // Slots that a warp waits for at once. With only two warps to a scheduler, its tiles must hide each
+  // other's latencies. FP8 has twice the time for a tile, and half the slots.
+  static constexpr int kRound = Format::kTileBytes > 1024 ? 1 : kRowTiles == 1 ? ROUND1 : ROUND2;
 
  public:
   GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)
-      : p_(problem), shared_(shared), header_(*reinterpret_cast<Header*>(shared)) {
-    const unsigned strips = ceil_div(p_.weight.n, kStrip), spans = ceil_div(p_.weight.k, kSpan);
-    first_strip_ = strips * blockIdx.y / gridDim.y;
-    end_strip_ = strips * (blockIdx.y + 1) / gridDim.y;
-    first_span_ = spans * rank() / split();
-    end_span_ = spans * (rank() + 1) / split();
+      : p_(problem),
+        weight_(problem.call.weight),
+        schedule_(problem.call.schedule),
+        m_(problem.call.m),
+        shared_(shared),
+        header_(*reinterpret_cast<Header*>(shared)),
+        epilogue_(problem.call, header_.epilogue, shared + problem.memory.residuals) {
+    const int paired = p_.call.fusion.gated;  // a gate's strip stays with its up's
+    const unsigned units = ceil_div(weight_.n, kStrip) >> paired, spans = ceil_div(weight_.k, kSpan);
+    first_strip_ = units * blockIdx.y / gridDim.y << paired;
+    end_strip_ = units * (blockIdx.y + 1) / gridDim.y << paired;
+    first_span_ = spans * rank() >> log_split();
+    end_span_ = spans * (rank() + 1) >> log_split();
   }
 
+  GEMCUT_DEVICE void run() {
+    if (warp_ == 0) TRACE(0);
+    init_barriers();
+    if (warp_ == kWeightWarp) {
+      if (StreamingCopy::takes_part()) load_weights();
+    } else if (warp_ == kInputWarp) {
+      load_inputs();
+    } else {
+      multiply();
+    }
+  }
+
+ private:
   GEMCUT_DEVICE void init_barriers() {
     const int i = threadIdx.x;
     if (i < kMaxSlots) header_.slot_full[i].init(StreamingCopy::kLanes), header_.slot_free[i].init(kMathWarps);
     if (i < kMaxStages) header_.stage_full[i].init(kWarp), header_.stage_free[i].init(kMathWarps);
 #if __CUDA_ARCH__ >= 900
     if (i == 0) {
-      const int own_rows = ceil_div(p_.m - rank(), split());
+      const int own_rows = (m_ - rank() + split() - 1) >> log_split();
       header_.inbox_full.init(1);
       header_.inbox_full.arrive_and_expect((split() - 1) * own_rows * kPassOutputs * sizeof(float));
     }
     publish_barriers();
 #endif
     __syncthreads();
-#if __CUDA_ARCH__ >= 900
-    if (split() > 1) cluster_arrive(), cluster_wait();  // nothing is sent to a block that has not got here
-#endif
+    if (split() > 1) cluster_arrive();
   }
 
   GEMCUT_DEVICE void load_weights() {
-    if (lane_ >= StreamingCopy::kLanes) return;
-    const gemcut_weight& weight = p_.weight;
-    const int strip_bytes = weight.k * (Format::kTileBytes / kTile);
+    const int strip_bytes = weight_.k * (Format::kTileBytes / kTile);
+    const int span_scale_bytes = kWarpsAlongK * weight_.record_bytes;
+    int to_come = ceil_div(end_strip_ - first_strip_, kWarpsAlongN) * (end_span_ - first_span_) - schedule_.lead;
+    int unthrottled = schedule_.in_flight < schedule_.slots ? schedule_.in_flight : 1 << 30;
+    StreamingCopy copy;
     Cursor slot, oldest;
-    int issued = 0;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
-      const int end = min(pass + kPassStrips, end_strip_);
+      const int strips = min(kPassStrips, end_strip_ - pass);
+      const int64_t first = stored_strip(p_.call, pass);
+      const int to_neighbour = stored_strip(p_.call, 1), to_next_slot = stored_strip(p_.call, 2);
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
-        const int codes_at = span * kSpanBytes, scales_at = span * kWarpsAlongK * weight.record_bytes;
-        const int code_bytes = min(kSpanBytes, strip_bytes - codes_at);
-        int scale_bytes = weight.strip_scale_bytes - scales_at;
-        if (weight.record_bytes != 0) scale_bytes = min(scale_bytes, kWarpsAlongK * weight.record_bytes);
+        const uint8_t* codes = weight_.codes + first * strip_bytes + span * kSpanBytes;
+        const uint8_t* scales = weight_.scales + first * weight_.strip_scale_bytes + span * span_scale_bytes;
+        const int code_bytes = min(kSpanBytes, strip_bytes - span * kSpanBytes);
+        int scale_bytes = weight_.strip_scale_bytes - span * span_scale_bytes;
+        if (span_scale_bytes != 0) scale_bytes = min(scale_bytes, span_scale_bytes);
 #pragma unroll 1
-        for (int first = pass; first < end; first += kWarpsAlongN) {
-          if (issued++ >= p_.schedule.in_flight && p_.schedule.in_flight < p_.schedule.slots) {
+        for (int left = strips; left > 0; left -= kWarpsAlongN) {
+          if (to_come-- <= 0) let_next_kernel_start();
+          if (unthrottled-- <= 0) {
             header_.slot_full[oldest.index].wait(oldest.lap);
-            oldest.advance(p_.schedule.slots);
+            oldest.advance(schedule_.slots);
           }
           header_.slot_free[slot.index].wait(slot.lap ^ 1);
-          StreamingCopy copy(header_.slot_full[slot.index]);
-#pragma unroll
-          for (int i = 0; i < kWarpsAlongN; ++i) {
-            const int64_t strip = first + i;
-            if (strip >= end) break;
-            uint8_t* to = slot_strip(slot.index, i);
-            copy.add(to, weight.codes + strip * strip_bytes + codes_at, code_bytes);
-            copy.add(to + kSpanBytes, weight.scales + strip * weight.strip_scale_bytes + scales_at, scale_bytes);
+          Barrier& full = header_.slot_full[slot.index];
+          uint8_t* to = slot_strip(slot.index, 0);
+          copy.add(to, codes, code_bytes, full);
+          copy.add(to + kSpanBytes, scales, scale_bytes, full);
+          if (left > 1) {
+            to = slot_strip(slot.index, 1);
+            copy.add(to, codes + int64_t(to_neighbour) * strip_bytes, code_bytes, full);
+            copy.add(to + kSpanBytes, scales + int64_t(to_neighbour) * weight_.strip_scale_bytes, scale_bytes, full);
           }
-          copy.commit();
-          slot.advance(p_.schedule.slots);
+          copy.commit(full);
+          codes += to_next_slot * strip_bytes, scales += to_next_slot * weight_.strip_scale_bytes;
+          slot.advance(schedule_.slots);
         }
       }
     }
-    wait_for_copies();
+    let_next_kernel_start();
+#ifdef GEMCUT_TRACE
+    { const int lane_ = 0; TRACE(6); }
+#endif
+    copy.finish();
   }
 
   GEMCUT_DEVICE void load_inputs() {
     Cursor stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
-      // Fetched now, so that the end of the pass does not wait for memory.
-      const int output = pass * kStrip + lane_ * 4;
-      auto scale = [&](int i) { return output_scale<Format>(p_.weight, output + i); };
-      const float4 scales = {scale(0), scale(1), scale(2), scale(3)};
+      epilogue_.fetch_constants(pass);
       wait_for_previous_kernel();
-
+      if (pass == first_strip_) TRACE(1);
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
+        const int column = span * kSpan + lane_ * 8;
+        const uint16_t* from = p_.x + column;
+        uint8_t* to = stage_rows(stage.index) + lane_ * 16;
         header_.stage_free[stage.index].wait(stage.lap ^ 1);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int offset = (half * kWarp + lane_) * 8, column = span * kSpan + offset;
-          const bool present = column < p_.x_columns;
-          const uint16_t* from = p_.x + (present ? column : 0);
-          uint8_t* to = stage_rows(stage.index) + offset * sizeof(T);
-#pragma unroll 4
-          for (int row = 0; row < p_.m; ++row) {
-            copy_16_bytes(to + row * kStageRowBytes, from + row * p_.x_stride, present);
+        for (int row = 0; row < 8 * kRowTiles; ++row) {
+          if (row >= m_) break;
+#pragma unroll
+          for (int at = 0; at < kSpan; at += kWarp * 8) {
+            copy_16_bytes(to + row * kStageRowBytes + at * sizeof(T), from + row * p_.call.x_stride + at,
+                          column + at < p_.call.x_columns);
           }
         }
         header_.stage_full[stage.index].arrive_after_copies();
-        stage.advance(p_.schedule.stages);
+        stage.advance(schedule_.stages);
       }
-
-      // Adding -0 changes nothing, not even a zero's sign.
-      auto bias = [&](int i) {
-        return p_.bias != nullptr && output + i < p_.weight.n ? load_as_float(p_.bias, p_.bias_type, output + i) : -0.f;
-      };
-      header_.biases[lane_] = {bias(0), bias(1), bias(2), bias(3)};
-      header_.output_scales[lane_] = scales;
+      epilogue_.fetch_variables(pass);
       wait_for_copies();
       for (int i = 0; i < 3; ++i) sync_first(kPassThreads);  // those of finish_pass
     }
-    wait_for_previous_kernel();  // even a block with no strips, or the next kernel could overtake that one
   }
 
   GEMCUT_DEVICE void multiply() {
     uint8_t* strip = slot_strip(0, warp_n());
-    const uint8_t* codes = pin_shared(strip + warp_k() * Format::kTileBytes);
-    const uint8_t* record = pin_shared(strip + kSpanBytes + warp_k() * p_.weight.record_bytes);
+    codes_ = pin_shared(strip + warp_k() * Format::kTileBytes);
+    record_ = pin_shared(strip + kSpanBytes + warp_k() * weight_.record_bytes);
+    if (split() > 1) cluster_wait();  // nothing may be sent to a block whose barriers are not ready
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int row = warp_; row < m_; row += kMathWarps) epilogue_.fetch_row_factor(row);
+
     Cursor slot, stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
-      const int strips = min(kPassStrips, end_strip_ - pass);
+      const int strips = min(kPassStrips, end_strip_ - pass), slots = ceil_div(strips, kWarpsAlongN);
       Sums sums[kWarpStrips] = {};
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
         Inputs inputs;
         header_.stage_full[stage.index].wait(stage.lap);
+        if (warp_ == 0 && span == first_span_ && pass == first_strip_) TRACE(2);
         read_inputs(inputs, stage.index);
         release(header_.stage_free[stage.index]);
-        stage.advance(p_.schedule.stages);
+        stage.advance(schedule_.stages);
 
-        const int own_strips = span * kSpan + warp_k() * kTile < p_.weight.k ? strips - warp_n() : 0;
+        const bool has_tile = span * kSpan + warp_k() * kTile < weight_.k;
 #pragma unroll
-        for (int i = 0; i < kWarpStrips; ++i) {
-          if (i * kWarpsAlongN >= strips) break;
-          header_.slot_full[slot.index].wait(slot.lap);
-          if (i * kWarpsAlongN < own_strips) {
-            const int at = slot.index * p_.memory.slot_bytes;
-            const Tile tile{{codes + at, codes + at + Format::kTileBytes / 2}, record + at};
-            multiply_tile(sums[i], Format(p_.weight, tile, lane_), inputs);
-          }
-          release(header_.slot_free[slot.index]);
-          slot.advance(p_.schedule.slots);
+        for (int first = 0; first < kWarpStrips; first += kRound) {
+          if (first < slots) multiply_round<kRound>(sums + first, inputs, slot, slots - first, has_tile);
         }
       }
+      if (warp_ == 0) TRACE(3);
       finish_pass(sums, pass, strips);
     }
+    if (warp_ == 0) TRACE(5);
   }
 
-  const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
-
- private:
   GEMCUT_DEVICE void read_inputs(Inputs& inputs, int stage) const {
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
-      const int row = min(r * 8 + lane_ % 8, p_.m - 1);  // rows past m repeat the last, and are dropped
+      const int row = min(r * 8 + lane_ % 8, m_ - 1);  // rows past m repeat the last, and are dropped
       const uint8_t* from = stage_rows(stage) + row * kStageRowBytes + (warp_k() * kTile + lane_ / 8 * 8) * sizeof(T);
 #pragma unroll
       for (int step = 0; step < kTileSteps; step += 2) {
         load_matrices(inputs[r][step], inputs[r][step + 1], from + step * 16 * sizeof(T));
       }
     }
+  }
+
+  // Takes min(kCount, available) slots, with no branch between their tiles. Where a slot lacks its
+  // second strip, the sums of whatever lies there are dropped.
+  template <int kCount>
+  GEMCUT_DEVICE void multiply_round(Sums* sums, const Inputs& inputs, Cursor& slot, int available, bool has_tile) {
+    if constexpr (kCount > 1) {
+      if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available, has_tile);
+    }
+    int taken[kCount];
+#pragma unroll
+    for (int& index : taken) {
+      header_.slot_full[index = slot.index].wait(slot.lap);
+      slot.advance(schedule_.slots);
+    }
+#ifndef NO_MATH
+    if (has_tile) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int at = taken[i] * p_.memory.slot_bytes;
+        const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
+        multiply_tile(sums[i], Format(weight_, tile, lane_), inputs);
+      }
+    }
+#endif
+#pragma unroll
+    for (int index : taken) release(header_.slot_free[index]);
   }
 
   static GEMCUT_DEVICE void multiply_tile(Sums& sums, const Format& tile, const Inputs& inputs) {
@@ -261,7 +319,7 @@ class Block {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         const int row = r * 8 + lane_ % 4 * 2 + e;
-        if (row >= p_.m) continue;
+        if (row >= m_) continue;
         float* to = partial_row(warp_k(), row) + warp_n() * kStrip + lane_ / 4;
 #pragma unroll
         for (int i = 0; i < kWarpStrips; ++i) {
@@ -271,15 +329,15 @@ class Block {
       }
     }
     sync_first(kPassThreads);
+    if (warp_ == 0) TRACE(4);
 
+    // A warp's rows have the same owner, so it either sends them all or waits for them all.
 #pragma unroll 1
-    for (int row = warp_; row < p_.m; row += kMathWarps) {
+    for (int row = warp_; row < m_; row += kMathWarps) {
       float4 total = reinterpret_cast<const float4*>(partial_row(0, row))[lane_];
 #pragma unroll
       for (int i = 1; i < kWarpsAlongK; ++i) add(total, reinterpret_cast<const float4*>(partial_row(i, row))[lane_]);
-      if (add_across_cluster(total, row) && lane_ * 4 < strips * kStrip) {
-        write_outputs(total, row, pass * kStrip + lane_ * 4);
-      }
+      if (add_across_cluster(total, row)) epilogue_.write(total, row, pass, strips, reinterpret_cast<T*>(p_.y));
     }
     sync_first(kPassThreads);  // the x warp may fill that place again
   }
@@ -288,8 +346,8 @@ class Block {
   GEMCUT_DEVICE bool add_across_cluster(float4& total, int row) {
 #if __CUDA_ARCH__ >= 900
     if (split() == 1) return true;
-    const int owner = row & (split() - 1), others = split() - 1;
-    float4* inbox = reinterpret_cast<float4*>(shared_ + p_.memory.inbox) + (row >> (split() / 2)) * others * kWarp + lane_;
+    const int others = split() - 1, owner = row & others;
+    float4* inbox = reinterpret_cast<float4*>(shared_ + p_.memory.inbox) + (row >> log_split()) * others * kWarp + lane_;
     if (owner != rank()) {
       send(owner, inbox + (rank() - (rank() > owner)) * kWarp, total, header_.inbox_full);
       return false;
@@ -301,19 +359,6 @@ class Block {
     return true;
   }
 
-  GEMCUT_DEVICE void write_outputs(const float4& total, int row, int output) const {
-    const float4 scale = header_.output_scales[lane_], bias = header_.biases[lane_];
-    const uint2 values = {Pair<T>::round(total.x * scale.x + bias.x, total.y * scale.y + bias.y),
-                          Pair<T>::round(total.z * scale.z + bias.z, total.w * scale.w + bias.w)};
-    const int n = p_.weight.n;
-    uint16_t* to = p_.y + int64_t(row) * n + output;
-    if (n % 4 == 0) {
-      if (output < n) *reinterpret_cast<uint2*>(to) = values;
-    } else {
-      for (int i = 0; i < 4 && output + i < n; ++i) to[i] = (i < 2 ? values.x : values.y) >> i % 2 * 16;
-    }
-  }
-
   static GEMCUT_DEVICE void add(float4& a, const float4& b) { a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
   GEMCUT_DEVICE void release(Barrier& barrier) const {
@@ -322,22 +367,29 @@ class Block {
   }
 
   GEMCUT_DEVICE uint8_t* slot_strip(int slot, int i) const {
-    return shared_ + p_.memory.ring + slot * p_.memory.slot_bytes + i * (p_.memory.slot_bytes / kWarpsAlongN);
+    return shared_ + p_.memory.ring + slot * p_.memory.slot_bytes + i * (p_.memory.slot_bytes >> 1);
   }
   GEMCUT_DEVICE uint8_t* stage_rows(int stage) const { return shared_ + kHeaderBytes + stage * p_.memory.stage_bytes; }
   GEMCUT_DEVICE float* partial_row(int warp_k, int row) const {
-    return reinterpret_cast<float*>(shared_ + kHeaderBytes + (warp_k * p_.m + row) * kPartialRowBytes);
+    return reinterpret_cast<float*>(shared_ + kHeaderBytes + (warp_k * m_ + row) * kPartialRowBytes);
   }
   GEMCUT_DEVICE int warp_n() const { return unsigned(warp_) / kWarpsAlongK; }
   GEMCUT_DEVICE int warp_k() const { return unsigned(warp_) % kWarpsAlongK; }
   static GEMCUT_DEVICE int rank() { return blockIdx.x; }
   static GEMCUT_DEVICE int split() { return gridDim.x; }
+  static GEMCUT_DEVICE int log_split() { return gridDim.x / 2; }  // of 1, 2 or 4
 
   const Problem& p_;
+  const gemcut_weight& weight_;
+  const gemcut_schedule& schedule_;
+  const int m_;
   uint8_t* const shared_;
   Header& header_;
+  const Epilogue<Format> epilogue_;
   const int lane_ = threadIdx.x % kWarp;
+  const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
   int first_strip_, end_strip_, first_span_, end_span_;
+  const uint8_t *codes_, *record_;  // of a math warp's tile in slot 0
 };
 
 #endif  // Ampere and later
@@ -346,18 +398,31 @@ template <typename Format, int kRowTiles>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Problem problem) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) uint8_t shared[];
-  if (!problem.schedule.late) let_next_kernel_start();
-  Block<Format, kRowTiles> block(problem, pin_shared(shared));
-  block.init_barriers();
-  if (block.warp_ == kWeightWarp) {
-    block.load_weights();
-  } else if (block.warp_ == kInputWarp) {
-    block.load_inputs();
-  } else {
-    if (problem.schedule.late) wait_for_previous_kernel(), let_next_kernel_start();
-    block.multiply();
-  }
+  Block<Format, kRowTiles>(problem, pin_shared(shared)).run();
 #endif
+}
+
+bool is_valid(const gemcut_matmul& call, const void* x) {
+  const gemcut_fusion& fusion = call.fusion;
+  return uintptr_t(x) % 16 == 0 && (call.m == 1 || call.x_stride % 8 == 0) && call.x_columns % 8 == 0 &&
+         call.x_columns <= call.weight.k && (!fusion.gated || (call.weight.n % (2 * kStrip) == 0 && !fusion.residual)) &&
+         (!fusion.x_squares || fusion.x_width % (4 * kStrip) == 0) &&
+         (!fusion.residual || (call.weight.n % kStrip == 0 && fusion.gain && fusion.y_squares));
+}
+
+// The same call for up to 16 rows, from `first` on.
+Problem some_rows(gemcut_matmul call, const void* x, void* y, int64_t first, const Device& device) {
+  gemcut_fusion& fusion = call.fusion;
+  const int64_t outputs_before = first * (call.weight.n >> fusion.gated);
+  call.m = std::min<int64_t>(kMaxRows, call.m - first);
+  if (fusion.x_squares) fusion.x_squares += first * (fusion.x_width / kStrip);
+  if (fusion.residual) {
+    fusion.residual = static_cast<uint16_t*>(fusion.residual) + outputs_before;
+    fusion.y_squares += outputs_before / kStrip;
+  }
+  if (call.schedule.clusters == 0) call.schedule = choose_schedule(call, device);
+  return {call, Memory(call, call.schedule), static_cast<const uint16_t*>(x) + first * call.x_stride,
+          static_cast<uint16_t*>(y) + outputs_before};
 }
 
 }  // namespace
@@ -366,47 +431,31 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 using namespace gemcut;
 using namespace gemcut::decode;
 
-int gemcut_decode_schedule(const gemcut_weight* weight, int m, int multiprocessors, int shared_bytes,
-                           int clusters, gemcut_schedule* schedule) {
-  if (m < 1 || m > kMaxRows) return GEMCUT_BAD_ARGUMENT;
-  *schedule = choose_schedule(*weight, m, multiprocessors, shared_bytes, clusters);
-  const bool fits = Memory(*weight, m, *schedule).total <= shared_bytes;
-  return is_valid(*schedule, *weight, clusters) && fits ? 0 : GEMCUT_UNSUPPORTED_DEVICE;
+int gemcut_decode_schedule(const gemcut_matmul* call, int multiprocessors, int shared_bytes, int architecture,
+                           gemcut_schedule* schedule) {
+  if (call->m < 1 || call->m > kMaxRows) return GEMCUT_BAD_ARGUMENT;
+  const Device device{multiprocessors, shared_bytes, architecture};
+  *schedule = choose_schedule(*call, device);
+  return fits(*schedule, *call, device) ? 0 : GEMCUT_UNSUPPORTED_DEVICE;
 }
 
-int gemcut_decode(gemcut_queue queue, const gemcut_weight* weight, int type, const void* x, int64_t x_stride,
-                  int x_columns, const void* bias, int bias_type, void* y, int64_t m,
-                  const gemcut_schedule* pinned) {
-  if (uintptr_t(x) % 16 != 0 || (m > 1 && x_stride % 8 != 0) || x_columns % 8 != 0 || x_columns > weight->k) {
-    return GEMCUT_BAD_ARGUMENT;
-  }
-  const Launcher launcher(queue);
+int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* stream) {
+  if (!is_valid(*call, x)) return GEMCUT_BAD_ARGUMENT;
+  const Launcher launcher({stream, call->device, call->overlap});
   if (launcher.status() != 0) return launcher.status();
-  const Device& device = launcher.device();
-  if (device.code < 80) return GEMCUT_UNSUPPORTED_DEVICE;
-  const bool clusters = device.code >= 90;
+  if (launcher.device().code < 80) return GEMCUT_UNSUPPORTED_DEVICE;
 
-  for (int64_t first = 0; first < m; first += kMaxRows) {
-    const int rows = std::min<int64_t>(kMaxRows, m - first);
-    const gemcut_schedule schedule =
-        pinned ? *pinned : choose_schedule(*weight, rows, device.multiprocessors, device.shared_bytes, clusters);
-    if (!is_valid(schedule, *weight, clusters)) return GEMCUT_BAD_ARGUMENT;
-    const Problem problem{*weight,
-                          schedule,
-                          Memory(*weight, rows, schedule),
-                          static_cast<const uint16_t*>(x) + first * x_stride,
-                          bias,
-                          static_cast<uint16_t*>(y) + first * weight->n,
-                          x_stride,
-                          x_columns,
-                          bias_type,
-                          rows};
-    const int status = with_format(*weight, type, [&](auto tag) {
+  for (int64_t first = 0; first < call->m; first += kMaxRows) {
+    const Problem problem = some_rows(*call, x, y, first, launcher.device());
+    const gemcut_schedule& schedule = problem.call.schedule;
+    if (!fits(schedule, problem.call, launcher.device())) return GEMCUT_BAD_ARGUMENT;
+    const int status = with_format(call->weight, call->type, [&](auto tag) {
       using Format = typename decltype(tag)::Type;
       const dim3 grid(schedule.split, schedule.clusters);
       const int bytes = problem.memory.total;
-      return rows <= 8 ? launcher.run<decode_kernel<Format, 1>>(grid, kThreads, bytes, schedule.split, problem)
-                       : launcher.run<decode_kernel<Format, 2>>(grid, kThreads, bytes, schedule.split, problem);
+      return problem.call.m <= 8
+                 ? launcher.run<decode_kernel<Format, 1>>(grid, kThreads, bytes, schedule.split, problem)
+                 : launcher.run<decode_kernel<Format, 2>>(grid, kThreads, bytes, schedule.split, problem);
     });
     if (status != 0) return status;
   }

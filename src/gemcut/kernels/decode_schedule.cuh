@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "formats/tile.cuh"
+#include "launch.cuh"
 
 namespace gemcut::decode {
 
@@ -20,41 +21,48 @@ constexpr int kMaxStages = 8;
 // The 16 extra bytes put neighbouring rows on different banks.
 constexpr int kStageRowBytes = kSpan * 2 + 16;
 constexpr int kPartialRowBytes = kPassOutputs * 4 + 16;
-constexpr int kHeaderBytes = 1536;
+constexpr int kHeaderBytes = 2048;
 
-// Where things lie in a block's shared memory, in bytes: header, activations, inbox, weights.
+// Where things lie in a block's shared memory, in bytes: header, activations, residuals, inbox, weights.
 struct Memory {
-  int stage_bytes, inbox, ring, slot_bytes, total;
+  int stage_bytes, residuals, inbox, ring, slot_bytes, total;
 
-  Memory(const gemcut_weight& weight, int m, const gemcut_schedule& schedule) {
+  Memory(const gemcut_matmul& call, const gemcut_schedule& schedule) {
     auto aligned = [](int bytes) { return ceil_div(bytes, 128) * 128; };
-    const int code_bytes = kSpan * kStrip / (weight.format == GEMCUT_FP8 ? 1 : 2);
+    const gemcut_weight& weight = call.weight;
+    const int m = call.m, code_bytes = kSpan * kStrip / (weight.format == GEMCUT_FP8 ? 1 : 2);
     const int scale_bytes = weight.record_bytes ? kWarpsAlongK * weight.record_bytes : weight.strip_scale_bytes;
     stage_bytes = m * kStageRowBytes;
     // When a pass is over, its partial sums take the place of the activations.
-    inbox = kHeaderBytes + aligned(std::max(schedule.stages * stage_bytes, kWarpsAlongK * m * kPartialRowBytes));
+    residuals = kHeaderBytes + aligned(std::max(schedule.stages * stage_bytes, kWarpsAlongK * m * kPartialRowBytes));
+    inbox = residuals + (call.fusion.residual ? m * kPassOutputs * 2 : 0);
     ring = inbox + (schedule.split - 1) * ceil_div(m, schedule.split) * kPassOutputs * 4;
     slot_bytes = kWarpsAlongN * aligned(code_bytes + scale_bytes);
     total = ring + schedule.slots * slot_bytes;
   }
 };
 
-inline bool is_valid(const gemcut_schedule& s, const gemcut_weight& weight, bool clusters) {
-  const int strips = ceil_div(weight.n, kStrip);
-  if (s.clusters < 1 || s.slots < 2 || s.slots > kMaxSlots || s.stages < 1 || s.stages > kMaxStages) return false;
-  // The inbox is used once, so a split leaves room for one pass only.
-  return s.split == 1 || (clusters && (s.split == 2 || s.split == 4) && s.split <= ceil_div(weight.k, kSpan) &&
-                          ceil_div(strips, s.clusters) <= kPassStrips);
+// The most strips that a cluster gets.
+inline int most_strips(const gemcut_matmul& call, int clusters) {
+  return ceil_div(ceil_div(call.weight.n, kStrip) >> call.fusion.gated, clusters) << call.fusion.gated;
 }
 
-inline gemcut_schedule choose_schedule(const gemcut_weight& weight, int m, int multiprocessors,
-                                       int shared_bytes, bool clusters) {
-  gemcut_schedule s{multiprocessors, 1, 0, m <= 2 ? 8 : m <= 4 ? 4 : 2, 16, 0};
-  const gemcut_schedule halves{multiprocessors / 2, 2, 2, 2};
-  if (m > 4 && is_valid(halves, weight, clusters)) s.clusters = halves.clusters, s.split = 2;
+inline bool fits(const gemcut_schedule& s, const gemcut_matmul& call, const Device& device) {
+  if (s.clusters < 1 || s.slots < 2 || s.slots > kMaxSlots || s.stages < 1 || s.stages > kMaxStages) return false;
+  if (Memory(call, s).total > device.shared_bytes) return false;
+  // The inbox is used once, so a split leaves room for one pass only.
+  return s.split == 1 || (device.code >= 90 && (s.split == 2 || s.split == 4) &&
+                          s.split <= ceil_div(call.weight.k, kSpan) && most_strips(call, s.clusters) <= kPassStrips);
+}
+
+inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& device) {
+  gemcut_schedule s{device.multiprocessors, 1, 0, call.m <= 2 ? 8 : call.m <= 4 ? 4 : 2, 4, 2};
+  const gemcut_schedule halves{device.multiprocessors / 2, 2, 2, 2};
+  if (fits(halves, call, device)) s.clusters = halves.clusters, s.split = 2;
   // Half of a multiprocessor, where the next kernel can start in the other half. The system keeps 1 KiB.
-  const int budget = clusters && shared_bytes > 200 * 1024 ? (shared_bytes - 1024) / 2 : shared_bytes;
-  const Memory empty(weight, m, s);
+  const bool overlaps = device.code >= 90 && device.shared_bytes > 200 * 1024;
+  const int budget = overlaps ? (device.shared_bytes - 1024) / 2 : device.shared_bytes;
+  const Memory empty(call, s);
   s.slots = std::min(kMaxSlots, (budget - empty.total) / empty.slot_bytes);
   return s;
 }

@@ -43,7 +43,67 @@ struct gemcut_schedule {
   int32_t slots;     // depth of the weight ring
   int32_t stages;    // depth of the activation ring
   int32_t in_flight;
-  int32_t late;
+  int32_t lead;
+};
+
+// The steps between a transformer block's matmuls, done by the matmuls. All zero for none.
+// An RMS norm is cut in two: the matmul before it applies its gain and adds up squares, and the one
+// after it divides by their root, which can wait until the end because it is one number to a row.
+struct gemcut_fusion {
+  void* residual;    // [m, n]: residual += result, and y = residual * gain
+  const float* gain;       // [n]
+  float* y_squares;        // [m, n / 16]: gets each strip's sum of the new residual's squares
+  const float* x_squares;  // [m, x_width / 16]: result *= x_factor / sqrt(their sum / x_width + epsilon)
+  float x_factor;
+  float epsilon;
+  int32_t x_width;  // a multiple of 64
+  int32_t gated;    // 1: y[m, n / 2] = silu(first half of the result) * second half
+};
+
+// y[m, n] = x[m, x_columns] W^T + bias, but for the three things that change with every call.
+struct gemcut_matmul {
+  gemcut_weight weight;
+  gemcut_fusion fusion;
+  gemcut_schedule schedule;  // all zero, except for tuning
+  const void* bias;          // may be null
+  int64_t m;
+  int64_t x_stride;   // rows of x are 16-byte aligned
+  int32_t x_columns;  // a multiple of 8; later columns count as zero
+  int32_t type;
+  int32_t bias_type;
+  int32_t device;
+  int32_t overlap;
+  uint64_t* trace;
+};
+
+#define GEMCUT_PART_TAIL 4
+
+// One new token for each row of a batch. Only qkv may come from the kernel just before.
+struct gemcut_attention {
+  const void* qkv;         // [batch, heads + 2 * key_heads, head_size]
+  void* keys;              // [batch, key_heads, capacity, head_size]
+  void* values;            // the same
+  void* out;               // [batch, heads, head_size]
+  const void* cos;         // [capacity, head_size], by position; null for no rotary embedding
+  const void* sin;         // the same
+  const void* query_gain;  // [head_size]; null for no RMS norm of each head
+  const void* key_gain;    // the same
+  const int64_t* length;   // of the cache, so the new token's place; less than capacity
+  const int64_t* starts;   // [batch]: where position 0 is, after the row's padding
+  float* parts;            // scratch, [batch, heads, most_shares, head_size + GEMCUT_PART_TAIL]
+  uint32_t* counters;      // [batch, heads], zero before and after
+  float scale;
+  float epsilon;
+  int32_t type;
+  int32_t batch;
+  int32_t heads;
+  int32_t key_heads;
+  int32_t head_size;  // 64 or 128
+  int32_t capacity;
+  int32_t window;  // tokens that the new one sees, itself included; 0 for all
+  int32_t most_shares;
+  int32_t early;
+  int32_t least;
 };
 
 GEMCUT_API int gemcut_abi();
@@ -51,15 +111,11 @@ GEMCUT_API const char* gemcut_status_text(int status);
 // The architecture, such as 90, of the code that this device would run. Fails if there is none for it.
 GEMCUT_API int gemcut_code_architecture(int device, int* architecture);
 
-// y[m, n] = x[m, x_columns] W^T + bias. Rows of x are 16-byte aligned, x_columns is a multiple of 8,
-// and later columns count as zero. bias may be null. So may schedule, which is for tuning.
-GEMCUT_API int gemcut_decode(gemcut_queue queue, const gemcut_weight* weight, int type, const void* x,
-                             int64_t x_stride, int x_columns, const void* bias, int bias_type, void* y,
-                             int64_t m, const gemcut_schedule* schedule);
+GEMCUT_API int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* stream);
 
 // The schedule that gemcut_decode takes for m <= 16 on the device described. Needs no GPU.
-GEMCUT_API int gemcut_decode_schedule(const gemcut_weight* weight, int m, int multiprocessors,
-                                      int shared_bytes, int clusters, gemcut_schedule* schedule);
+GEMCUT_API int gemcut_decode_schedule(const gemcut_matmul* call, int multiprocessors, int shared_bytes,
+                                      int architecture, gemcut_schedule* schedule);
 
 // out[16 * strips, k] = those strips of the weight, from first_strip on, rounded to 16 bits.
 GEMCUT_API int gemcut_dequantize(gemcut_queue queue, const gemcut_weight* weight, int first_strip, int strips,
@@ -69,3 +125,5 @@ GEMCUT_API int gemcut_dequantize(gemcut_queue queue, const gemcut_weight* weight
 // A null order is 0, 1, 2, ... Rows of out are `columns` long, a multiple of 8.
 GEMCUT_API int gemcut_gather(gemcut_queue queue, const void* x, int64_t row_stride, int64_t column_stride,
                              int k, const int32_t* order, void* out, int64_t m, int columns);
+
+GEMCUT_API int gemcut_attend(gemcut_queue queue, const gemcut_attention* attention);

@@ -20,6 +20,12 @@ GEMCUT_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool kHasBfloat16Arithmetic = true;
+#else
+constexpr bool kHasBfloat16Arithmetic = false;
+#endif
+
 template <typename T>
 struct Pair {
   static constexpr bool kHalf = std::is_same_v<T, half>;
@@ -30,8 +36,13 @@ struct Pair {
   static __host__ __device__ constexpr uint32_t twice(uint32_t bits) { return bits * 0x10001; }
   static __host__ __device__ constexpr uint32_t power_of_two(int e) { return twice((kBias + e) << kMantissaBits); }
 
-  static GEMCUT_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
-    return bit_cast<uint32_t>(__hsub2(bit_cast<Native>(a), bit_cast<Native>(b)));
+  static GEMCUT_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    if constexpr (kHalf || kHasBfloat16Arithmetic) {
+      return bit_cast<uint32_t>(__hfma2(bit_cast<Native>(a), bit_cast<Native>(b), bit_cast<Native>(c)));
+    } else {
+      const float2 x = widen(a), y = widen(b), z = widen(c);
+      return round(fmaf(x.x, y.x, z.x), fmaf(x.y, y.y, z.y));
+    }
   }
   static GEMCUT_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
     return bit_cast<uint32_t>(__hmul2(bit_cast<Native>(a), bit_cast<Native>(b)));
@@ -61,6 +72,18 @@ struct Pair {
     }
   }
 };
+
+GEMCUT_DEVICE uint32_t word(const uint4& words, int i) {
+  return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
+
+// The sum over each run of kLanes lanes, in every one of them.
+template <int kLanes>
+GEMCUT_DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
 
 // Element i of an array whose type is known only at run time.
 GEMCUT_DEVICE float load_as_float(const void* array, int type, int i) {

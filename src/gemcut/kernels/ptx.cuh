@@ -22,12 +22,6 @@ GEMCUT_DEVICE uint8_t* pin_shared(uint8_t* pointer) {
   return static_cast<uint8_t*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(pointer), 0)));
 }
 
-// (word & mask) | bits. Given two constants, the compiler would spend two instructions on it.
-GEMCUT_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
-  return word;
-}
-
 // __byte_perm, but a selector digit with its top bit set fills its byte with the source's sign.
 GEMCUT_DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selector) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
@@ -46,6 +40,20 @@ GEMCUT_DEVICE void let_next_kernel_start() {
 GEMCUT_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// ---- Synchronisation
+
+GEMCUT_DEVICE void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+GEMCUT_DEVICE void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
 }
 
@@ -129,41 +137,49 @@ GEMCUT_DEVICE void copy_16_bytes(void* to, const void* from, bool present = true
 
 GEMCUT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Copies of data that is read once, all completing on one barrier. The first kLanes lanes of a warp
-// make every call together, and the barrier counts kLanes arrivals.
+// Copies of data that is read once. Of a warp, the kLanes lanes that take part make every call together,
+// and a barrier counts kLanes arrivals for each commit.
 class StreamingCopy {
  public:
-  GEMCUT_DEVICE StreamingCopy(Barrier& done) : done_(done) {}
-
 #if __CUDA_ARCH__ >= 900
   static constexpr int kLanes = 1;
 
-  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes) {
+  // With `lane == 0` instead, the compiler wraps each copy in a loop over the active lanes.
+  static GEMCUT_DEVICE bool takes_part() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+  }
+
+  GEMCUT_DEVICE StreamingCopy() { asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_)); }
+
+  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier& done) {
     asm volatile(
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(&done_))
+        " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy_)
         : "memory");
     bytes_ += bytes;
   }
 
-  GEMCUT_DEVICE void commit() { done_.arrive_and_expect(bytes_); }
+  GEMCUT_DEVICE void commit(Barrier& done) { done.arrive_and_expect(bytes_), bytes_ = 0; }
+  GEMCUT_DEVICE void finish() {}
 
  private:
+  uint64_t policy_;
   int bytes_ = 0;
 #else
   static constexpr int kLanes = kWarp;
 
-  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes) {
+  static GEMCUT_DEVICE bool takes_part() { return true; }
+
+  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier&) {
     for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16) copy_16_bytes(to + at, from + at);
   }
 
-  GEMCUT_DEVICE void commit() { done_.arrive_after_copies(); }
-
- private:
+  GEMCUT_DEVICE void commit(Barrier& done) { done.arrive_after_copies(); }
+  GEMCUT_DEVICE void finish() { wait_for_copies(); }  // a thread's copies must not outlive it
 #endif
-  Barrier& done_;
 };
 
 #endif  // Ampere and later
@@ -172,10 +188,6 @@ class StreamingCopy {
 
 // Shows freshly initialised barriers to the copy engine and to the rest of the cluster.
 GEMCUT_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-
-GEMCUT_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-
-GEMCUT_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Stores to `to` in the shared memory of the cluster's block `rank`; counts on that block's `done`.
 GEMCUT_DEVICE void send(int rank, float4* to, const float4& value, Barrier& done) {

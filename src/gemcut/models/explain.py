@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -13,6 +15,9 @@ from gemcut.backend.torch.native import describe
 from gemcut.errors import ArgumentError, SlowPathError
 from gemcut.formats.tiles import Packed
 from gemcut.routing.devices import Device, named_gpu
+
+if TYPE_CHECKING:
+    from gemcut.models.decoding.decoder import Loop
 
 _LEFT_ALONE = "_gemcut_left_alone"
 
@@ -38,6 +43,8 @@ class Explanation:
     layers: tuple[LayerReport, ...]
     weight_bytes: int  # every parameter, buffer and packed weight
     notes: tuple[str, ...]
+    loop: "Loop | None"  # how `generate` decodes a plain batch of `rows`, if the model has one
+    last_loop: "Loop | None"  # how its latest call did
 
     @property
     def expanded_bytes(self) -> int:
@@ -61,6 +68,10 @@ class Explanation:
             for (name, format), layers in names.items():
                 size = _size(sum(layer.bytes for layer in layers))
                 lines.append(f"  {name:{width}}  x{len(layers):<4}{size:>10}  {format}")
+        if self.loop:
+            lines += ["", f"generate() takes the {self.loop.kind} loop: {self.loop.reason}"]
+        if self.last_loop and self.last_loop != self.loop:
+            lines.append(f"Its latest call took the {self.last_loop.kind} loop: {self.last_loop.reason}")
         return "\n".join([*lines, *(f"\n{note}" for note in self.notes)])
 
     __repr__ = __str__
@@ -73,17 +84,8 @@ def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanat
     if not isinstance(rows, int) or rows < 1:
         raise ArgumentError(f"rows is the number of tokens in a call, at least 1, not {rows!r}")
     elsewhere = None if gpu is None else named_gpu(gpu)
-    devices: dict[Device, None] = {}
-    layers = []
-    for name, module in model.named_modules():
-        name = name or type(module).__name__
-        if isinstance(module, Linear):
-            device = elsewhere or describe(module.codes.device)
-            devices[device] = None
-            layers.append(_quantized(name, module, rows, device))
-        elif hasattr(module, _LEFT_ALONE) or isinstance(module, nn.Linear):
-            layers.append(_unquantized(name, module))
-
+    quantized = (module for module in model.modules() if isinstance(module, Linear))
+    devices = dict.fromkeys(elsewhere or describe(layer.codes.device) for layer in quantized)
     notes = [
         f"The kernels have never run on {device.name}. Each checks itself there before its first use."
         for device in devices
@@ -92,7 +94,8 @@ def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanat
     tensors = [*model.parameters(), *model.buffers()]
     where = elsewhere.name if elsewhere else " and ".join(device.name for device in devices)
     total = sum(tensor.nbytes for tensor in tensors)
-    return Explanation(where or "No quantised layers", rows, tuple(layers), total, tuple(notes))
+    layers = tuple(_layers(model, rows, elsewhere))
+    return Explanation(where or "No quantised layers", rows, layers, total, tuple(notes), *_loops(model, rows, elsewhere))
 
 
 def leave_alone(module: nn.Module, reason: str, expected: bool = True) -> None:
@@ -101,11 +104,28 @@ def leave_alone(module: nn.Module, reason: str, expected: bool = True) -> None:
 
 
 def require_fast(model: nn.Module) -> None:
-    if slow := [layer for layer in explain(model).layers if layer.slow]:
+    if slow := [layer for layer in _layers(model, 1, None) if layer.slow]:
         others = f" (and {len(slow) - 1} more layers)" if len(slow) > 1 else ""
         raise SlowPathError(
             f"{slow[0].name}{others} would be slow: {slow[0].reason}. Pass strict=False to accept that"
         )
+
+
+def _loops(model: nn.Module, rows: int, elsewhere: Device | None) -> "tuple[Loop | None, Loop | None]":
+    if not hasattr(model, "generation_config"):  # so that a plain module never waits for transformers
+        return None, None
+    from gemcut.models.decoding.switch import loops
+
+    return loops(model, rows, elsewhere)
+
+
+def _layers(model: nn.Module, rows: int, elsewhere: Device | None) -> Iterator[LayerReport]:
+    for name, module in model.named_modules():
+        name = name or type(module).__name__
+        if isinstance(module, Linear):
+            yield _quantized(name, module, rows, elsewhere or describe(module.codes.device))
+        elif hasattr(module, _LEFT_ALONE) or isinstance(module, nn.Linear):
+            yield _unquantized(name, module)
 
 
 def _quantized(name: str, layer: Linear, rows: int, device: Device) -> LayerReport:

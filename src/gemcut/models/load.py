@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from gemcut.checkpoints import Checkpoint, Stored, StoredTensor, StoredWeight
 from gemcut.errors import ArgumentError
 from gemcut.formats.base import FLOATS
 from gemcut.models.architecture import Architecture
+from gemcut.models.decoding.switch import set_fast_generate
 from gemcut.models.explain import require_fast
 from gemcut.models.fill import Filler
 from gemcut.models.layers import Reason, record, survey, warn
@@ -30,6 +31,7 @@ def load(
     skip: Iterable[str] | str = (),
     expand: bool = False,
     strict: bool = False,
+    fast_generate: bool = True,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
@@ -46,6 +48,7 @@ def load(
         skip: Layers to leave plain, such as "down_proj" or "layers.0". `*` matches anything.
         expand: Allow a stored weight that cannot stay packed to be rounded to `dtype`.
         strict: Raise `SlowPathError` if a layer would be slow, expanded or left plain unasked.
+        fast_generate: Let `generate` decode through a static cache and CUDA graphs where it can.
         revision: A branch, tag or commit on Hugging Face.
         trust_remote_code: Run the Python code that comes with the checkpoint.
     """
@@ -89,6 +92,8 @@ def load(
         require_fast(model)
     if recipe or stored_formats:
         warn(left)
+    if fast_generate and isinstance(model, GenerationMixin):
+        set_fast_generate(model)
     return model
 
 

@@ -48,7 +48,7 @@ class Linear(nn.Module):
             expect("bias", bias, (self.out_features,), *FLOATS, torch.float64)
             expect_finite("bias", bias)
             kept = bias.dtype if bias.dtype in FLOATS else torch.float32
-            values = bias.detach().to(self.codes.device, kept, copy=True)
+            values = bias.detach().to(self.codes.device, kept, copy=True).contiguous()
             bias = nn.Parameter(values, bias.requires_grad)
         self.register_parameter("bias", bias)  # type: ignore[arg-type]
 
@@ -71,42 +71,30 @@ class Linear(nn.Module):
         return cls(quantized, bias, dtype=weight.dtype if weight.dtype in FLOATS else torch.float32)
 
     def forward(self, x: Tensor) -> Tensor:
-        # nn.Module.__getattr__ is slow enough to matter here.
-        codes: Any = self._buffers["codes"]
-        bias: Any = self._parameters["bias"]
-        if not isinstance(x, Tensor):
-            self._refuse(f"takes a tensor, not {type(x).__name__}")
-        if _any_autocast() and x.dtype in FLOATS and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        if x.dtype not in FLOATS:
-            self._refuse(f"takes bfloat16, float16 or float32, not {x.dtype}; cast the input")
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
-            self._refuse(f"takes inputs of shape (..., {self.in_features}), not {tuple(x.shape)}")
-        if x.device != codes.device:
-            self._refuse(f"is on {codes.device} and its input is on {x.device}; move one with .to()")
-        if bias is not None:
-            if bias.shape != (self.out_features,) or bias.device != x.device or bias.dtype not in FLOATS:
-                self._refuse(
-                    f"needs a bias of {self.out_features} 16- or 32-bit floats on {x.device}, "
-                    f"not {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}"
-                )
-            bias = bias.contiguous()
-
+        bias: Any = self._parameters["bias"]  # nn.Module.__getattr__ is slow enough to matter here
         # The operator costs a few microseconds, so it is used only when something is watching.
         if (
             _is_compiling()
-            or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
             or type(x) is not Tensor
+            or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
             or _any_autocast()
             or _is_tracing()
             or _dispatch_modes()
             or x.is_meta
         ):
+            self._check(x, bias)
+            if _any_autocast() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+                x = x.to(torch.get_autocast_dtype(x.device.type))
             buffers = [self._buffers[name] for name in op.BUFFERS]
             return torch.ops.gemcut.linear(x, bias, *buffers, self._layout_text, False)
-        if codes is not self.matmul.packed.codes:  # something swapped the buffers behind our back
+
+        if self._buffers["codes"] is not self.matmul.packed.codes:  # something has swapped the buffers
             self.set_packed(self.packed)
-        return self.matmul(x, bias)
+        y = self.matmul.repeat(x, bias)
+        if y is None:
+            self._check(x, bias)
+            y = self.matmul(x, bias)
+        return y
 
     def dequantize(self) -> Tensor:
         """The weight in float32, exactly the stored values."""
@@ -137,6 +125,22 @@ class Linear(nn.Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, format={self.format}, bias={self.bias is not None}"
+
+    def _check(self, x: Tensor, bias: Tensor | None) -> None:
+        if not isinstance(x, Tensor):
+            self._refuse(f"takes a tensor, not {type(x).__name__}")
+        if x.dtype not in FLOATS:
+            self._refuse(f"takes bfloat16, float16 or float32, not {x.dtype}; cast the input")
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            self._refuse(f"takes inputs of shape (..., {self.in_features}), not {tuple(x.shape)}")
+        if x.device != self.codes.device:
+            self._refuse(f"is on {self.codes.device} and its input is on {x.device}; move one with .to()")
+        wanted = (self.out_features,), x.device, True
+        if bias is not None and ((bias.shape, bias.device, bias.is_contiguous()) != wanted or bias.dtype not in FLOATS):
+            self._refuse(
+                f"needs a bias of {self.out_features} contiguous 16- or 32-bit floats on {x.device}, "
+                f"not {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}"
+            )
 
     def _refuse(self, problem: str) -> NoReturn:
         raise ArgumentError(f"{self.name or 'the layer'} ({self.in_features} -> {self.out_features}) {problem}")

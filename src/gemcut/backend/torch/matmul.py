@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from gemcut import formats
-from gemcut.backend.torch.native import NativeWeight, describe
+from gemcut.backend.torch.native import NativeWeight, Shortcut, describe
 from gemcut.backend.torch.selfcheck import check_matmul
 from gemcut.errors import SlowPathWarning
 from gemcut.formats.tiles import Layout, Packed
 from gemcut.routing.devices import Device
 from gemcut.routing.rules import MANY_ROWS, Problem, Route, route
 
-Kernel = Callable[[Tensor, Tensor | None, int], Tensor]  # x, bias, rows -> y
+Kernel = Callable[[Tensor, Tensor | None], Tensor]  # x, bias -> y
+
+MOST_SHORTCUTS = 64
 
 _NATIVE = {"decode": NativeWeight.decode, "dequantize+cublas": NativeWeight.dequantize_and_multiply}
 _warned: set[str] = set()
@@ -38,6 +40,12 @@ def expanded_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 and not layout.fits_float16 else dtype
 
 
+def _signature(x: Tensor, bias: Tensor | None) -> tuple:
+    if bias is None:
+        return x.shape, x.dtype, x.device
+    return x.shape, x.dtype, x.device, bias.data_ptr(), bias.shape, bias.dtype, bias.is_contiguous()
+
+
 class EagerWeight:
     """The routes in plain PyTorch. Only the CPU keeps the expanded weight."""
 
@@ -53,7 +61,7 @@ class EagerWeight:
             kept = self._kept = formats.unpack(self.packed).dequantize(dtype)
         return kept
 
-    def multiply(self, x: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight = self.expanded(x.dtype)
         bias = None if bias is None else bias.to(weight.dtype)
         return torch.nn.functional.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
@@ -66,6 +74,7 @@ class Matmul:
         self.packed = packed
         self.eager = EagerWeight(packed)
         self._kernels: dict[tuple[int, torch.dtype], Kernel] = {}
+        self._shortcuts: dict[tuple, Shortcut | None] = {}
 
     @cached_property
     def native(self) -> NativeWeight:
@@ -77,7 +86,20 @@ class Matmul:
         if rows == 0:
             return x.new_empty((*x.shape[:-1], layout.n))
         key = min(rows, MANY_ROWS), x.dtype
-        return (self._kernels.get(key) or self._resolve(*key))(x, bias, rows)
+        kernel = self._kernels.get(key) or self._resolve(*key)
+        y = kernel(x, bias)
+        if getattr(self._kernels.get(key), "__func__", None) is NativeWeight.decode:
+            signature = _signature(x, bias)
+            if signature not in self._shortcuts:
+                if len(self._shortcuts) > MOST_SHORTCUTS:
+                    self._shortcuts.clear()
+                self._shortcuts[signature] = self.native.shortcut(x, bias)
+        return y
+
+    def repeat(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The result, if a call just like this one has been checked and routed before."""
+        shortcut = self._shortcuts.get(_signature(x, bias))
+        return None if shortcut is None else shortcut(x)
 
     def transposed(self, y: Tensor) -> Tensor:
         """y W, which is how a gradient goes back."""

@@ -1,6 +1,7 @@
 """The core's kernels, called on tensors."""
 
 import os
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -16,7 +17,11 @@ TYPE_CODES = {getattr(torch, name): code for name, code in abi.TYPE_CODES.items(
 OVERLAP = os.environ.get("GEMCUT_DEPENDENT_LAUNCH") != "0"
 SCRATCH_BYTES = 1 << 28  # the most of a weight that is expanded at a time
 
-# The private call takes 0.1 us, and the public one 6.
+Shortcut = Callable[[Tensor], Tensor | None]
+
+# Inductor's own private calls, where this torch has them. Each saves microseconds over the public one.
+_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
@@ -69,7 +74,7 @@ class NativeWeight:
         self.index = packed.codes.get_device()
         self.n, self.k = packed.layout.n, packed.layout.k
         self.takes_x_as_is = packed.order is None and self.k % 8 == 0
-        self.schedule: abi.Schedule | None = None  # set only when tuning
+        self.schedule = abi.Schedule()  # empty, except for tuning
         # Kernels read weights before the previous kernel ends, and the first one's may be writing them.
         self.overlap = False
 
@@ -78,24 +83,60 @@ class NativeWeight:
         self.overlap = OVERLAP
         return queue
 
-    def decode(self, x: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    def decode(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y = x.new_empty((*x.shape[:-1], self.n))
-        stride = columns = self.k
-        if not (self.takes_x_as_is and x.is_contiguous() and x.data_ptr() % 16 == 0):
-            x = self.arrange(x)
-            stride, columns = x.stride(0), x.shape[1]
-        bias_address, bias_type = (None, 0) if bias is None else (bias.data_ptr(), TYPE_CODES[bias.dtype])
-        status = self.core.decode(
-            self.queue(), self.struct, TYPE_CODES[x.dtype], x.data_ptr(), stride, columns,
-            bias_address, bias_type, y.data_ptr(), rows, self.schedule,
-        )  # fmt: skip
-        if status:
-            self.core.fail(status, "the decode kernel")
+        self.decode_into(y, x, bias)
         return y
 
-    def dequantize_and_multiply(self, x: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    def decode_into(self, y: Tensor, x: Tensor, bias: Tensor | None, fusion: abi.Fusion | None = None) -> None:
+        x = self.arrange(x)
+        queue, call = self.queue(), self._call(x, bias)
+        call.overlap = queue.overlap
+        if fusion is not None:
+            call.fusion = fusion
+        if status := self.core.decode(call.address, x.data_ptr(), y.data_ptr(), queue.stream):
+            self.core.fail(status, "the decode kernel")
+
+    def shortcut(self, like: Tensor, bias: Tensor | None) -> Shortcut | None:
+        """`decode` with all worked out beforehand, for this bias and inputs of this shape and type.
+
+        The GPU needs about 5 us for a small layer, so an eager model waits for every line of this.
+        """
+        if not self.takes_x_as_is:
+            return None
+        call = self._call(like.new_empty(like.numel() // self.k, self.k), bias)
+        model = torch.empty((*like.shape[:-1], self.n), device="meta")
+        shape, strides, dtype, index, core = tuple(model.shape), model.stride(), like.dtype, self.index, self.core
+        launch, call_address = core.decode, call.address
+
+        def run(x: Tensor, keep_alive: abi.Matmul = call) -> Tensor | None:
+            x_address = x.data_ptr()
+            if x_address % 16 or not x.is_contiguous():
+                return None
+            y = _allocate(shape, strides, dtype) if _allocate and _current_device() == index else x.new_empty(shape)
+            if status := launch(call_address, x_address, y.data_ptr(), current_stream(index)):
+                core.fail(status, "the decode kernel")
+            return y
+
+        return run
+
+    def _call(self, x: Tensor, bias: Tensor | None) -> abi.Matmul:
+        return abi.Matmul(
+            weight=self.struct,
+            schedule=self.schedule,
+            bias=address(bias),
+            bias_type=0 if bias is None else TYPE_CODES[bias.dtype],
+            m=len(x),
+            x_stride=x.stride(0),
+            x_columns=x.shape[1],
+            type=TYPE_CODES[x.dtype],
+            device=self.index,
+            overlap=OVERLAP,
+        )
+
+    def dequantize_and_multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y = x.new_empty((*x.shape[:-1], self.n))
-        x, flat = self.arrange(x), y.view(rows, self.n)
+        x, flat = self.arrange(x), y.view(-1, self.n)
         step = max(1, SCRATCH_BYTES // (self.struct.k * x.element_size() * 128)) * 128
         for first in range(0, self.n, step):
             outputs = slice(first, min(first + step, self.n))

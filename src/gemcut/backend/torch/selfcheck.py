@@ -18,7 +18,7 @@ def check_matmul(kernel: Callable, format: str, dtype: torch.dtype, device: torc
     for rows in (1, 13):
         x = torch.randn(rows, weight.shape[1], generator=generator, device="cpu").to(dtype)
         expected = x.double() @ weight.dequantize().double().T
-        error = (kernel(native, x.to(device), None, rows).cpu() - expected).norm() / expected.norm()
+        error = (kernel(native, x.to(device), None).cpu() - expected).norm() / expected.norm()
         if not error < 1e-2:
             raise CoreError(
                 f"the {format} kernel `{kernel.__name__}` is wrong on {torch.cuda.get_device_name(device)} "

@@ -1,4 +1,4 @@
-// int4. Fragments hold code - zero, a small integer; scales multiply the float32 sums, so they keep
+// int4. Fragments hold code - zero, exactly; scales multiply the float32 sums, so they keep
 // whatever precision the checkpoint gave them. The scales' type and the presence of zero points are
 // a few predicated instructions a group, which is cheaper than six times the instantiations.
 #pragma once
@@ -13,7 +13,7 @@ class Int4 {
   using Value = T;
   static constexpr int kTileBytes = kStrip * kTile / 2;
   static constexpr int kStepsPerScale = kGroup / 16;
-  static constexpr float kOutputScale = 1;
+  static constexpr float kOutputScale = 1 << (Pair<T>::kMantissaBits - 1);
 
   GEMCUT_DEVICE Int4(const gemcut_weight& weight, const Tile& tile, int lane) : codes_(tile, lane) {
     const bool wide = weight.scale_type == GEMCUT_FLOAT32;
@@ -28,29 +28,35 @@ class Int4 {
 
       uint32_t zeros = 0x0808;
       if (weight.zeros_offset != 0) zeros = reinterpret_cast<const uint16_t*>(part + weight.zeros_offset)[rows];
-      zeros_[group] = {__byte_perm(zeros, kBase, 0x5050), __byte_perm(zeros, kBase, 0x5151)};
+      zeros_[group] = Pair<T>::multiply(__byte_perm(zeros, 0, 0x4140), kRaise | 0x80008000);
     }
   }
 
   GEMCUT_DEVICE uint4 fragment(int step) const {
-    const uint2 zeros = zeros_[step / kStepsPerScale];
-    auto pair = [&](int i) {
-      const uint32_t codes = mask_and_set(codes_[step] >> 4 * i, 0x000f000f, kBase);
-      return Pair<T>::subtract(codes, i % 2 ? zeros.y : zeros.x);
+    const uint32_t zeros = zeros_[step / kStepsPerScale];
+    auto top = [&](uint32_t codes) {
+      return Pair<T>::multiply_add(codes & 0x000f000f, kRaise, Pair<T>::both_low(zeros));
     };
-    return {pair(0), pair(1), pair(2), pair(3)};
+    auto bottom = [&](uint32_t codes) {
+      return Pair<T>::multiply_add(codes & 0x00f000f0, kRaiseOver16, Pair<T>::both_high(zeros));
+    };
+    const uint32_t codes = codes_[step];
+    return {top(codes), bottom(codes), top(codes >> 8), bottom(codes >> 8)};
   }
 
   GEMCUT_DEVICE float2 scales(int group) const { return scales_[group]; }
 
  private:
   static constexpr int kGroups = kTile / kGroup;
-  // At this exponent the last mantissa bit is worth 1, so kBase | q is the number base + q.
-  static constexpr uint32_t kBase = Pair<T>::power_of_two(Pair<T>::kMantissaBits);
+  // Read as a float, a byte is that many of the smallest subnormal: the spacing stays the same into the
+  // first normal exponent, where a bfloat16's bit 7 falls. So either nibble needs only a mask, and one
+  // multiply-add raises it and takes the zero point off. That is 9 instructions for 8 weights.
+  static constexpr uint32_t kRaise = Pair<T>::power_of_two(Pair<T>::kBias);
+  static constexpr uint32_t kRaiseOver16 = Pair<T>::power_of_two(Pair<T>::kBias - 4);
 
   Nibbles codes_;
   float2 scales_[kGroups];
-  uint2 zeros_[kGroups];
+  uint32_t zeros_[kGroups];  // negated, and raised like the codes
 };
 
 }  // namespace gemcut

@@ -25,10 +25,6 @@ struct Tile {
   const uint8_t* record;
 };
 
-GEMCUT_DEVICE uint32_t word(const uint4& words, int i) {
-  return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
-}
-
 // A lane's 4-bit codes: a word of eight for each step.
 class Nibbles {
  public:

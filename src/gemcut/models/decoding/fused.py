@@ -1,0 +1,91 @@
+"""A Llama-like decoding step in five kernels a block, each starting before the last has ended."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, rms_norm
+
+from gemcut.backend.torch.fused import Attender, Norm, Projection, Stream
+from gemcut.models.decoding.llama import Llama, epsilon
+from gemcut.models.decoding.session import State
+
+# Shown each result as soon as it is queued, with the stock modules whose input or output it stands for,
+# and the one whose input it was added to, if any.
+Watcher = Callable[[Tensor, str, tuple[nn.Module, ...], nn.Module | None], None]
+
+
+class FusedModel:
+    """The joined weights. Calling it makes a step over one state."""
+
+    def __init__(self, llama: Llama) -> None:
+        self.llama = llama
+        self.projections = [
+            [Projection(layers) for layers in (block.qkv, (block.out,), block.gate_up, (block.down,))]
+            for block in llama.blocks
+        ]
+        # The first norm has no matmul before it. The last is listed because a matmul must have one after it.
+        self._modules = [norm for block in llama.blocks for norm in (block.attention_norm, block.mlp_norm)][1:]
+        self._modules.append(llama.norm)
+        self._gains = self._stack_gains()
+        # Residual times gain is kept in 16 bits before it is normalised; a gain up to 1 cannot overflow.
+        self._factors = self._gains.abs().amax(1, keepdim=True).clamp(min=2**-20).log2().ceil().exp2()
+        parts = zip(self._gains, self._factors[:, 0].tolist(), map(epsilon, self._modules), strict=True)
+        self.norms = [Norm(*part) for part in parts]
+
+    def refresh(self) -> None:
+        torch.div(self._stack_gains(), self._factors, out=self._gains)
+        for projections in self.projections:
+            for projection in projections:
+                projection.refresh()
+
+    def __call__(self, state: State) -> "FusedStep":
+        return FusedStep(self, state)
+
+    def _stack_gains(self) -> Tensor:
+        return torch.stack([module.weight for module in self._modules]).float()
+
+
+class FusedStep:
+    def __init__(self, fused: FusedModel, state: State) -> None:
+        self._fused, self._state = fused, state
+        llama, cache = fused.llama, state.keys[0]
+        block = llama.blocks[0]
+        self._stream = Stream.empty(state.rows, block.out.out_features, cache.dtype, cache.device)
+        self._qkv = cache.new_empty(state.rows, fused.projections[0][0].outputs)
+        self._attended = cache.new_empty(state.rows, block.out.in_features)
+        self._gated = cache.new_empty(state.rows, block.down.in_features)
+        self._attender = Attender(block.out.in_features // llama.head_size, cache, state.length, state.starts)
+
+    def prepare(self, model: Any, limit: int) -> None:
+        self._fused.refresh()
+        count = min(self._state.capacity, limit - 1)  # no further: some embeddings rescale beyond a length
+        positions = torch.arange(count, device=self._qkv.device)[None]
+        cos, sin = self._fused.llama.rotary(self._qkv, positions)
+        self._attender.cos[:count], self._attender.sin[:count] = cos[0], sin[0]
+
+    def __call__(self, model: Any, watch: Watcher = lambda *shown: None) -> Tensor:
+        llama, state, stream, norms = self._fused.llama, self._state, self._stream, self._fused.norms
+        stream.residual.copy_(embedding(state.tokens, llama.embedding.weight))
+        watch(stream.residual, "input", (llama.blocks[0].attention_norm,), None)
+        for index, (block, projections) in enumerate(zip(llama.blocks, self._fused.projections, strict=True)):
+            qkv, out, gate_up, down = projections
+            if index == 0:
+                qkv.plain(_normalize(stream.residual, block.attention_norm), self._qkv)
+            else:
+                qkv.from_stream(stream, norms[2 * index - 1], self._qkv)
+            watch(self._qkv, "output", block.qkv, None)
+            self._attender(block.attention, self._qkv, state.keys[index], state.values[index], self._attended)
+            watch(self._attended, "input", (block.out,), None)
+            out.into_stream(self._attended, stream, norms[2 * index])
+            watch(stream.residual, "input", (block.mlp_norm,), block.attention_norm)
+            gate_up.from_stream(stream, norms[2 * index], self._gated, gated=True)
+            watch(self._gated, "input", (block.down,), None)
+            down.into_stream(self._gated, stream, norms[2 * index + 1])
+            watch(stream.residual, "output", (block.module,), block.mlp_norm)
+        return llama.head(_normalize(stream.residual, llama.norm))
+
+
+def _normalize(x: Tensor, norm: Any) -> Tensor:
+    return rms_norm(x, x.shape[1:], norm.weight.to(x.dtype), epsilon(norm))

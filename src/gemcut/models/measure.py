@@ -1,0 +1,112 @@
+"""Timing `generate` as a caller meets it."""
+
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from gemcut.backend.torch.linear import Linear
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int
+    prompt_tokens: int
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    first_token_ms: float
+    step_ms: float  # for each later token of the batch
+    call_ms: float
+    warm_up_ms: float  # how much longer the first call took
+    floor_ms: float  # for reading, once a step, the weights and the cache that a step uses
+    peak_bytes: int | None  # of torch's allocator on the GPU
+
+
+class _Clock:
+    """A streamer, which is how a caller learns of the first token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def measure(model: Any, work: Workload, repeats: int = 3, **options: Any) -> Timing:
+    """Greedy decoding of random prompts; the median of `repeats` calls after a first one."""
+    device, on_gpu = model.device, model.device.type == "cuda"
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(vocabulary, (work.batch, work.prompt_tokens), generator=generator).to(device)
+
+    def call() -> tuple[float, float, float]:
+        clock, start = _Clock(), time.perf_counter()
+        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+        end, (_, first, *rest) = time.perf_counter(), clock.times
+        return (first - start) * 1e3, (rest[-1] - first) * 1e3 / len(rest), (end - start) * 1e3
+
+    if on_gpu:
+        torch.cuda.synchronize(device)
+        torch.cuda.reset_peak_memory_stats(device)
+    # The end-of-text check runs as it does for users, on a token that never comes.
+    settings = GenerationConfig(max_new_tokens=work.new_tokens, eos_token_id=vocabulary, pad_token_id=0)
+    settings, model.generation_config = model.generation_config, settings
+    try:
+        cold, *warm = (call() for _ in range(repeats + 1))
+    finally:
+        model.generation_config = settings
+    first_token, step, whole = map(statistics.median, zip(*warm, strict=True))
+    peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
+    floor = _bytes_per_step(model, work) / _read_bytes_per_ms(device)
+    return Timing(first_token, step, whole, cold[2] - whole, floor, peak)
+
+
+def expand(model: nn.Module) -> None:
+    """Turns the quantised layers into the `nn.Linear`s that stock transformers would run."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Linear):
+            plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+            plain.weight, plain.bias = nn.Parameter(layer.quantized().dequantize(layer.dtype)), layer.bias
+            model.set_submodule(name, plain.train(layer.training))
+            layer.to("meta")
+
+
+def _bytes_per_step(model: Any, work: Workload) -> float:
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    if not any(table is tensor for tensor in head.parameters()):
+        weights -= table.nbytes  # a step reads one row of it
+    config = model.config.get_text_config(decoder=True)
+    heads = getattr(config, "num_attention_heads", None)
+    if not heads:
+        return weights
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    per_token = 2 * (getattr(config, "num_key_value_heads", None) or heads) * size * model.dtype.itemsize
+    tokens = work.prompt_tokens + work.new_tokens / 2
+    window = getattr(config, "sliding_window", None) or tokens
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    cached = sum(min(tokens, window) if kind == "sliding_attention" else tokens for kind in kinds)
+    return weights + work.batch * cached * per_token
+
+
+def _read_bytes_per_ms(device: torch.device) -> float:
+    """Measured, as the bytes read and written by a large copy."""
+    source, target = torch.ones(2, 1 << 28, dtype=torch.uint8, device=device)
+    copies, best = 16 if device.type == "cuda" else 1, float("inf")
+    for _ in range(3):
+        start = time.perf_counter()
+        for _ in range(copies):
+            target.copy_(source)
+        target[0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * copies * source.nbytes / (best * 1e3)
