@@ -13,6 +13,7 @@ import json
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import torch
 import triton
@@ -59,12 +60,17 @@ def cublas(w: torch.Tensor, fmt: str) -> Layer:
     return run
 
 
-def tinygemm(w: torch.Tensor, fmt: str) -> Layer:
+def tinygemm_buffers(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     groups = w.float().view(w.shape[0], -1, 128)
     scale = groups.abs().amax(-1, keepdim=True) / 7.5
     q = (groups / scale + 8).round().clamp(0, 15).to(torch.uint8).view_as(w)
     packed = torch._convert_weight_to_int4pack(q[:, ::2] << 4 | q[:, 1::2], 8)
     table = torch.cat([scale, torch.zeros_like(scale)], -1).transpose(0, 1).contiguous().bfloat16()
+    return packed, table
+
+
+def tinygemm(w: torch.Tensor, fmt: str) -> Layer:
+    packed, table = tinygemm_buffers(w)
     return lambda x: torch._weight_int4pack_mm(x, packed, 128, table)
 
 
@@ -163,7 +169,9 @@ def measure(n: int, k: int, args: argparse.Namespace, times: dict) -> None:
                 timed = layers if rows < 1024 else layers[:4]
                 graphs[f"{fmt}/{name}"] = capture(timed, x), len(timed)
                 if rows == 1:
-                    times.setdefault(f"{fmt}/{name}", {}).setdefault("host", {})[f"{n}x{k}"] = host_us(layers[0], x)
+                    times.setdefault(f"{fmt}/{name}", {}).setdefault("host", {})[f"{n}x{k}"] = host_us(
+                        layers[0], x
+                    )
             except Exception as error:
                 print(f"left out: {fmt}/{name} {rows}x{n}x{k}: {error!r:.200}", file=sys.stderr)
         samples: dict[str, list[float]] = {key: [] for key in graphs}
@@ -204,7 +212,7 @@ def main() -> None:
     parser.add_argument("--formats", default="bf16,int4,nvfp4,fp8")
     parser.add_argument("--only", help="comma-separated contenders")
     parser.add_argument("--rounds", default=7, type=int)
-    parser.add_argument("--json", help="file for the per-shape times")
+    parser.add_argument("--json", type=Path, help="file for the per-shape times")
     args = parser.parse_args()
     shapes = parse_shapes(args.shapes)
     times: dict = {}
@@ -212,8 +220,7 @@ def main() -> None:
         for n, k in shapes:
             measure(n, k, args, times)
             if args.json:
-                with open(args.json, "w") as file:
-                    json.dump(times, file, indent=1)
+                args.json.write_text(json.dumps(times, indent=1))
     report(times, [*map(str, args.rows), "host"], len(shapes))
 
 

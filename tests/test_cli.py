@@ -115,3 +115,29 @@ def test_a_real_model_answers(run):
     question = ["--prompt", "What is the capital of France?", "--max-new-tokens", 12]
     status, out, _ = run("generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--format", "int4", *question)
     assert status == 0 and "Paris" in out
+
+
+def test_bench_compares_and_draws(run, folder, tmp_path):
+    sizes = ["--prompt-tokens", 4, "--new-tokens", 3, "--repeats", 1, "--device", "cpu"]
+    status, out, _ = run("bench", folder, "--format", "fp8", *sizes, "--plot", tmp_path / "plot.png")
+    assert status == 0 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert len(re.findall(r"^(fp8|b?float\d+), stock loop +\d+ ms +[\d.]+ ms +[\d.]+ +\d+%", out, re.M)) == 2
+
+    (folder / "model.safetensors").unlink()
+    status, out, _ = run("bench", folder / "config.json", "--format", "int4", *sizes)
+    assert status == 0 and "int4, stock loop" in out
+    for wrong, message in [(["--plot", tmp_path / "a.txt"], ".png"), (["--new-tokens", 10**6], "fewer")]:
+        status, _, err = run("bench", folder, "--random-weights", *wrong)
+        assert status == 1 and message in err
+
+
+@pytest.mark.gpu
+def test_bench_times_the_fast_loop_on_a_gpu(run, folder):
+    sizes = ["--prompt-tokens", 4, "--new-tokens", 3, "--repeats", 1]
+    status, out, _ = run("bench", folder, "--format", "int4", "--dtype", "bfloat16", *sizes)
+    assert status == 0
+    assert re.findall(r"^(\w+), (\w+) loop .* [MG]B$", out, re.M) == [
+        ("int4", "graph"),
+        ("int4", "stock"),
+        ("bfloat16", "stock"),
+    ]

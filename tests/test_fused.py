@@ -65,9 +65,15 @@ def test_each_part_of_a_joined_layer_keeps_its_own_scale():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("kind", ["int4-g64-zeros", "fp8-channel", "nvfp4"])
-@pytest.mark.parametrize(("rows", "width", "inner"), [(1, 576, 1552), (7, 1088, 48), (16, 64, 9008), (21, 1024, 512)])
+@pytest.mark.parametrize(
+    ("rows", "width", "inner"), [(1, 576, 1552), (7, 1088, 48), (16, 64, 9008), (21, 1024, 512)]
+)
 def test_residual_norm_and_gate_between_two_matmuls(dtype, kind, rows, width, inner):
-    out, gate, up = layer(kind, width, 1100, bias=True), layer(kind, inner, width), layer(kind, inner, width, bias=True)
+    out, gate, up = (
+        layer(kind, width, 1100, bias=True),
+        layer(kind, inner, width),
+        layer(kind, inner, width, bias=True),
+    )
     first, second = fused.Projection([out]), fused.Projection([gate, up])
     first.refresh(), second.refresh()
     gain = torch.randn(width, device="cuda")
@@ -104,7 +110,8 @@ def attend(layer, qkv, keys, values, cos, sin, length, starts):
 
     query, key = prepare(query, layer.query_gain), prepare(key, layer.key_gain)
     all_keys, all_values = (
-        torch.cat((old[:, :, :length], new[:, :, None]), 2).double() for old, new in ((keys, key), (values, value))
+        torch.cat((old[:, :, :length], new[:, :, None]), 2).double()
+        for old, new in ((keys, key), (values, value))
     )
     places = torch.arange(length + 1, device=qkv.device)
     hidden = ((places < starts[:, None]) | (places <= length - (layer.window or length + 1)))[:, None, None]
@@ -138,7 +145,11 @@ def test_attention(dtype, heads, key_heads, size, window, normed, rotary):
         keys, values = random(2, rows, key_heads, capacity, size)
         for cache in (keys, values):  # nothing outside the row's own tokens may be used
             cache[:, :, count:] = cache[1, :, : count // 3] = torch.nan
-        qkv, out, before = random(rows, (heads + 2 * key_heads) * size), random(rows, heads * size), keys.clone()
+        qkv, out, before = (
+            random(rows, (heads + 2 * key_heads) * size),
+            random(rows, heads * size),
+            keys.clone(),
+        )
         expected, key, value = attend(spec, qkv, keys, values, attender.cos, attender.sin, count, starts)
         torch.cuda.synchronize()
         attender(spec, qkv, keys, values, out)

@@ -22,7 +22,11 @@ SIZES = {"vocab_size": 200, "hidden_size": 256, "intermediate_size": 384, "num_h
          "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.06}  # fmt: skip
 ROPE = {"rope_theta": 1e4, "factor": 4.0}
 OLD_CONTEXT = {"original_max_position_embeddings": 512}
-MIXED_LAYERS = {"sliding_window": 8, "use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
+MIXED_LAYERS = {
+    "sliding_window": 8,
+    "use_sliding_window": True,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
 
 # name: model type, settings, and the loop that it takes on a GPU
 MODELS = {
@@ -49,7 +53,9 @@ MODELS = {
 def build(name="llama", device="cuda", format="int4", dtype=None):
     kind, settings, _ = MODELS[name]
     dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | copy.deepcopy(settings)), dtype=dtype)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(kind, **SIZES | copy.deepcopy(settings)), dtype=dtype
+    )
     for parameter in model.parameters():
         if parameter.dim() == 1:  # gains of one and biases of zero would hide mistakes
             parameter.data += torch.randn_like(parameter) / 4
@@ -101,7 +107,9 @@ class Follow(transformers.LogitsProcessor):
         self.sequences = sequences
 
     def __call__(self, input_ids, scores):
-        return torch.full_like(scores, -torch.inf).scatter(1, self.sequences[:, input_ids.shape[1], None], 0.0)
+        return torch.full_like(scores, -torch.inf).scatter(
+            1, self.sequences[:, input_ids.shape[1], None], 0.0
+        )
 
 
 def assert_same_logits(model, inputs, tokens=12, limit=None):
@@ -121,7 +129,9 @@ def test_logits_agree_at_each_step(device, name):
     model = build(name, device, dtype=torch.float16 if device == "cuda" else None)
     assert_same_logits(model, prompt(model, 5))
     assert_same_logits(model, prompt(model, 70, 3, 21))
-    assert last_loop(model).kind == (MODELS[name][2] if device == "cuda" else "graph"), last_loop(model).reason
+    assert last_loop(model).kind == (MODELS[name][2] if device == "cuda" else "graph"), last_loop(
+        model
+    ).reason
 
 
 @gpu
@@ -219,7 +229,9 @@ def test_generate_keeps_its_meaning(device, options, lengths):
             return_dict_in_generate=True, output_scores=True,
         )  # fmt: skip
         scores = torch.stack(result.scores).tolist()
-        outcomes.append((result.sequences.tolist(), streamer.seen, scores, torch.rand(1, device=device).item()))
+        outcomes.append(
+            (result.sequences.tolist(), streamer.seen, scores, torch.rand(1, device=device).item())
+        )
     assert last_loop(model).kind != "stock"
     assert outcomes[0] == outcomes[1]
 
@@ -232,7 +244,8 @@ def test_the_returned_cache_is_the_callers_and_can_be_continued(device, name):
     model.generate(**prompt(model, 12), max_new_tokens=6)
     key, options = decoder._OUTPUT_CACHE, {"return_dict_in_generate": True, "output_logits": True}
     ours, theirs = (
-        model.generate(one.sequences, max_new_tokens=1, **{key: one[key]}, **options).logits[0] for one in (fast, slow)
+        model.generate(one.sequences, max_new_tokens=1, **{key: one[key]}, **options).logits[0]
+        for one in (fast, slow)
     )
     assert (ours - theirs).norm() <= 4e-2 * theirs.norm()
     assert "its own cache" in last_loop(model).reason
@@ -315,12 +328,16 @@ def test_a_second_call_at_the_same_time_does_not_share_the_cache(device):
 
     def call_from_a_thread(input_ids, scores):
         if input_ids.shape[1] == 9:
-            thread = threading.Thread(target=lambda: results.append(model.generate(**inner, max_new_tokens=6)))
+            thread = threading.Thread(
+                target=lambda: results.append(model.generate(**inner, max_new_tokens=6))
+            )
             thread.start()
             thread.join()
         return scores
 
-    assert torch.equal(model.generate(**outer, max_new_tokens=6, logits_processor=[call_from_a_thread]), expected)
+    assert torch.equal(
+        model.generate(**outer, max_new_tokens=6, logits_processor=[call_from_a_thread]), expected
+    )
     assert torch.equal(results[0], stock(model).generate(**inner, max_new_tokens=6))
 
 

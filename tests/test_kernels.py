@@ -51,9 +51,9 @@ def test_every_schedule_is_right(kind):
     native = layer.matmul.native
     spreads = [(1, 1), (2, 1), (40, 1)]
     if native.core.architecture(0) >= 90:
-        spreads += [(3, 2), (30, 2), (4, 4)]
+        spreads += [(3, 2), (30, 2)]
     for (clusters, split), (slots, stages), rows in itertools.product(spreads, [(2, 1), (3, 3)], [1, 3, 16]):
-        native.schedule = Schedule(clusters, split, slots, stages, 16, 0)
+        native.schedule = Schedule(clusters, split, slots, stages, 16, 0, 1)
         x = inputs(rows, 4672)
         assert_matches(native.decode(x, layer.bias), x, values, layer.bias)
 

@@ -94,7 +94,10 @@ def test_copies_casts_and_state_keep_every_value(device, kind):
     assigned = make("cpu", "int4", 40, 328).to("meta")
     assigned.load_state_dict(layer.state_dict(), assign=True)
     copies = [restored, assigned, copy.deepcopy(layer), torch.load(pickled, weights_only=False)]
-    copies += [copy.deepcopy(layer).cpu().float().to(device, FP16), copy.deepcopy(layer).type(FP16).to(device)]
+    copies += [
+        copy.deepcopy(layer).cpu().float().to(device, FP16),
+        copy.deepcopy(layer).type(FP16).to(device),
+    ]
     del layer
     for other in copies:
         assert torch.equal(other.dequantize().cpu(), weight.dequantize())
@@ -245,5 +248,7 @@ def test_float32_on_the_gpu_warns_once(recwarn):
     layer = make("cuda")
     for rows in (1, 2):
         layer(torch.randn(rows, 256, device="cuda"))
-    assert [str(one.message).count("float32; cast") for one in recwarn if one.category is SlowPathWarning] == [1]
+    assert [
+        str(one.message).count("float32; cast") for one in recwarn if one.category is SlowPathWarning
+    ] == [1]
     assert gemcut.explain(layer).layers[0].slow

@@ -25,7 +25,9 @@ def load(folder, *arguments, **options):
 def test_plain_checkpoint_is_what_transformers_loads(tmp_path, kind):
     tiny.saved(tmp_path, kind, torch.bfloat16)
     model, stock = load(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert type(model).__name__ == type(stock).__name__ and isinstance(model, type(stock)) and not model.training
+    assert (
+        type(model).__name__ == type(stock).__name__ and isinstance(model, type(stock)) and not model.training
+    )
     for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         torch.testing.assert_close(dict(tensors(model)), dict(tensors(stock)), rtol=0, atol=0)
     assert torch.equal(tiny.output(model), tiny.output(stock))

@@ -15,7 +15,18 @@ if TYPE_CHECKING:
     from gemcut.models.save import save
 
 __version__ = "0.1.0"
-__all__ = ["GemcutError", "Linear", "SlowPathWarning", "explain", "load", "precompile", "quantize", "release_cache", "save", "set_fast_generate"]
+__all__ = [
+    "GemcutError",
+    "Linear",
+    "SlowPathWarning",
+    "explain",
+    "load",
+    "precompile",
+    "quantize",
+    "release_cache",
+    "save",
+    "set_fast_generate",
+]
 
 # These import torch, which takes seconds, so they are fetched on first use.
 _HOMES = {

@@ -8,12 +8,14 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import gemcut
+from gemcut.cli.bench import bench
 from gemcut.cli.generate import generate
 from gemcut.cli.quantize import quantize
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(quantize)
+app.command()(bench)
 
 
 def _show_version(asked: bool) -> None:

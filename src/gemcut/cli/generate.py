@@ -13,7 +13,7 @@ from gemcut.errors import ArgumentError
 def generate(
     source: options.Model,
     prompt: Annotated[str, Option(help="What to ask, or the text to continue.")],
-    format: Annotated[str | None, Option(help="Quantise a plain model to int4, fp8 or nvfp4.")] = None,
+    format: options.Format = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt without the chat template.")] = False,
     group_size: options.GroupSize = None,
@@ -52,10 +52,7 @@ def generate(
     speed = stream_answer(model, tokenizer, tokens, max_new_tokens)
 
     explanation = gemcut.explain(model)
-    formats = {module.format for module in model.modules() if isinstance(module, gemcut.Linear)}
-    memory = (
-        f"weights: {options.size(explanation.weight_bytes)} ({', '.join(sorted(formats)) or 'unquantised'})"
-    )
+    memory = f"weights: {options.size(explanation.weight_bytes)} ({options.formats_of(model)})"
     if explanation.expanded_bytes:
         memory += f", plus {options.size(explanation.expanded_bytes)} of expanded copies kept for speed"
     print(f"\n{speed}\n{memory}", file=sys.stderr)

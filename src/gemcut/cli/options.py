@@ -1,10 +1,13 @@
 """Options and figures that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import gemcut
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, or a model id on Hugging Face.")]
+Format = Annotated[str | None, Option(help="Quantise a plain model to int4, fp8 or nvfp4.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="the GPU if there is one")]
 Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32.", show_default="the checkpoint's")]
 GroupSize = Annotated[
@@ -21,6 +24,11 @@ Revision = Annotated[str | None, Option(help="A branch, tag or commit on Hugging
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the code that comes with the model.")
 ]
+
+
+def formats_of(model: Any) -> str:
+    formats = {module.format for module in model.modules() if isinstance(module, gemcut.Linear)}
+    return ", ".join(sorted(formats)) or "unquantised"
 
 
 def size(count: int) -> str:

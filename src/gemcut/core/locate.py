@@ -55,11 +55,15 @@ def locate(machine: Machine) -> Path:
         reason = str(rejection)
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if not listed and not machine.gpus:
-        raise NoTargetError(f"{reason}, and there is no GPU to build for; set TORCH_CUDA_ARCH_LIST, say to 9.0")
+        raise NoTargetError(
+            f"{reason}, and there is no GPU to build for; set TORCH_CUDA_ARCH_LIST, say to 9.0"
+        )
     targets = Targets.parse(listed or ";".join(f"{major}.{minor}" for major, minor in machine.gpus))
     for gpu in machine.gpus:
         if not targets.has_machine_code(gpu) and not targets.has_ptx(gpu):
-            raise CoreError(f"TORCH_CUDA_ARCH_LIST={listed} leaves out this GPU; add {gpu[0]}.{gpu[1]} or unset it")
+            raise CoreError(
+                f"TORCH_CUDA_ARCH_LIST={listed} leaves out this GPU; add {gpu[0]}.{gpu[1]} or unset it"
+            )
 
     folder, required = cache_folder(), targets if listed else None
     if _is_current(folder, machine, required):

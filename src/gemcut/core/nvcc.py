@@ -21,7 +21,12 @@ class Nvcc:
     def check(self, targets: Targets) -> None:
         """Refuses, before any compiling, what this release cannot build."""
         gpus = [capability(arch) for arch in targets.archs]
-        allow_old = os.environ.get("GEMCUT_JIT_ALLOW_OLD_CUDA", "").strip().lower() in ("1", "true", "yes", "on")
+        allow_old = os.environ.get("GEMCUT_JIT_ALLOW_OLD_CUDA", "").strip().lower() in (
+            "1",
+            "true",
+            "yes",
+            "on",
+        )
         if self.version < (12, 8) and max(gpus) >= (10, 0):
             needed = "sm_100 and later need nvcc 12.8 or later"
         elif self.version < (12, 0 if allow_old else 4):
@@ -48,7 +53,9 @@ def find_nvcc(major: int | None, home: Path | None = None) -> Nvcc:
     remedy = "install the CUDA toolkit and set CUDA_HOME"
     if major in (None, 13):
         remedy = "install gemcut's `nvcc` extra, or " + remedy
-    raise CoreError("; ".join([f"building the core needs {wanted}, and there is none {where}", *passed_over, remedy]))
+    raise CoreError(
+        "; ".join([f"building the core needs {wanted}, and there is none {where}", *passed_over, remedy])
+    )
 
 
 def _candidates(major: int | None) -> Iterator[Path]:
@@ -56,8 +63,12 @@ def _candidates(major: int | None) -> Iterator[Path]:
         if home := os.environ.get(name):
             yield Path(home, "bin", "nvcc")
     spec = find_spec("nvidia")
-    for root in map(Path, spec and spec.submodule_search_locations or ()):
-        for package in (root / f"cu{major}", root / "cuda_nvcc", *sorted(root.glob("cu[0-9]*"), reverse=True)):
+    for root in map(Path, (spec and spec.submodule_search_locations) or ()):
+        for package in (
+            root / f"cu{major}",
+            root / "cuda_nvcc",
+            *sorted(root.glob("cu[0-9]*"), reverse=True),
+        ):
             yield package / "bin" / "nvcc"
     if on_path := shutil.which("nvcc"):
         yield Path(on_path)

@@ -24,7 +24,9 @@ class Targets:
             if not match:
                 raise CoreError(f"{text!r} is not a list of GPU architectures; write it like '8.0;9.0+PTX'")
             plain = match[1] + match[2]
-            archs.add("90a" if plain == "90" else plain + match[3])  # 9.0 is the only 9.x, so "a" loses no GPU
+            archs.add(
+                "90a" if plain == "90" else plain + match[3]
+            )  # 9.0 is the only 9.x, so "a" loses no GPU
             if match[4]:
                 ptx.add(plain)
         return cls(tuple(sorted(archs, key=capability)), tuple(sorted(ptx, key=capability)))

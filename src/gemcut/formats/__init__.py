@@ -12,7 +12,16 @@ from gemcut.formats.int4 import WHOLE_ROW, Int4Weight
 from gemcut.formats.nvfp4 import Nvfp4Weight
 from gemcut.formats.tiles import Packed
 
-__all__ = ["FORMATS", "Fp8Weight", "Int4Weight", "Nvfp4Weight", "QuantizedWeight", "pack", "quantize", "unpack"]
+__all__ = [
+    "FORMATS",
+    "Fp8Weight",
+    "Int4Weight",
+    "Nvfp4Weight",
+    "QuantizedWeight",
+    "pack",
+    "quantize",
+    "unpack",
+]
 
 FORMATS: dict[str, type[QuantizedWeight]] = {"int4": Int4Weight, "fp8": Fp8Weight, "nvfp4": Nvfp4Weight}
 

@@ -15,7 +15,7 @@ GROUP_SIZES = (128, 64, 32)
 WHOLE_ROW = -1
 MIDPOINT = 8  # the zero point of a symmetric weight
 # Shares of a group's range that the quantiser tries to cover.
-CLIPS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.82, 0.79)
+CLIPS = (1.06, 1.03, 1.0, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84)
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,6 +172,11 @@ def _round(
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     full_scale = torch.maximum(high, -low) / 7.5 if symmetric else high / 15 - low / 15
 
+    # Large weights matter more than their error says: by plain squared error the search clips too much,
+    # and the model is worse than with no search at all.
+    sizes = (groups / torch.maximum(high, -low).clamp(min=1e-30)).abs_()
+    importance = (1 + sizes / sizes.square().mean(2, keepdim=True).sqrt_().clamp_(min=1e-30)).sqrt_()
+
     def grid(clip: float | Tensor) -> tuple[Tensor, Tensor]:
         scale = round_scales(full_scale * clip, weight.dtype).float()
         if symmetric:
@@ -180,7 +185,7 @@ def _round(
 
     def loss(scale: Tensor, zero: Tensor) -> Tensor:
         steps = groups / scale
-        error = steps.round().clamp_(-zero, 15 - zero).sub_(steps)
+        error = steps.round().clamp_(-zero, 15 - zero).sub_(steps).mul_(importance)
         return torch.linalg.vector_norm(error, dim=2, keepdim=True) * scale
 
     best = torch.stack([loss(*grid(clip)) for clip in clips], -1).argmin(-1)

@@ -76,7 +76,9 @@ class Nvfp4Weight(QuantizedWeight):
         )
         scales = tiles.pad_to(self.scales.view(torch.uint8), STRIP, TILE // GROUP)
         records = scales.reshape(len(codes), 2, 8, -1, 4, 2).permute(0, 3, 2, 4, 1, 5).flatten(1)
-        layout = Layout(self.format, n, k, (1, GROUP), E4M3, STRIP * TILE // GROUP, GROUP, False, self.divides)
+        layout = Layout(
+            self.format, n, k, (1, GROUP), E4M3, STRIP * TILE // GROUP, GROUP, False, self.divides
+        )
         # One per output, so that joined layers keep their own layer scales.
         return Packed(layout, codes, records, tiles.pack_row_scales(self.global_scale.expand(n)))
 

@@ -30,8 +30,10 @@
 #endif
 
 #ifdef GEMCUT_TRACE
-#define TRACE(i) if (lane_ == 0 && p_.call.trace) { uint64_t t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); p_.call.trace[(blockIdx.y * gridDim.x + blockIdx.x) * 8 + i] = t; }
+#define TRACE(i) if (lane_ == 0 && p_.call.trace) { uint64_t t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); p_.call.trace[(blockIdx.y * gridDim.x + blockIdx.x) * 16 + i] = t; }
+#define CLOCK(v, what) { v -= clock(); what; v += clock(); }
 #else
+#define CLOCK(v, what) what
 #define TRACE(i)
 #endif
 #ifndef ROUND1
@@ -101,8 +103,8 @@ class Block {
     const unsigned units = ceil_div(weight_.n, kStrip) >> paired, spans = ceil_div(weight_.k, kSpan);
     first_strip_ = units * blockIdx.y / gridDim.y << paired;
     end_strip_ = units * (blockIdx.y + 1) / gridDim.y << paired;
-    first_span_ = spans * rank() >> log_split();
-    end_span_ = spans * (rank() + 1) >> log_split();
+    first_span_ = spans * rank() >> is_split();
+    end_span_ = spans * (rank() + 1) >> is_split();
   }
 
   GEMCUT_DEVICE void run() {
@@ -121,25 +123,26 @@ class Block {
   GEMCUT_DEVICE void init_barriers() {
     const int i = threadIdx.x;
     if (i < kMaxSlots) header_.slot_full[i].init(StreamingCopy::kLanes), header_.slot_free[i].init(kMathWarps);
-    if (i < kMaxStages) header_.stage_full[i].init(kWarp), header_.stage_free[i].init(kMathWarps);
+    if (i < kMaxStages) header_.stage_full[i].init(schedule_.bulk ? StreamingCopy::kLanes : kWarp), header_.stage_free[i].init(kMathWarps);
 #if __CUDA_ARCH__ >= 900
-    if (i == 0) {
-      const int own_rows = (m_ - rank() + split() - 1) >> log_split();
+    if (i == 0 && is_split()) {
+      const int own_rows = m_ / 2 + (m_ % 2 != 0 && owner(m_ - 1) == rank());
       header_.inbox_full.init(1);
-      header_.inbox_full.arrive_and_expect((split() - 1) * own_rows * kPassOutputs * sizeof(float));
+      header_.inbox_full.arrive_and_expect(own_rows * kPassOutputs * sizeof(float));
     }
-    publish_barriers();
 #endif
+    publish_barriers();
     __syncthreads();
-    if (split() > 1) cluster_arrive();
+    if (is_split()) cluster_arrive();
   }
 
   GEMCUT_DEVICE void load_weights() {
     const int strip_bytes = weight_.k * (Format::kTileBytes / kTile);
     const int span_scale_bytes = kWarpsAlongK * weight_.record_bytes;
     int to_come = ceil_div(end_strip_ - first_strip_, kWarpsAlongN) * (end_span_ - first_span_) - schedule_.lead;
+    to_come = max(to_come, 0);
     int unthrottled = schedule_.in_flight < schedule_.slots ? schedule_.in_flight : 1 << 30;
-    StreamingCopy copy;
+    StreamingCopy copy(StreamingCopy::kReadOnce);
     Cursor slot, oldest;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       const int strips = min(kPassStrips, end_strip_ - pass);
@@ -154,7 +157,7 @@ class Block {
         if (span_scale_bytes != 0) scale_bytes = min(scale_bytes, span_scale_bytes);
 #pragma unroll 1
         for (int left = strips; left > 0; left -= kWarpsAlongN) {
-          if (to_come-- <= 0) let_next_kernel_start();
+          if (to_come-- == 0) let_next_kernel_start();
           if (unthrottled-- <= 0) {
             header_.slot_full[oldest.index].wait(oldest.lap);
             oldest.advance(schedule_.slots);
@@ -170,12 +173,15 @@ class Block {
             copy.add(to + kSpanBytes, scales + int64_t(to_neighbour) * weight_.strip_scale_bytes, scale_bytes, full);
           }
           copy.commit(full);
+#ifdef GEMCUT_TRACE
+          if (pass == first_strip_ && span == first_span_ && left == strips) { const int lane_ = 0; TRACE(7); }
+#endif
           codes += to_next_slot * strip_bytes, scales += to_next_slot * weight_.strip_scale_bytes;
           slot.advance(schedule_.slots);
         }
       }
     }
-    let_next_kernel_start();
+    if (to_come >= 0) let_next_kernel_start();
 #ifdef GEMCUT_TRACE
     { const int lane_ = 0; TRACE(6); }
 #endif
@@ -183,6 +189,7 @@ class Block {
   }
 
   GEMCUT_DEVICE void load_inputs() {
+    StreamingCopy copy(StreamingCopy::kReadByAll);
     Cursor stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       epilogue_.fetch_constants(pass);
@@ -190,37 +197,64 @@ class Block {
       if (pass == first_strip_) TRACE(1);
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
-        const int column = span * kSpan + lane_ * 8;
-        const uint16_t* from = p_.x + column;
-        uint8_t* to = stage_rows(stage.index) + lane_ * 16;
+        const int columns = min(kSpan, p_.call.x_columns - span * kSpan);
+        uint8_t* to = stage_rows(stage.index);
         header_.stage_free[stage.index].wait(stage.lap ^ 1);
+        if (schedule_.bulk) {
+        if (columns % kTile != 0) clear_rest_of_tile(to, columns);
+        if (StreamingCopy::takes_part()) {
+          const uint16_t* from = p_.x + span * kSpan;
 #pragma unroll
-        for (int row = 0; row < 8 * kRowTiles; ++row) {
-          if (row >= m_) break;
+          for (int row = 0; row < 8 * kRowTiles; ++row) {
+            if (row >= m_) break;
+            copy.add(to + row * kStageRowBytes, from + row * p_.call.x_stride, columns * sizeof(T), header_.stage_full[stage.index]);
+          }
+          copy.commit(header_.stage_full[stage.index]);
+        }
+        } else {
+        const uint16_t* from = p_.x + span * kSpan + lane_ * 8;
+#pragma unroll 1
+        for (int row = 0; row < m_; ++row) {
 #pragma unroll
           for (int at = 0; at < kSpan; at += kWarp * 8) {
-            copy_16_bytes(to + row * kStageRowBytes + at * sizeof(T), from + row * p_.call.x_stride + at,
-                          column + at < p_.call.x_columns);
+            copy_16_bytes(to + lane_ * 16 + row * kStageRowBytes + at * sizeof(T), from + row * p_.call.x_stride + at,
+                          lane_ * 8 + at < columns);
           }
         }
         header_.stage_full[stage.index].arrive_after_copies();
+        }
         stage.advance(schedule_.stages);
       }
+      __syncwarp();
       epilogue_.fetch_variables(pass);
       wait_for_copies();
       for (int i = 0; i < 3; ++i) sync_first(kPassThreads);  // those of finish_pass
+      StreamingCopy::follow_stores();
     }
+  }
+
+  GEMCUT_DEVICE void clear_rest_of_tile(uint8_t* rows, int columns) const {
+    const int column = columns + lane_ * 8;
+    if (column / kTile == columns / kTile) {
+#pragma unroll 1
+      for (int row = 0; row < m_; ++row) *reinterpret_cast<uint4*>(rows + row * kStageRowBytes + column * sizeof(T)) = {};
+    }
+    __threadfence_block();
+    __syncwarp();
   }
 
   GEMCUT_DEVICE void multiply() {
     uint8_t* strip = slot_strip(0, warp_n());
     codes_ = pin_shared(strip + warp_k() * Format::kTileBytes);
     record_ = pin_shared(strip + kSpanBytes + warp_k() * weight_.record_bytes);
-    if (split() > 1) cluster_wait();  // nothing may be sent to a block whose barriers are not ready
+    if (is_split()) cluster_wait();  // nothing may be sent to a block whose barriers are not ready
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int row = warp_; row < m_; row += kMathWarps) epilogue_.fetch_row_factor(row);
 
+#ifdef GEMCUT_TRACE
+    begun = clock();
+#endif
     Cursor slot, stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       const int strips = min(kPassStrips, end_strip_ - pass), slots = ceil_div(strips, kWarpsAlongN);
@@ -228,7 +262,7 @@ class Block {
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
         Inputs inputs;
-        header_.stage_full[stage.index].wait(stage.lap);
+        CLOCK(x_wait, header_.stage_full[stage.index].wait(stage.lap));
         if (warp_ == 0 && span == first_span_ && pass == first_strip_) TRACE(2);
         read_inputs(inputs, stage.index);
         release(header_.stage_free[stage.index]);
@@ -244,6 +278,9 @@ class Block {
       finish_pass(sums, pass, strips);
     }
     if (warp_ == 0) TRACE(5);
+#ifdef GEMCUT_TRACE
+    if (threadIdx.x == 0 && p_.call.trace) { uint64_t* t = p_.call.trace + (blockIdx.y * gridDim.x + blockIdx.x) * 16; t[8] = x_wait, t[9] = slot_wait, t[10] = unsigned(clock()) - begun; }
+#endif
   }
 
   GEMCUT_DEVICE void read_inputs(Inputs& inputs, int stage) const {
@@ -265,24 +302,35 @@ class Block {
     if constexpr (kCount > 1) {
       if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available, has_tile);
     }
-    int taken[kCount];
+    Cursor taken[kCount];
+    bool ready = kCount > 1;  // asking all at once costs one barrier's latency
+#ifdef OLD
+    ready = false;
+#endif
 #pragma unroll
-    for (int& index : taken) {
-      header_.slot_full[index = slot.index].wait(slot.lap);
+    for (Cursor& place : taken) {
+      place = slot;
+#ifndef OLD
+      if constexpr (kCount > 1) ready &= header_.slot_full[place.index].is_over(place.lap);
+#endif
       slot.advance(schedule_.slots);
+    }
+    if (!ready) {
+#pragma unroll
+      for (const Cursor& place : taken) CLOCK(slot_wait, header_.slot_full[place.index].wait(place.lap));
     }
 #ifndef NO_MATH
     if (has_tile) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const int at = taken[i] * p_.memory.slot_bytes;
+        const int at = taken[i].index * p_.memory.slot_bytes;
         const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
         multiply_tile(sums[i], Format(weight_, tile, lane_), inputs);
       }
     }
 #endif
-#pragma unroll
-    for (int index : taken) release(header_.slot_free[index]);
+    __syncwarp();
+    if (lane_ < kCount) header_.slot_free[lane_ == 0 ? taken[0].index : taken[kCount - 1].index].arrive();
   }
 
   static GEMCUT_DEVICE void multiply_tile(Sums& sums, const Format& tile, const Inputs& inputs) {
@@ -331,32 +379,25 @@ class Block {
     sync_first(kPassThreads);
     if (warp_ == 0) TRACE(4);
 
-    // A warp's rows have the same owner, so it either sends them all or waits for them all.
-#pragma unroll 1
-    for (int row = warp_; row < m_; row += kMathWarps) {
-      float4 total = reinterpret_cast<const float4*>(partial_row(0, row))[lane_];
+    // Warp w has rows w and w + 8.
+    auto total = [&](int row) {
+      float4 sum = reinterpret_cast<const float4*>(partial_row(0, row))[lane_];
 #pragma unroll
-      for (int i = 1; i < kWarpsAlongK; ++i) add(total, reinterpret_cast<const float4*>(partial_row(i, row))[lane_]);
-      if (add_across_cluster(total, row)) epilogue_.write(total, row, pass, strips, reinterpret_cast<T*>(p_.y));
+      for (int i = 1; i < kWarpsAlongK; ++i) add(sum, reinterpret_cast<const float4*>(partial_row(i, row))[lane_]);
+      return sum;
+    };
+    auto inbox = [&](int row) { return reinterpret_cast<float4*>(shared_ + p_.memory.inbox) + row / 2 * kWarp + lane_; };
+    const int own_row = is_split() && owner(warp_) != rank() ? warp_ + kMathWarps : warp_;
+    if (const int row = own_row ^ kMathWarps; is_split() && row < m_) {
+      send(rank() ^ 1, inbox(row), total(row), header_.inbox_full);
+    }
+#pragma unroll 1
+    for (int row = own_row; row < m_; row += kMathWarps << is_split()) {
+      float4 sum = total(row);
+      if (is_split()) header_.inbox_full.wait(0), add(sum, *inbox(row));
+      epilogue_.write(sum, row, pass, strips, reinterpret_cast<T*>(p_.y));
     }
     sync_first(kPassThreads);  // the x warp may fill that place again
-  }
-
-  // Block row % split owns a row; the others send it their sums. Returns whether this block is the owner.
-  GEMCUT_DEVICE bool add_across_cluster(float4& total, int row) {
-#if __CUDA_ARCH__ >= 900
-    if (split() == 1) return true;
-    const int others = split() - 1, owner = row & others;
-    float4* inbox = reinterpret_cast<float4*>(shared_ + p_.memory.inbox) + (row >> log_split()) * others * kWarp + lane_;
-    if (owner != rank()) {
-      send(owner, inbox + (rank() - (rank() > owner)) * kWarp, total, header_.inbox_full);
-      return false;
-    }
-    header_.inbox_full.wait(0);
-#pragma unroll 1
-    for (int i = 0; i < others; ++i) add(total, inbox[i * kWarp]);
-#endif
-    return true;
   }
 
   static GEMCUT_DEVICE void add(float4& a, const float4& b) { a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
@@ -376,9 +417,11 @@ class Block {
   GEMCUT_DEVICE int warp_n() const { return unsigned(warp_) / kWarpsAlongK; }
   GEMCUT_DEVICE int warp_k() const { return unsigned(warp_) % kWarpsAlongK; }
   static GEMCUT_DEVICE int rank() { return blockIdx.x; }
-  static GEMCUT_DEVICE int split() { return gridDim.x; }
-  static GEMCUT_DEVICE int log_split() { return gridDim.x / 2; }  // of 1, 2 or 4
+  static GEMCUT_DEVICE bool is_split() { return gridDim.x == 2; }
+  // The block of a split that finishes a row. A warp with two rows sends one away and finishes the other.
+  static GEMCUT_DEVICE int owner(int row) { return (row ^ row / kMathWarps) & 1; }
 
+  unsigned x_wait = 0, slot_wait = 0, begun = 0;
   const Problem& p_;
   const gemcut_weight& weight_;
   const gemcut_schedule& schedule_;
@@ -405,7 +448,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 bool is_valid(const gemcut_matmul& call, const void* x) {
   const gemcut_fusion& fusion = call.fusion;
   return uintptr_t(x) % 16 == 0 && (call.m == 1 || call.x_stride % 8 == 0) && call.x_columns % 8 == 0 &&
-         call.x_columns <= call.weight.k && (!fusion.gated || (call.weight.n % (2 * kStrip) == 0 && !fusion.residual)) &&
+         call.x_columns <= call.weight.k && call.x_columns > call.weight.k - kTile / 2 && (!fusion.gated || (call.weight.n % (2 * kStrip) == 0 && !fusion.residual)) &&
          (!fusion.x_squares || fusion.x_width % (4 * kStrip) == 0) &&
          (!fusion.residual || (call.weight.n % kStrip == 0 && fusion.gain && fusion.y_squares));
 }

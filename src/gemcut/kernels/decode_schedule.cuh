@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "formats/tile.cuh"
 #include "launch.cuh"
@@ -36,9 +37,9 @@ struct Memory {
     // When a pass is over, its partial sums take the place of the activations.
     residuals = kHeaderBytes + aligned(std::max(schedule.stages * stage_bytes, kWarpsAlongK * m * kPartialRowBytes));
     inbox = residuals + (call.fusion.residual ? m * kPassOutputs * 2 : 0);
-    ring = inbox + (schedule.split - 1) * ceil_div(m, schedule.split) * kPassOutputs * 4;
+    ring = inbox + (schedule.split - 1) * ceil_div(m, 2) * kPassOutputs * 4;
     slot_bytes = kWarpsAlongN * aligned(code_bytes + scale_bytes);
-    total = ring + schedule.slots * slot_bytes;
+    total = std::max(ring + schedule.slots * slot_bytes, schedule.reserved);
   }
 };
 
@@ -51,19 +52,25 @@ inline bool fits(const gemcut_schedule& s, const gemcut_matmul& call, const Devi
   if (s.clusters < 1 || s.slots < 2 || s.slots > kMaxSlots || s.stages < 1 || s.stages > kMaxStages) return false;
   if (Memory(call, s).total > device.shared_bytes) return false;
   // The inbox is used once, so a split leaves room for one pass only.
-  return s.split == 1 || (device.code >= 90 && (s.split == 2 || s.split == 4) &&
+  return s.split == 1 || (device.code >= 90 && s.split == 2 &&
                           s.split <= ceil_div(call.weight.k, kSpan) && most_strips(call, s.clusters) <= kPassStrips);
 }
 
+inline int knob(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
+
 inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& device) {
-  gemcut_schedule s{device.multiprocessors, 1, 0, call.m <= 2 ? 8 : call.m <= 4 ? 4 : 2, 4, 2};
+  const bool fp8 = call.weight.format == GEMCUT_FP8;
+  gemcut_schedule s{device.multiprocessors, 1, 0, call.m <= 2 ? 8 : call.m <= 4 ? 4 : 2, knob("K_FL", 4), knob("K_LEAD", 8), knob("K_BULK", 1)};
   const gemcut_schedule halves{device.multiprocessors / 2, 2, 2, 2};
   if (fits(halves, call, device)) s.clusters = halves.clusters, s.split = 2;
+  if (most_strips(call, s.clusters) > kPassStrips && knob("K_WIDE", 0)) s.clusters *= 2;
   // Half of a multiprocessor, where the next kernel can start in the other half. The system keeps 1 KiB.
   const bool overlaps = device.code >= 90 && device.shared_bytes > 200 * 1024;
-  const int budget = overlaps ? (device.shared_bytes - 1024) / 2 : device.shared_bytes;
+  int budget = overlaps ? (device.shared_bytes - 1024) / 2 : device.shared_bytes;
+  if (overlaps && knob("K_UNEVEN", 1)) budget += call.fusion.residual ? 512 : -512;
   const Memory empty(call, s);
   s.slots = std::min(kMaxSlots, (budget - empty.total) / empty.slot_bytes);
+  s.reserved = budget;
   return s;
 }
 

@@ -44,6 +44,8 @@ struct gemcut_schedule {
   int32_t stages;    // depth of the activation ring
   int32_t in_flight;
   int32_t lead;
+  int32_t bulk;
+  int32_t reserved;
 };
 
 // The steps between a transformer block's matmuls, done by the matmuls. All zero for none.

@@ -101,7 +101,17 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Returns once the phase of this parity is over. On a new barrier, parity 1 counts as over.
+  // Whether the phase of this parity is over. On a new barrier, parity 1 counts as over.
+  GEMCUT_DEVICE bool is_over(uint32_t parity) {
+    uint32_t over;
+    asm volatile(
+        "{ .reg .pred over; mbarrier.test_wait.parity.shared.b64 over, [%1], %2; selp.b32 %0, 1, 0, over; }"
+        : "=r"(over)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return over;
+  }
+
   GEMCUT_DEVICE void wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred over; again:\n"
@@ -137,10 +147,12 @@ GEMCUT_DEVICE void copy_16_bytes(void* to, const void* from, bool present = true
 
 GEMCUT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Copies of data that is read once. Of a warp, the kLanes lanes that take part make every call together,
+// Copies into shared memory. Of a warp, the kLanes lanes that take part make every call together,
 // and a barrier counts kLanes arrivals for each commit.
 class StreamingCopy {
  public:
+  enum Use { kReadOnce, kReadByAll };  // tells L2 what is worth keeping
+
 #if __CUDA_ARCH__ >= 900
   static constexpr int kLanes = 1;
 
@@ -151,9 +163,18 @@ class StreamingCopy {
     return elected;
   }
 
-  GEMCUT_DEVICE StreamingCopy() { asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_)); }
+  GEMCUT_DEVICE explicit StreamingCopy(Use use) {
+    if (use == kReadOnce) {
+      asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
+    } else {
+      asm volatile("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy_));
+    }
+  }
 
-  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier& done) {
+  // Keeps later copies behind the ordinary stores to shared memory that this thread has seen.
+  static GEMCUT_DEVICE void follow_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+  GEMCUT_DEVICE void add(uint8_t* to, const void* from, int bytes, Barrier& done) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
@@ -172,9 +193,11 @@ class StreamingCopy {
   static constexpr int kLanes = kWarp;
 
   static GEMCUT_DEVICE bool takes_part() { return true; }
+  GEMCUT_DEVICE explicit StreamingCopy(Use) {}
+  static GEMCUT_DEVICE void follow_stores() {}
 
-  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier&) {
-    for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16) copy_16_bytes(to + at, from + at);
+  GEMCUT_DEVICE void add(uint8_t* to, const void* from, int bytes, Barrier&) {
+    for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16) copy_16_bytes(to + at, static_cast<const uint8_t*>(from) + at);
   }
 
   GEMCUT_DEVICE void commit(Barrier& done) { done.arrive_after_copies(); }
@@ -182,23 +205,25 @@ class StreamingCopy {
 #endif
 };
 
-#endif  // Ampere and later
-
-#if __CUDA_ARCH__ >= 900
-
 // Shows freshly initialised barriers to the copy engine and to the rest of the cluster.
-GEMCUT_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+GEMCUT_DEVICE void publish_barriers() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
 
 // Stores to `to` in the shared memory of the cluster's block `rank`; counts on that block's `done`.
 GEMCUT_DEVICE void send(int rank, float4* to, const float4& value, Barrier& done) {
+#if __CUDA_ARCH__ >= 900
   asm volatile(
       "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;\n"
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; }" ::
           "r"(shared_address(to)),
       "r"(shared_address(&done)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
       : "memory");
+#endif
 }
 
-#endif  // Hopper and later
+#endif  // Ampere and later
 
 }  // namespace gemcut

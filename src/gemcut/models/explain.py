@@ -55,7 +55,9 @@ class Explanation:
         groups: dict[tuple, dict[tuple, list[LayerReport]]] = defaultdict(lambda: defaultdict(list))
         for layer in self.layers:
             pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name) if len(self.layers) > 8 else layer.name
-            groups[layer.kernel, layer.reason, layer.slow, layer.passed_over][pattern, layer.format].append(layer)
+            groups[layer.kernel, layer.reason, layer.slow, layer.passed_over][pattern, layer.format].append(
+                layer
+            )
 
         memory = f"weights {_size(self.weight_bytes)}"
         if self.expanded_bytes:
@@ -95,7 +97,9 @@ def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanat
     where = elsewhere.name if elsewhere else " and ".join(device.name for device in devices)
     total = sum(tensor.nbytes for tensor in tensors)
     layers = tuple(_layers(model, rows, elsewhere))
-    return Explanation(where or "No quantised layers", rows, layers, total, tuple(notes), *_loops(model, rows, elsewhere))
+    return Explanation(
+        where or "No quantised layers", rows, layers, total, tuple(notes), *_loops(model, rows, elsewhere)
+    )
 
 
 def leave_alone(module: nn.Module, reason: str, expected: bool = True) -> None:

@@ -52,7 +52,7 @@ def load(
         revision: A branch, tag or commit on Hugging Face.
         trust_remote_code: Run the Python code that comes with the checkpoint.
     """
-    device, dtype = _choose_device(device), _parse_dtype(dtype)
+    device, dtype = choose_device(device), parse_dtype(dtype)
     customised = group_size is not None or symmetric is not None or head or bool(skip)
     if format is None and customised:
         raise ArgumentError("group_size, symmetric, head and skip say how to quantise; give a `format` too")
@@ -103,7 +103,7 @@ def _stored_plain(among_quantized: bool) -> Reason:
     return Reason("the checkpoint is not quantised, and no `format` was given", expected=False)
 
 
-def _choose_device(device: torch.device | str | int | None) -> torch.device:
+def choose_device(device: torch.device | str | int | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -122,7 +122,7 @@ def _choose_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
-def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None
     for known in FLOATS:

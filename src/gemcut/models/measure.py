@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from gemcut.backend.torch.linear import Linear
+from gemcut.errors import ArgumentError
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ class _Clock:
 
     def end(self) -> None:
         pass
+
+
+def check_workload(model: Any, work: Workload) -> None:
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ArgumentError(f"{type(model).__name__} is not a decoder-only language model; choose one")
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if context and 0 < context < work.prompt_tokens + work.new_tokens:
+        raise ArgumentError(f"the model takes {context} tokens in all; ask for fewer prompt or new tokens")
 
 
 def measure(model: Any, work: Workload, repeats: int = 3, **options: Any) -> Timing:
@@ -76,7 +85,8 @@ def expand(model: nn.Module) -> None:
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Linear):
             plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-            plain.weight, plain.bias = nn.Parameter(layer.quantized().dequantize(layer.dtype)), layer.bias
+            plain.weight = nn.Parameter(layer.quantized().dequantize(layer.dtype))
+            plain.register_parameter("bias", layer.bias)
             model.set_submodule(name, plain.train(layer.training))
             layer.to("meta")
 

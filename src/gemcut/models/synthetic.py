@@ -4,29 +4,41 @@ import os
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from gemcut.checkpoints import Checkpoint
+from gemcut.formats.base import FLOATS
 from gemcut.models.architecture import Architecture
+from gemcut.models.decoding.switch import set_fast_generate
 from gemcut.models.layers import is_linear, record, survey
+from gemcut.models.load import choose_device, parse_dtype
 from gemcut.models.progress import track
 from gemcut.models.swap import Recipe, settle
 
 
 def random_model(
-    source: str | os.PathLike[str], recipe: Recipe | None, device: torch.device, dtype: torch.dtype
+    source: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    """Reads only the config. Like `load`, it never holds the whole 16-bit model."""
-    model = Architecture(Checkpoint.open(source)).without_weights(dtype)
+    """As `load`, but it reads only the config. It too never holds the whole 16-bit model."""
+    place, recipe = choose_device(device), None if format is None else Recipe.make(format, None, None)
+    architecture = Architecture(Checkpoint.open(source, revision), trust_remote_code)
+    stored = architecture.config.dtype if architecture.config.dtype in FLOATS else torch.bfloat16
+    model = architecture.without_weights(parse_dtype(dtype) or stored)
     reasons = survey(model, head=False, skip=())
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator(place).manual_seed(0)
     made: dict[nn.Parameter, nn.Parameter] = {}  # tied weights stay tied
 
     for name, module in track(list(model.named_modules()), "Making random weights"):
         chosen = recipe and is_linear(module) and reasons.get(name, "") is None
         for part, blank in list(module.named_parameters(recurse=False)):
             if blank.is_meta and blank not in made:
-                values = torch.empty_like(blank, device=device)
+                values = torch.empty_like(blank, device=place)
                 is_gain = blank.dim() == 1 and part == "weight"
                 made[blank] = nn.Parameter(values.normal_(float(is_gain), 0.02, generator=generator))
             setattr(module, part, made.get(blank, blank))
@@ -38,4 +50,7 @@ def random_model(
     if recipe:
         record(model, {name: reason for name, reason in reasons.items() if reason})
         settle(model)
-    return model.to(device)
+    model.to(place)
+    if isinstance(model, GenerationMixin):
+        set_fast_generate(model)
+    return model

@@ -68,7 +68,9 @@ def _expandable(problem: Problem, device: Device) -> str | None:
 
 RULES = (
     Rule("cpu", "no GPU kernel runs here, so an expanded copy is kept for PyTorch's GEMM", (_on_cpu,)),
-    Rule("decode", "few rows, so reading the packed weights is the whole cost", (_native, _ampere, _few_rows)),
+    Rule(
+        "decode", "few rows, so reading the packed weights is the whole cost", (_native, _ampere, _few_rows)
+    ),
     Rule("dequantize+cublas", "expands the weights for one call, then a dense GEMM", (_native, _expandable)),
     Rule("decode", "reads the weights again for every 16 rows", (_native, _ampere), slow=True),
     Rule("eager", "expands the weights to float32 in PyTorch on every call", (), slow=True),

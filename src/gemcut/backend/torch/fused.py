@@ -31,7 +31,8 @@ def can_join(layers: Sequence[Linear]) -> bool:
 
     first, *rest = (layer.packed for layer in layers)
     return all(layer.out_features % STRIP == 0 for layer in layers) and all(
-        traits(other) == traits(first) and (first.order is None or other.order is None or torch.equal(first.order, other.order))
+        traits(other) == traits(first)
+        and (first.order is None or other.order is None or torch.equal(first.order, other.order))
         for other in rest
     )
 

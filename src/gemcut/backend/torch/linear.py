@@ -50,7 +50,7 @@ class Linear(nn.Module):
             kept = bias.dtype if bias.dtype in FLOATS else torch.float32
             values = bias.detach().to(self.codes.device, kept, copy=True).contiguous()
             bias = nn.Parameter(values, bias.requires_grad)
-        self.register_parameter("bias", bias)  # type: ignore[arg-type]
+        self.register_parameter("bias", bias)
 
     @classmethod
     def from_float(
@@ -136,19 +136,27 @@ class Linear(nn.Module):
         if x.device != self.codes.device:
             self._refuse(f"is on {self.codes.device} and its input is on {x.device}; move one with .to()")
         wanted = (self.out_features,), x.device, True
-        if bias is not None and ((bias.shape, bias.device, bias.is_contiguous()) != wanted or bias.dtype not in FLOATS):
+        if bias is not None and (
+            (bias.shape, bias.device, bias.is_contiguous()) != wanted or bias.dtype not in FLOATS
+        ):
             self._refuse(
                 f"needs a bias of {self.out_features} contiguous 16- or 32-bit floats on {x.device}, "
                 f"not {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}"
             )
 
     def _refuse(self, problem: str) -> NoReturn:
-        raise ArgumentError(f"{self.name or 'the layer'} ({self.in_features} -> {self.out_features}) {problem}")
+        raise ArgumentError(
+            f"{self.name or 'the layer'} ({self.in_features} -> {self.out_features}) {problem}"
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def spare_buffers(tensor: Tensor) -> Tensor:
             changed = fn(tensor)  # Module.type() casts integers too
-            return changed if tensor.is_floating_point() or changed.dtype == tensor.dtype else tensor.to(changed.device)
+            return (
+                changed
+                if tensor.is_floating_point() or changed.dtype == tensor.dtype
+                else tensor.to(changed.device)
+            )
 
         self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
         super()._apply(spare_buffers, recurse)
@@ -167,8 +175,15 @@ class Linear(nn.Module):
         destination.update({prefix + key: value for key, value in state.to_state(self.quantized()).items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(  # type: ignore[override]
-        self, given: dict, prefix: str, metadata: dict, strict: bool, missing: list, unexpected: list, errors: list
+    def _load_from_state_dict(
+        self,
+        given: dict,
+        prefix: str,
+        metadata: dict,
+        strict: bool,
+        missing: list,
+        unexpected: list,
+        errors: list,
     ) -> None:
         own = {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
         used = {key for key in own if key.startswith("weight_")}
@@ -191,7 +206,11 @@ class Linear(nn.Module):
         if weight.shape != (self.out_features, self.in_features):
             raise ArgumentError(f"the weight is {weight.shape}, not {(self.out_features, self.in_features)}")
         shapes = [{name: tensor.shape for name, tensor in one.tensors().items()} for one in (old, new)]
-        if not assign and shapes[0] == shapes[1] and replace(old.layout, fits_float16=new.layout.fits_float16) == new.layout:
+        if (
+            not assign
+            and shapes[0] == shapes[1]
+            and replace(old.layout, fits_float16=new.layout.fits_float16) == new.layout
+        ):
             # In place, like any other module's, so that captured graphs see the new weight.
             for name, tensor in old.tensors().items():
                 tensor.copy_(getattr(new, name))

@@ -88,7 +88,9 @@ class NativeWeight:
         self.decode_into(y, x, bias)
         return y
 
-    def decode_into(self, y: Tensor, x: Tensor, bias: Tensor | None, fusion: abi.Fusion | None = None) -> None:
+    def decode_into(
+        self, y: Tensor, x: Tensor, bias: Tensor | None, fusion: abi.Fusion | None = None
+    ) -> None:
         x = self.arrange(x)
         queue, call = self.queue(), self._call(x, bias)
         call.overlap = queue.overlap
@@ -106,14 +108,24 @@ class NativeWeight:
             return None
         call = self._call(like.new_empty(like.numel() // self.k, self.k), bias)
         model = torch.empty((*like.shape[:-1], self.n), device="meta")
-        shape, strides, dtype, index, core = tuple(model.shape), model.stride(), like.dtype, self.index, self.core
+        shape, strides, dtype, index, core = (
+            tuple(model.shape),
+            model.stride(),
+            like.dtype,
+            self.index,
+            self.core,
+        )
         launch, call_address = core.decode, call.address
 
         def run(x: Tensor, keep_alive: abi.Matmul = call) -> Tensor | None:
             x_address = x.data_ptr()
             if x_address % 16 or not x.is_contiguous():
                 return None
-            y = _allocate(shape, strides, dtype) if _allocate and _current_device() == index else x.new_empty(shape)
+            y = (
+                _allocate(shape, strides, dtype)
+                if _allocate and _current_device() == index
+                else x.new_empty(shape)
+            )
             if status := launch(call_address, x_address, y.data_ptr(), current_stream(index)):
                 core.fail(status, "the decode kernel")
             return y
@@ -154,7 +166,9 @@ class NativeWeight:
         strips = ceil_div(count, STRIP)
         out = self.packed.codes.new_empty((strips * STRIP, self.struct.k), dtype=dtype)
         first = outputs.start // STRIP
-        status = self.core.dequantize(self.queue(), self.struct, first, strips, TYPE_CODES[dtype], address(out))
+        status = self.core.dequantize(
+            self.queue(), self.struct, first, strips, TYPE_CODES[dtype], address(out)
+        )
         if status:
             self.core.fail(status, "the dequantising kernel")
         return out[:count]

@@ -26,7 +26,9 @@ class WeightStandIn(Tensor):
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<{self.layer.format} weight of shape {list(self.shape)}; layer.dequantize() gives its values>"
+        return (
+            f"<{self.layer.format} weight of shape {list(self.shape)}; layer.dequantize() gives its values>"
+        )
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -35,11 +37,17 @@ class WeightStandIn(Tensor):
             return cls(args[0].layer)
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
         for argument in op._schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write and isinstance(given.get(argument.name), cls):
+            if (
+                argument.alias_info
+                and argument.alias_info.is_write
+                and isinstance(given.get(argument.name), cls)
+            ):
                 raise ArgumentError(
                     "a quantised weight cannot be changed in place; change `layer.dequantize()` and make a "
                     "new layer from it with `gemcut.Linear.from_float`"
                 )
         warn_once("code computes with a quantised layer's `.weight`, which expands it at every use")
-        args, kwargs = tree_map_only(cls, lambda one: one.layer.quantized().dequantize(one.dtype), (args, kwargs))
+        args, kwargs = tree_map_only(
+            cls, lambda one: one.layer.quantized().dequantize(one.dtype), (args, kwargs)
+        )
         return op(*args, **kwargs)

@@ -76,7 +76,9 @@ class Decoder:
 
         fused: MakeStep | str | None
         if other := next((route for route in routes if route.kernel != "decode"), None):
-            fused = f"the decode kernel is passed over ({dict(other.passed_over).get('decode', other.reason)})"
+            fused = (
+                f"the decode kernel is passed over ({dict(other.passed_over).get('decode', other.reason)})"
+            )
         else:
             fused = self._verdict("fused", _fuse, model) if elsewhere is None else _unfusable(model)
         if not isinstance(fused, str):
@@ -128,7 +130,12 @@ class Decoder:
     def _verdict(self, kind: str, check: Callable[[Any], MakeStep], model: Any) -> MakeStep | str:
         if kind not in self._verdicts:
             try:
-                with torch.inference_mode(False), torch.no_grad(), torch.autocast(model.device.type, enabled=False), _on_device(model):
+                with (
+                    torch.inference_mode(False),
+                    torch.no_grad(),
+                    torch.autocast(model.device.type, enabled=False),
+                    _on_device(model),
+                ):
                     self._verdicts[kind] = check(model)
             except Unsupported as reason:
                 self._verdicts[kind] = str(reason)
@@ -140,7 +147,9 @@ class Decoder:
             self.session, self._verdicts = Session(), {}
 
 
-_OUTPUT_CACHE = next(name for name in obstacles.CACHE_NAMES if name in GenerateDecoderOnlyOutput.__dataclass_fields__)
+_OUTPUT_CACHE = next(
+    name for name in obstacles.CACHE_NAMES if name in GenerateDecoderOnlyOutput.__dataclass_fields__
+)
 
 
 def on_gpu(model: Any) -> bool:

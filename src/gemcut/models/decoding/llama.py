@@ -55,7 +55,9 @@ def read(model: Any) -> Llama:
     head_size = sizes.pop()[0]
     if head_size not in fused.HEAD_SIZES:
         raise Unsupported(f"its heads have {head_size} dimensions, and the kernel takes 64 or 128")
-    return Llama(trunk.embed_tokens, trunk.rotary_emb, blocks, _norm(trunk.norm, width), model.lm_head, head_size)
+    return Llama(
+        trunk.embed_tokens, trunk.rotary_emb, blocks, _norm(trunk.norm, width), model.lm_head, head_size
+    )
 
 
 def epsilon(norm: Any) -> float:
@@ -68,7 +70,11 @@ def _parts(module: nn.Module | None) -> set[str]:
 
 
 def _norm(module: Any, width: int) -> Any:
-    if _parts(module) != {"weight"} or module.weight.shape != (width,) or not hasattr(module, "variance_epsilon"):
+    if (
+        _parts(module) != {"weight"}
+        or module.weight.shape != (width,)
+        or not hasattr(module, "variance_epsilon")
+    ):
         raise Unsupported(f"its {type(module).__name__} is not a plain RMS norm over {width} values")
     return module
 

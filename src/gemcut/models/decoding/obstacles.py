@@ -42,7 +42,7 @@ def in_model(model: Any, stock_class: type) -> str | None:
 
 def in_request(model: Any, request: Request) -> str | None:
     input_ids, config, inputs = request.input_ids, request.config, request.inputs
-    cache = next((inputs[name] for name in CACHE_NAMES if name in inputs), None)
+    cache: Any = next((inputs[name] for name in CACHE_NAMES if name in inputs), None)
     if request.synced_gpus:
         return "several GPUs run in step"
     if not config.use_cache:
@@ -53,7 +53,9 @@ def in_request(model: Any, request: Request) -> str | None:
         return "the call brings its own cache"
     if config.output_attentions or config.output_hidden_states:
         return "attentions or hidden states were asked for"
-    if others := sorted(name for name, value in inputs.items() if name not in _SERVED_INPUTS and value is not None):
+    if others := sorted(
+        name for name, value in inputs.items() if name not in _SERVED_INPUTS and value is not None
+    ):
         return f"the call passes {', '.join(others)}"
     if input_ids.device != model.device or input_ids.numel() == 0:
         return "the input ids are empty or not on the model's device"
@@ -78,8 +80,8 @@ def left_padding(request: Request) -> Tensor | None:
     return starts if (on_the_left.all(1) & counted_from_there).all() else None
 
 
-def _fixed_rotary_length(module: nn.Module) -> float:
+def _fixed_rotary_length(module: Any) -> float:
     kind = vars(module).get("rope_type")
     if kind == "longrope":
-        return module.config.rope_parameters["original_max_position_embeddings"]  # type: ignore[index, union-attr]
+        return module.config.rope_parameters["original_max_position_embeddings"]
     return vars(module)["original_max_seq_len"] - 1 if kind == "dynamic" else float("inf")

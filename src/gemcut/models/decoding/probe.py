@@ -65,7 +65,9 @@ class Probe:
             allowed = TOLERANCE * (theirs - base).norm() + torch.finfo(ours.dtype).eps * theirs.norm()
             excesses[what] = (ours - theirs).norm() - allowed
 
-        def watch(ours: Tensor, side: str, modules: tuple[nn.Module, ...], added_to: nn.Module | None) -> None:
+        def watch(
+            ours: Tensor, side: str, modules: tuple[nn.Module, ...], added_to: nn.Module | None
+        ) -> None:
             theirs = torch.cat([seen[side, module] for module in modules], -1).view_as(ours)
             # The residual stream is judged by what was added to it, which may be small beside it.
             base = 0.0 if added_to is None else seen["input", added_to].view_as(ours)

@@ -93,7 +93,7 @@ class Session:
         if state and not (
             (make, rows) == (self._make, state.rows)
             and wanted <= state.capacity <= 4 * wanted
-            and state.nbytes <= 1 << 29
+            and state.nbytes <= 1 << 28
         ):
             self.state = self._step = self._logits = None
         self._make = make
@@ -139,7 +139,10 @@ class Session:
 
 
 def capture(
-    run: Callable[[], Tensor], warm_up: Callable[[], Any], device: torch.device, old: torch.cuda.CUDAGraph | None
+    run: Callable[[], Tensor],
+    warm_up: Callable[[], Any],
+    device: torch.device,
+    old: torch.cuda.CUDAGraph | None,
 ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     """`torch.cuda.graph`, but without emptying the allocator's cache, and safe beside other threads."""
     graph, stream, caller = torch.cuda.CUDAGraph(), _capture_stream(device), torch.cuda.current_stream(device)

@@ -30,8 +30,8 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
     if decoder := vars(model).pop(_DECODER, None):
         model.__class__ = decoder.stock_class
     if enabled:
-        vars(model)[_DECODER] = Decoder(type(model))
-        model.__class__ = _fast_class(type(model))
+        stock: Any = type(model)
+        vars(model)[_DECODER], model.__class__ = Decoder(stock), _fast_class(stock)
         if on_gpu(model):
             _join_layers(model)
 
@@ -73,7 +73,9 @@ def _fast_class(stock: Any) -> type:
         streamer: Any = None,
         **inputs: Any,
     ) -> Any:
-        request = Request(input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, inputs)
+        request = Request(
+            input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, inputs
+        )
         decoder = vars(self).get(_DECODER)
         if decoder and (result := decoder.serve(self, request)) is not None:
             return result

@@ -1,0 +1,127 @@
+"""`gemcut bench`."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import gemcut
+from gemcut.cli import options
+from gemcut.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from gemcut.models.measure import Timing
+
+
+def bench(
+    source: options.Model,
+    format: options.Format = None,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Read only the config. Implied if MODEL is a config.json.")
+    ] = False,
+    batch: Annotated[int, Option(min=1, help="Prompts at once.")] = 1,
+    prompt_tokens: Annotated[int, Option(min=1, help="The length of each prompt.")] = 128,
+    new_tokens: Annotated[int, Option(min=2, help="The length of each answer.")] = 256,
+    repeats: Annotated[int, Option(min=1, help="Timed calls after the first.")] = 3,
+    plot: Annotated[Path | None, Option(help="Draw the comparison to this PNG, SVG or PDF file.")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Time `generate` beside the stock loop, over the same layers and over unquantised ones."""
+    if plot:
+        _check_plot(plot)
+
+    import torch
+
+    from gemcut.models.measure import Workload, check_workload, expand, measure
+    from gemcut.models.synthetic import random_model
+
+    if Path(source).name == "config.json" and Path(source).is_file():
+        source, random_weights = str(Path(source).parent), True
+    make = random_model if random_weights else gemcut.load
+    model = make(
+        source,
+        format and format.lower(),
+        device=device,
+        dtype=dtype,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    work = Workload(batch, prompt_tokens, new_tokens)
+    check_workload(model, work)
+    formats, loop = options.formats_of(model), gemcut.explain(model, batch).loop
+    assert loop is not None
+    results: dict[str, Timing] = {}
+
+    def run(name: str) -> None:
+        print(f"timing {name} ...", file=sys.stderr, flush=True)
+        results[name] = measure(model, work, repeats)
+
+    run(f"{formats}, {loop.kind} loop")
+    gemcut.set_fast_generate(model, False)
+    if loop.kind != "stock":
+        run(f"{formats}, stock loop")
+    if any(isinstance(module, gemcut.Linear) for module in model.modules()):
+        try:
+            expand(model)
+            run(f"{str(model.dtype).removeprefix('torch.')}, stock loop")
+        except torch.OutOfMemoryError:
+            print("the unquantised model does not fit this GPU, and is left out", file=sys.stderr)
+
+    where = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "CPU"
+    title = f"{where}, batch {batch}, {prompt_tokens} prompt and {new_tokens} new tokens"
+    print(f"{title}\n{_table(results, batch)}\n\nThe {loop.kind} loop: {loop.reason}.")
+    if plot:
+        _draw(results, batch, title, plot)
+
+
+def _table(results: dict[str, "Timing"], batch: int) -> str:
+    rows = [["", "first token", "per step", "tokens/s", "memory floor", "peak memory"]]
+    for name, timing in results.items():
+        rows.append(
+            [
+                name,
+                f"{timing.first_token_ms:.0f} ms",
+                f"{timing.step_ms:.2f} ms",
+                f"{batch * 1e3 / timing.step_ms:.1f}",
+                f"{timing.floor_ms / timing.step_ms:.0%}",
+                "-" if timing.peak_bytes is None else options.size(timing.peak_bytes),
+            ]
+        )
+    width = max(map(len, results))
+    return "\n".join(name.ljust(width) + "".join(cell.rjust(14) for cell in cells) for name, *cells in rows)
+
+
+def _check_plot(path: Path) -> None:
+    if not find_spec("matplotlib"):
+        raise ArgumentError("--plot needs matplotlib; install it, or gemcut's `plot` extra")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir() or path.is_dir():
+        raise ArgumentError(f"--plot must name a .png, .svg or .pdf file in an existing folder, not {path}")
+
+
+def _draw(results: dict[str, "Timing"], batch: int, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panels = {
+        "tokens per second": [batch * 1e3 / timing.step_ms for timing in results.values()],
+        "first token, ms": [timing.first_token_ms for timing in results.values()],
+        "peak memory, GB": [(timing.peak_bytes or 0) / 1e9 for timing in results.values()],
+    }
+    panels = {name: values for name, values in panels.items() if any(values)}
+    figure = Figure(figsize=(10, 1.2 + 0.5 * len(results)), layout="constrained")
+    figure.suptitle(title)
+    colours = ["tab:green"] + ["tab:gray"] * (len(results) - 1)
+    for axes, (name, values) in zip(
+        figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True
+    ):
+        axes.bar_label(axes.barh(list(results), values, color=colours), fmt="%.3g", padding=3)
+        axes.set(xlabel=name, ylim=(len(results) - 0.5, -0.5), xlim=(0, 1.2 * max(values)))
+        axes.spines[["top", "right"]].set_visible(False)
+    try:
+        figure.savefig(path, dpi=150)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path} ({error.strerror}); choose another place") from error

@@ -1,0 +1,99 @@
+"""The routing rules, and `explain`, which asks them."""
+
+import pytest
+import torch
+
+import gemcut
+from gemcut.backend.torch import native
+from gemcut.errors import SlowPathError
+from gemcut.models import explain as explaining
+from gemcut.routing.devices import CPU, Device, named_gpu
+from gemcut.routing.rules import MANY_ROWS, Problem, route
+
+H100, T4, NO_CORE = named_gpu("h100"), named_gpu("t4"), Device("H100", (9, 0), no_core="there is no nvcc")
+
+
+@pytest.mark.parametrize(
+    ("device", "format", "rows", "dtype", "fits", "kernel", "slow", "word"),
+    [
+        (CPU, "int4", 1, "bfloat16", True, "cpu", False, "expanded copy"),
+        (H100, "int4", 1, "bfloat16", True, "decode", False, "few rows"),
+        (H100, "nvfp4", 96, "float16", False, "decode", False, "few rows"),
+        (H100, "int4", 97, "bfloat16", False, "dequantize+cublas", False, "dense GEMM"),
+        (H100, "fp8", 65, "float16", True, "dequantize+cublas", False, "dense GEMM"),
+        (H100, "int4", 97, "float16", False, "decode", True, "use bfloat16"),
+        (H100, "int4", 1, "float32", True, "eager", True, "cast the model"),
+        (T4, "int4", 1, "float16", True, "dequantize+cublas", False, "dense GEMM"),
+        (T4, "int4", 1, "float16", False, "eager", True, "use bfloat16"),
+        (NO_CORE, "fp8", 1, "bfloat16", True, "eager", True, "there is no nvcc"),
+        (Device("mps"), "fp8", 1, "bfloat16", True, "eager", True, "not a CUDA GPU"),
+    ],
+)
+def test_rules(device, format, rows, dtype, fits, kernel, slow, word):
+    chosen = route(Problem(format, 4096, 4096, rows, dtype, fits), device)
+    assert (chosen.kernel, chosen.slow) == (kernel, slow) and word in chosen.reason
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
+def test_layers_may_treat_all_large_row_counts_alike(format):
+    assert (
+        len({route(Problem(format, 64, 64, rows, "bfloat16"), H100) for rows in (MANY_ROWS, 999, 10**6)}) == 1
+    )
+
+
+@pytest.fixture
+def model():
+    blocks = [torch.nn.Sequential(torch.nn.Linear(128, 256), torch.nn.Linear(256, 128)) for _ in range(6)]
+    return gemcut.quantize(torch.nn.Sequential(*blocks).bfloat16(), "int4", skip="5.1")
+
+
+def test_the_cpu_path_owns_up_to_its_copies(model):
+    explanation = gemcut.explain(model)
+    model(torch.randn(1, 128).bfloat16())
+    layers = [layer for layer in model.modules() if isinstance(layer, gemcut.Linear)]
+    assert (
+        explanation.expanded_bytes == sum(layer.matmul.eager._kept.nbytes for layer in layers) == 11 * 2**16
+    )
+    assert explanation.weight_bytes == sum(
+        tensor.nbytes for tensor in (*model.parameters(), *model.buffers())
+    )
+    assert "720.9 kB of expanded copies" in str(explanation)
+
+
+def test_another_gpu_is_explained_without_being_here(model):
+    explanation = gemcut.explain(model, rows=500, gpu="RTX 4090")
+    assert [layer.kernel for layer in explanation.layers] == ["dequantize+cublas"] * 11 + ["torch"]
+    assert explanation.expanded_bytes == 0
+    text = str(explanation)
+    assert "not decode: there are more than 96 rows" in text and "never run on RTX 4090" in text
+    assert "never run" not in str(gemcut.explain(model, gpu="h200"))
+
+
+def test_a_gpu_without_a_core_is_reported_and_refused_by_strict_mode(model, monkeypatch):
+    monkeypatch.setattr(explaining, "describe", lambda device: NO_CORE)
+    assert "eager (SLOW)" in str(gemcut.explain(model))
+    with pytest.raises(SlowPathError, match=r"0\.0 \(and 10 more layers\).*there is no nvcc"):
+        explaining.require_fast(model)
+
+
+@pytest.mark.gpu
+def test_without_a_core_a_layer_warns_and_is_still_right(monkeypatch):
+    def refuse():
+        raise gemcut.errors.CoreError("this core is for another GPU")
+
+    layer = gemcut.Linear.from_float(torch.randn(64, 128, device="cuda"), "nvfp4")
+    x = torch.randn(2, 128, device="cuda").bfloat16()
+    monkeypatch.setattr(native, "load_core", refuse)
+    monkeypatch.setattr("gemcut.backend.torch.matmul.describe", native.describe.__wrapped__)
+    with pytest.warns(gemcut.SlowPathWarning, match="for another GPU"):
+        assert torch.equal(layer(x), (x.float() @ layer.dequantize().T).bfloat16())
+
+
+def test_wrong_arguments(model):
+    for arguments, message in [
+        ((model, 0), "at least 1"),
+        ((model, 1, "z80"), "a100"),
+        (("gpt2",), "gemcut.load"),
+    ]:
+        with pytest.raises(gemcut.GemcutError, match=message):
+            gemcut.explain(*arguments)
