@@ -47,7 +47,6 @@ class Matmul(Structure):
         ("bias", c_void_p),
         *_fields(c_int64, "m x_stride"),
         *_fields(c_int32, "x_columns type bias_type device overlap"),
-        ("trace", c_void_p),
     ]
 
     @property
@@ -59,7 +58,7 @@ class Attention(Structure):
     _fields_ = (
         _fields(c_void_p, "qkv keys values out cos sin query_gain key_gain length starts parts counters")
         + _fields(c_float, "scale epsilon")
-        + _fields(c_int32, "type batch heads key_heads head_size capacity window most_shares early least")
+        + _fields(c_int32, "type batch heads key_heads head_size capacity window most_shares")
     )
 
 

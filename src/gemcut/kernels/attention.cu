@@ -62,7 +62,8 @@ struct Head {
     Head head;
     if (array == nullptr) return head;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) head.values[i] = static_cast<const T*>(array)[index * kDim + i * kWarp + lane];
+    for (int i = 0; i < kCount; ++i)
+      head.values[i] = static_cast<const T*>(array)[index * kDim + i * kWarp + lane];
     return head;
   }
 
@@ -105,7 +106,10 @@ class Walk {
 
  public:
   GEMCUT_DEVICE Walk(const T* keys, const T* values, int first, int end)
-      : keys_(reinterpret_cast<const uint4*>(keys)), values_(reinterpret_cast<const uint4*>(values)), token_(first), end_(end) {
+      : keys_(reinterpret_cast<const uint4*>(keys)),
+        values_(reinterpret_cast<const uint4*>(values)),
+        token_(first),
+        end_(end) {
     load_keys(first), load_values(first);
   }
 
@@ -135,7 +139,8 @@ class Walk {
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
 #pragma unroll
-      for (int e = 0; e < 4; ++e) parts[2 * quad_ + e % 2][i / 4 * 64 + group_ * 8 + i % 4 * 2 + e / 2] = sums_[i][e];
+      for (int e = 0; e < 4; ++e)
+        parts[2 * quad_ + e % 2][i / 4 * 64 + group_ * 8 + i % 4 * 2 + e / 2] = sums_[i][e];
     }
     const float total = sum_over_lanes<4>(total_);
     if (quad_ == 0) parts[group_][kDim] = peak_, parts[group_][kDim + 1] = total;
@@ -223,7 +228,8 @@ GEMCUT_DEVICE bool is_last(unsigned* counter, int shares) {
 #endif  // Ampere and later
 
 template <typename T, int kDim>
-__global__ void __launch_bounds__(kWarps* kWarp, 3) attention_kernel(const __grid_constant__ gemcut_attention a) {
+__global__ void __launch_bounds__(kWarps* kWarp, 3)
+    attention_kernel(const __grid_constant__ gemcut_attention a) {
 #if __CUDA_ARCH__ >= 800
   using Vector = Head<T, kDim>;
   using Result = Part<Vector::kCount>;
@@ -238,15 +244,15 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3) attention_kernel(const __gri
 
   const int length = *a.length, start = a.starts[row];
   const int begin = a.window != 0 ? max(start, length + 1 - a.window) : start;
-  const int share_tokens = max(a.least, ceil_div(length - begin, kBlockTokens * gridDim.x)) * kBlockTokens;
+  const int share_tokens = max(1, ceil_div(length - begin, kBlockTokens * gridDim.x)) * kBlockTokens;
   const int shares = max(1, ceil_div(length - begin, share_tokens)), first = begin + share * share_tokens;
   if (share >= shares) return;
-  if (a.early) let_next_kernel_start();
 
   const int64_t cache_at = (int64_t(row) * a.key_heads + key_head) * a.capacity * kDim;
   T *keys = static_cast<T*>(a.keys) + cache_at, *values = static_cast<T*>(a.values) + cache_at;
   Walk<T, kDim> walk(keys, values, first + warp * kWarpTokens, min(length, first + share_tokens));
-  const Vector cos = Vector::load(a.cos, length - start, lane), sin = Vector::load(a.sin, length - start, lane);
+  const Vector cos = Vector::load(a.cos, length - start, lane),
+               sin = Vector::load(a.sin, length - start, lane);
   const Vector query_gain = Vector::load(a.query_gain, 0, lane), key_gain = Vector::load(a.key_gain, 0, lane);
   wait_for_previous_kernel();
   let_next_kernel_start();  // only now: beside the previous kernel's blocks, its own would spread unevenly
@@ -257,21 +263,24 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3) attention_kernel(const __gri
   const Vector value = Vector::load(a.qkv, row_heads + a.heads + a.key_heads + key_head, lane);
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
-    if (i * kWarps + warp < heads) own[i] = Vector::load(a.qkv, row_heads + first_head + i * kWarps + warp, lane);
+    if (i * kWarps + warp < heads)
+      own[i] = Vector::load(a.qkv, row_heads + first_head + i * kWarps + warp, lane);
   }
   auto prepare = [&](Vector& head, const Vector& gain) {
     if (a.key_gain != nullptr) head.normalize(gain, a.epsilon);
     if (a.cos != nullptr) head.rotate(cos, sin);
   };
 #pragma unroll
-  for (int i = 0; i < kWarpHeads; ++i) prepare(own[i], query_gain), own[i].store(queries[i * kWarps + warp], lane);
+  for (int i = 0; i < kWarpHeads; ++i)
+    prepare(own[i], query_gain), own[i].store(queries[i * kWarps + warp], lane);
   __syncthreads();
 
   const float scale = a.scale * float(M_LOG2E);
   Result results[kWarpHeads];
   if (share == 0) {
     prepare(key, key_gain);
-    if (bundle == 0 && warp == 0) key.store(keys + length * kDim, lane), value.store(values + length * kDim, lane);
+    if (bundle == 0 && warp == 0)
+      key.store(keys + length * kDim, lane), value.store(values + length * kDim, lane);
 #pragma unroll
     for (int i = 0; i < kWarpHeads; ++i) {
       results[i].peak = own[i].dot(key) * scale, results[i].total = 1;
@@ -288,7 +297,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3) attention_kernel(const __gri
   auto finish = [&](const Result& result, int head) {
     T* to = static_cast<T*>(a.out) + (int64_t(row) * a.heads + first_head + head) * kDim;
 #pragma unroll
-    for (int i = 0; i < Vector::kCount; ++i) to[i * kWarp + lane] = __fdividef(result.values[i], result.total);
+    for (int i = 0; i < Vector::kCount; ++i)
+      to[i * kWarp + lane] = __fdividef(result.values[i], result.total);
   };
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
@@ -324,7 +334,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3) attention_kernel(const __gri
 int gemcut_attend(gemcut_queue queue, const gemcut_attention* a) {
   using namespace gemcut;
   using namespace gemcut::attention;
-  if (a->batch < 1 || a->key_heads < 1 || a->heads % a->key_heads != 0 || a->capacity < 1 || a->most_shares < 1) {
+  if (a->batch < 1 || a->key_heads < 1 || a->heads % a->key_heads != 0 || a->capacity < 1 ||
+      a->most_shares < 1) {
     return GEMCUT_BAD_ARGUMENT;
   }
   const Launcher launcher(queue);

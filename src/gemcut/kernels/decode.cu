@@ -15,32 +15,18 @@
 //   the x warp         waits for the previous kernel, then fills the x ring
 //   the weight warp    fills the weight ring and never waits for the previous kernel
 //
-// A block takes half of its multiprocessor. When it has asked for its last weights, the next layer's
+// A block takes half of its multiprocessor. When it has nearly asked for its last weights, the next layer's
 // block starts in the other half and fills its own ring. So memory stays busy through the gap between
 // two kernels, which is as long as a small layer.
 //
 // Each block reads all of x once a pass, which for a narrow layer and many rows is more than its weights.
-// Then a cluster of blocks splits K instead, and adds up through distributed shared memory.
+// Then a cluster of two blocks splits K instead, and adds up through distributed shared memory.
 // Every sum has a fixed order. Needs sm_80; overlap and clusters need sm_90.
 #include "decode_schedule.cuh"
 #include "formats/all.cuh"
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 #include "decode_epilogue.cuh"
-#endif
-
-#ifdef GEMCUT_TRACE
-#define TRACE(i) if (lane_ == 0 && p_.call.trace) { uint64_t t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); p_.call.trace[(blockIdx.y * gridDim.x + blockIdx.x) * 16 + i] = t; }
-#define CLOCK(v, what) { v -= clock(); what; v += clock(); }
-#else
-#define CLOCK(v, what) what
-#define TRACE(i)
-#endif
-#ifndef ROUND1
-#define ROUND1 2
-#endif
-#ifndef ROUND2
-#define ROUND2 2
 #endif
 
 namespace gemcut::decode {
@@ -88,7 +74,7 @@ class Block {
   static constexpr int kSpanBytes = kWarpsAlongK * Format::kTileBytes;
   // Slots that a warp waits for at once. With only two warps to a scheduler, its tiles must hide each
   // other's latencies. FP8 has twice the time for a tile, and half the slots.
-  static constexpr int kRound = Format::kTileBytes > 1024 ? 1 : kRowTiles == 1 ? ROUND1 : ROUND2;
+  static constexpr int kRound = Format::kTileBytes > 1024 ? 1 : 2;
 
  public:
   GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)
@@ -108,7 +94,6 @@ class Block {
   }
 
   GEMCUT_DEVICE void run() {
-    if (warp_ == 0) TRACE(0);
     init_barriers();
     if (warp_ == kWeightWarp) {
       if (StreamingCopy::takes_part()) load_weights();
@@ -122,8 +107,11 @@ class Block {
  private:
   GEMCUT_DEVICE void init_barriers() {
     const int i = threadIdx.x;
-    if (i < kMaxSlots) header_.slot_full[i].init(StreamingCopy::kLanes), header_.slot_free[i].init(kMathWarps);
-    if (i < kMaxStages) header_.stage_full[i].init(schedule_.bulk ? StreamingCopy::kLanes : kWarp), header_.stage_free[i].init(kMathWarps);
+    if (i < kMaxSlots)
+      header_.slot_full[i].init(StreamingCopy::kLanes), header_.slot_free[i].init(kMathWarps);
+    if (i < kMaxStages)
+      header_.stage_full[i].init(schedule_.bulk ? StreamingCopy::kLanes : kWarp),
+          header_.stage_free[i].init(kMathWarps);
 #if __CUDA_ARCH__ >= 900
     if (i == 0 && is_split()) {
       const int own_rows = m_ / 2 + (m_ % 2 != 0 && owner(m_ - 1) == rank());
@@ -139,9 +127,9 @@ class Block {
   GEMCUT_DEVICE void load_weights() {
     const int strip_bytes = weight_.k * (Format::kTileBytes / kTile);
     const int span_scale_bytes = kWarpsAlongK * weight_.record_bytes;
-    int to_come = ceil_div(end_strip_ - first_strip_, kWarpsAlongN) * (end_span_ - first_span_) - schedule_.lead;
-    to_come = max(to_come, 0);
-    int unthrottled = schedule_.in_flight < schedule_.slots ? schedule_.in_flight : 1 << 30;
+    const int slots = ceil_div(end_strip_ - first_strip_, kWarpsAlongN) * (end_span_ - first_span_);
+    const int hand_over = max(slots - schedule_.lead, 0);
+    int issued = 0;
     StreamingCopy copy(StreamingCopy::kReadOnce);
     Cursor slot, oldest;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
@@ -157,8 +145,8 @@ class Block {
         if (span_scale_bytes != 0) scale_bytes = min(scale_bytes, span_scale_bytes);
 #pragma unroll 1
         for (int left = strips; left > 0; left -= kWarpsAlongN) {
-          if (to_come-- == 0) let_next_kernel_start();
-          if (unthrottled-- <= 0) {
+          if (issued == hand_over) let_next_kernel_start();
+          if (issued++ >= schedule_.in_flight) {
             header_.slot_full[oldest.index].wait(oldest.lap);
             oldest.advance(schedule_.slots);
           }
@@ -170,21 +158,16 @@ class Block {
           if (left > 1) {
             to = slot_strip(slot.index, 1);
             copy.add(to, codes + int64_t(to_neighbour) * strip_bytes, code_bytes, full);
-            copy.add(to + kSpanBytes, scales + int64_t(to_neighbour) * weight_.strip_scale_bytes, scale_bytes, full);
+            copy.add(to + kSpanBytes, scales + int64_t(to_neighbour) * weight_.strip_scale_bytes, scale_bytes,
+                     full);
           }
           copy.commit(full);
-#ifdef GEMCUT_TRACE
-          if (pass == first_strip_ && span == first_span_ && left == strips) { const int lane_ = 0; TRACE(7); }
-#endif
           codes += to_next_slot * strip_bytes, scales += to_next_slot * weight_.strip_scale_bytes;
           slot.advance(schedule_.slots);
         }
       }
     }
-    if (to_come >= 0) let_next_kernel_start();
-#ifdef GEMCUT_TRACE
-    { const int lane_ = 0; TRACE(6); }
-#endif
+    if (issued == hand_over) let_next_kernel_start();
     copy.finish();
   }
 
@@ -194,34 +177,14 @@ class Block {
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       epilogue_.fetch_constants(pass);
       wait_for_previous_kernel();
-      if (pass == first_strip_) TRACE(1);
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
         const int columns = min(kSpan, p_.call.x_columns - span * kSpan);
-        uint8_t* to = stage_rows(stage.index);
         header_.stage_free[stage.index].wait(stage.lap ^ 1);
         if (schedule_.bulk) {
-        if (columns % kTile != 0) clear_rest_of_tile(to, columns);
-        if (StreamingCopy::takes_part()) {
-          const uint16_t* from = p_.x + span * kSpan;
-#pragma unroll
-          for (int row = 0; row < 8 * kRowTiles; ++row) {
-            if (row >= m_) break;
-            copy.add(to + row * kStageRowBytes, from + row * p_.call.x_stride, columns * sizeof(T), header_.stage_full[stage.index]);
-          }
-          copy.commit(header_.stage_full[stage.index]);
-        }
+          copy_rows(copy, stage.index, p_.x + span * kSpan, columns);
         } else {
-        const uint16_t* from = p_.x + span * kSpan + lane_ * 8;
-#pragma unroll 1
-        for (int row = 0; row < m_; ++row) {
-#pragma unroll
-          for (int at = 0; at < kSpan; at += kWarp * 8) {
-            copy_16_bytes(to + lane_ * 16 + row * kStageRowBytes + at * sizeof(T), from + row * p_.call.x_stride + at,
-                          lane_ * 8 + at < columns);
-          }
-        }
-        header_.stage_full[stage.index].arrive_after_copies();
+          copy_rows_by_lane(stage.index, p_.x + span * kSpan, columns);
         }
         stage.advance(schedule_.stages);
       }
@@ -233,14 +196,39 @@ class Block {
     }
   }
 
-  GEMCUT_DEVICE void clear_rest_of_tile(uint8_t* rows, int columns) const {
-    const int column = columns + lane_ * 8;
-    if (column / kTile == columns / kTile) {
+  GEMCUT_DEVICE void copy_rows(StreamingCopy& copy, int stage, const uint16_t* from, int columns) {
+    uint8_t* to = stage_rows(stage);
+    if (columns % kTile != 0) {  // x ends within a tile, and the rest must count as zero
+      const int column = columns + lane_ * 8;
 #pragma unroll 1
-      for (int row = 0; row < m_; ++row) *reinterpret_cast<uint4*>(rows + row * kStageRowBytes + column * sizeof(T)) = {};
+      for (int row = 0; row < m_ && column / kTile == columns / kTile; ++row) {
+        *reinterpret_cast<uint4*>(to + row * kStageRowBytes + column * sizeof(T)) = {};
+      }
+      __threadfence_block();
+      __syncwarp();
     }
-    __threadfence_block();
-    __syncwarp();
+    if (!StreamingCopy::takes_part()) return;
+#pragma unroll
+    for (int row = 0; row < 8 * kRowTiles; ++row) {
+      if (row >= m_) break;
+      copy.add(to + row * kStageRowBytes, from + row * p_.call.x_stride, columns * sizeof(T),
+               header_.stage_full[stage]);
+    }
+    copy.commit(header_.stage_full[stage]);
+  }
+
+  // Arrives sooner than a bulk copy, but takes the warp too long for more than a few rows.
+  GEMCUT_DEVICE void copy_rows_by_lane(int stage, const uint16_t* from, int columns) {
+#pragma unroll 1
+    for (int row = 0; row < m_; ++row) {
+#pragma unroll
+      for (int first = 0; first < kSpan; first += kWarp * 8) {
+        const int column = first + lane_ * 8;
+        copy_16_bytes(stage_rows(stage) + row * kStageRowBytes + column * sizeof(T),
+                      from + row * p_.call.x_stride + column, column < columns);
+      }
+    }
+    header_.stage_full[stage].arrive_after_copies();
   }
 
   GEMCUT_DEVICE void multiply() {
@@ -252,9 +240,6 @@ class Block {
 #pragma unroll 1
     for (int row = warp_; row < m_; row += kMathWarps) epilogue_.fetch_row_factor(row);
 
-#ifdef GEMCUT_TRACE
-    begun = clock();
-#endif
     Cursor slot, stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       const int strips = min(kPassStrips, end_strip_ - pass), slots = ceil_div(strips, kWarpsAlongN);
@@ -262,8 +247,7 @@ class Block {
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
         Inputs inputs;
-        CLOCK(x_wait, header_.stage_full[stage.index].wait(stage.lap));
-        if (warp_ == 0 && span == first_span_ && pass == first_strip_) TRACE(2);
+        header_.stage_full[stage.index].wait(stage.lap);
         read_inputs(inputs, stage.index);
         release(header_.stage_free[stage.index]);
         stage.advance(schedule_.stages);
@@ -274,20 +258,16 @@ class Block {
           if (first < slots) multiply_round<kRound>(sums + first, inputs, slot, slots - first, has_tile);
         }
       }
-      if (warp_ == 0) TRACE(3);
       finish_pass(sums, pass, strips);
     }
-    if (warp_ == 0) TRACE(5);
-#ifdef GEMCUT_TRACE
-    if (threadIdx.x == 0 && p_.call.trace) { uint64_t* t = p_.call.trace + (blockIdx.y * gridDim.x + blockIdx.x) * 16; t[8] = x_wait, t[9] = slot_wait, t[10] = unsigned(clock()) - begun; }
-#endif
   }
 
   GEMCUT_DEVICE void read_inputs(Inputs& inputs, int stage) const {
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
       const int row = min(r * 8 + lane_ % 8, m_ - 1);  // rows past m repeat the last, and are dropped
-      const uint8_t* from = stage_rows(stage) + row * kStageRowBytes + (warp_k() * kTile + lane_ / 8 * 8) * sizeof(T);
+      const uint8_t* from =
+          stage_rows(stage) + row * kStageRowBytes + (warp_k() * kTile + lane_ / 8 * 8) * sizeof(T);
 #pragma unroll
       for (int step = 0; step < kTileSteps; step += 2) {
         load_matrices(inputs[r][step], inputs[r][step + 1], from + step * 16 * sizeof(T));
@@ -298,28 +278,23 @@ class Block {
   // Takes min(kCount, available) slots, with no branch between their tiles. Where a slot lacks its
   // second strip, the sums of whatever lies there are dropped.
   template <int kCount>
-  GEMCUT_DEVICE void multiply_round(Sums* sums, const Inputs& inputs, Cursor& slot, int available, bool has_tile) {
+  GEMCUT_DEVICE void multiply_round(Sums* sums, const Inputs& inputs, Cursor& slot, int available,
+                                    bool has_tile) {
     if constexpr (kCount > 1) {
       if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available, has_tile);
     }
     Cursor taken[kCount];
     bool ready = kCount > 1;  // asking all at once costs one barrier's latency
-#ifdef OLD
-    ready = false;
-#endif
 #pragma unroll
     for (Cursor& place : taken) {
       place = slot;
-#ifndef OLD
       if constexpr (kCount > 1) ready &= header_.slot_full[place.index].is_over(place.lap);
-#endif
       slot.advance(schedule_.slots);
     }
     if (!ready) {
 #pragma unroll
-      for (const Cursor& place : taken) CLOCK(slot_wait, header_.slot_full[place.index].wait(place.lap));
+      for (const Cursor& place : taken) header_.slot_full[place.index].wait(place.lap);
     }
-#ifndef NO_MATH
     if (has_tile) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -328,7 +303,6 @@ class Block {
         multiply_tile(sums[i], Format(weight_, tile, lane_), inputs);
       }
     }
-#endif
     __syncwarp();
     if (lane_ < kCount) header_.slot_free[lane_ == 0 ? taken[0].index : taken[kCount - 1].index].arrive();
   }
@@ -377,16 +351,18 @@ class Block {
       }
     }
     sync_first(kPassThreads);
-    if (warp_ == 0) TRACE(4);
 
     // Warp w has rows w and w + 8.
     auto total = [&](int row) {
       float4 sum = reinterpret_cast<const float4*>(partial_row(0, row))[lane_];
 #pragma unroll
-      for (int i = 1; i < kWarpsAlongK; ++i) add(sum, reinterpret_cast<const float4*>(partial_row(i, row))[lane_]);
+      for (int i = 1; i < kWarpsAlongK; ++i)
+        add(sum, reinterpret_cast<const float4*>(partial_row(i, row))[lane_]);
       return sum;
     };
-    auto inbox = [&](int row) { return reinterpret_cast<float4*>(shared_ + p_.memory.inbox) + row / 2 * kWarp + lane_; };
+    auto inbox = [&](int row) {
+      return reinterpret_cast<float4*>(shared_ + p_.memory.inbox) + row / 2 * kWarp + lane_;
+    };
     const int own_row = is_split() && owner(warp_) != rank() ? warp_ + kMathWarps : warp_;
     if (const int row = own_row ^ kMathWarps; is_split() && row < m_) {
       send(rank() ^ 1, inbox(row), total(row), header_.inbox_full);
@@ -400,7 +376,9 @@ class Block {
     sync_first(kPassThreads);  // the x warp may fill that place again
   }
 
-  static GEMCUT_DEVICE void add(float4& a, const float4& b) { a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+  static GEMCUT_DEVICE void add(float4& a, const float4& b) {
+    a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+  }
 
   GEMCUT_DEVICE void release(Barrier& barrier) const {
     __syncwarp();
@@ -410,7 +388,9 @@ class Block {
   GEMCUT_DEVICE uint8_t* slot_strip(int slot, int i) const {
     return shared_ + p_.memory.ring + slot * p_.memory.slot_bytes + i * (p_.memory.slot_bytes >> 1);
   }
-  GEMCUT_DEVICE uint8_t* stage_rows(int stage) const { return shared_ + kHeaderBytes + stage * p_.memory.stage_bytes; }
+  GEMCUT_DEVICE uint8_t* stage_rows(int stage) const {
+    return shared_ + kHeaderBytes + stage * p_.memory.stage_bytes;
+  }
   GEMCUT_DEVICE float* partial_row(int warp_k, int row) const {
     return reinterpret_cast<float*>(shared_ + kHeaderBytes + (warp_k * m_ + row) * kPartialRowBytes);
   }
@@ -421,7 +401,6 @@ class Block {
   // The block of a split that finishes a row. A warp with two rows sends one away and finishes the other.
   static GEMCUT_DEVICE int owner(int row) { return (row ^ row / kMathWarps) & 1; }
 
-  unsigned x_wait = 0, slot_wait = 0, begun = 0;
   const Problem& p_;
   const gemcut_weight& weight_;
   const gemcut_schedule& schedule_;
@@ -448,7 +427,8 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 bool is_valid(const gemcut_matmul& call, const void* x) {
   const gemcut_fusion& fusion = call.fusion;
   return uintptr_t(x) % 16 == 0 && (call.m == 1 || call.x_stride % 8 == 0) && call.x_columns % 8 == 0 &&
-         call.x_columns <= call.weight.k && call.x_columns > call.weight.k - kTile / 2 && (!fusion.gated || (call.weight.n % (2 * kStrip) == 0 && !fusion.residual)) &&
+         call.x_columns <= call.weight.k && call.x_columns > call.weight.k - kTile / 2 &&
+         (!fusion.gated || (call.weight.n % (2 * kStrip) == 0 && !fusion.residual)) &&
          (!fusion.x_squares || fusion.x_width % (4 * kStrip) == 0) &&
          (!fusion.residual || (call.weight.n % kStrip == 0 && fusion.gain && fusion.y_squares));
 }

@@ -47,7 +47,8 @@ class Epilogue {
     }
     // Adding -0 changes nothing, not even the sign of a zero.
     auto bias = [&](int i) {
-      return call_.bias != nullptr && output + i < n ? load_as_float(call_.bias, call_.bias_type, output + i) : -0.f;
+      return call_.bias != nullptr && output + i < n ? load_as_float(call_.bias, call_.bias_type, output + i)
+                                                     : -0.f;
     };
     inputs_.biases[lane_] = {bias(0), bias(1), bias(2), bias(3)};
   }
@@ -63,7 +64,8 @@ class Epilogue {
         const float4 part = reinterpret_cast<const float4*>(fusion_.x_squares)[row * quads + i];
         sum += (part.x + part.y) + (part.z + part.w);
       }
-      factor = fusion_.x_factor * rsqrtf(__fdividef(sum_over_lanes<kWarp>(sum), fusion_.x_width) + fusion_.epsilon);
+      factor = fusion_.x_factor *
+               rsqrtf(__fdividef(sum_over_lanes<kWarp>(sum), fusion_.x_width) + fusion_.epsilon);
     }
     if (lane_ == 0) inputs_.row_factors[row] = factor;
   }
@@ -90,7 +92,8 @@ class Epilogue {
       const uint2 stream = {Pair<T>::round(first.x + values[0], first.y + values[1]),
                             Pair<T>::round(second.x + values[2], second.y + values[3])};
       const float2 low = Pair<T>::widen(stream.x), high = Pair<T>::widen(stream.y);
-      const float squares = sum_over_lanes<4>(low.x * low.x + low.y * low.y + high.x * high.x + high.y * high.y);
+      const float squares =
+          sum_over_lanes<4>(low.x * low.x + low.y * low.y + high.x * high.x + high.y * high.y);
       if (mine) *reinterpret_cast<uint2*>(static_cast<T*>(fusion_.residual) + at) = stream;
       if (mine && lane_ % 4 == 0) fusion_.y_squares[at / kStrip] = squares;
       const float4 gain = inputs_.gains[lane_];
@@ -100,7 +103,8 @@ class Epilogue {
 
     if (!mine) return;
     if (n % 4 == 0) {
-      *reinterpret_cast<uint2*>(y + at) = {Pair<T>::round(values[0], values[1]), Pair<T>::round(values[2], values[3])};
+      *reinterpret_cast<uint2*>(y + at) = {Pair<T>::round(values[0], values[1]),
+                                           Pair<T>::round(values[2], values[3])};
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "formats/tile.cuh"
 #include "launch.cuh"
@@ -32,10 +31,12 @@ struct Memory {
     auto aligned = [](int bytes) { return ceil_div(bytes, 128) * 128; };
     const gemcut_weight& weight = call.weight;
     const int m = call.m, code_bytes = kSpan * kStrip / (weight.format == GEMCUT_FP8 ? 1 : 2);
-    const int scale_bytes = weight.record_bytes ? kWarpsAlongK * weight.record_bytes : weight.strip_scale_bytes;
+    const int scale_bytes =
+        weight.record_bytes ? kWarpsAlongK * weight.record_bytes : weight.strip_scale_bytes;
     stage_bytes = m * kStageRowBytes;
     // When a pass is over, its partial sums take the place of the activations.
-    residuals = kHeaderBytes + aligned(std::max(schedule.stages * stage_bytes, kWarpsAlongK * m * kPartialRowBytes));
+    residuals =
+        kHeaderBytes + aligned(std::max(schedule.stages * stage_bytes, kWarpsAlongK * m * kPartialRowBytes));
     inbox = residuals + (call.fusion.residual ? m * kPassOutputs * 2 : 0);
     ring = inbox + (schedule.split - 1) * ceil_div(m, 2) * kPassOutputs * 4;
     slot_bytes = kWarpsAlongN * aligned(code_bytes + scale_bytes);
@@ -48,29 +49,42 @@ inline int most_strips(const gemcut_matmul& call, int clusters) {
   return ceil_div(ceil_div(call.weight.n, kStrip) >> call.fusion.gated, clusters) << call.fusion.gated;
 }
 
-inline bool fits(const gemcut_schedule& s, const gemcut_matmul& call, const Device& device) {
-  if (s.clusters < 1 || s.slots < 2 || s.slots > kMaxSlots || s.stages < 1 || s.stages > kMaxStages) return false;
-  if (Memory(call, s).total > device.shared_bytes) return false;
-  // The inbox is used once, so a split leaves room for one pass only.
-  return s.split == 1 || (device.code >= 90 && s.split == 2 &&
-                          s.split <= ceil_div(call.weight.k, kSpan) && most_strips(call, s.clusters) <= kPassStrips);
+// The inbox is used once, so a split leaves room for one pass only.
+inline bool can_split(const gemcut_matmul& call, const Device& device, int clusters) {
+  return device.code >= 90 && clusters > 0 && call.weight.k > kSpan &&
+         most_strips(call, clusters) <= kPassStrips;
 }
 
-inline int knob(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
+inline bool fits(const gemcut_schedule& s, const gemcut_matmul& call, const Device& device) {
+  if (s.clusters < 1 || s.slots < 2 || s.slots > kMaxSlots || s.stages < 1 || s.stages > kMaxStages)
+    return false;
+  if (s.in_flight < 1 || s.in_flight > s.slots || s.lead < 0 || Memory(call, s).total > device.shared_bytes)
+    return false;
+  return s.split == 1 || (s.split == 2 && can_split(call, device, s.clusters));
+}
 
+// The constants are fitted to bench/tune_decode.py.
 inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& device) {
-  const bool fp8 = call.weight.format == GEMCUT_FP8;
-  gemcut_schedule s{device.multiprocessors, 1, 0, call.m <= 2 ? 8 : call.m <= 4 ? 4 : 2, knob("K_FL", 4), knob("K_LEAD", 8), knob("K_BULK", 1)};
-  const gemcut_schedule halves{device.multiprocessors / 2, 2, 2, 2};
-  if (fits(halves, call, device)) s.clusters = halves.clusters, s.split = 2;
-  if (most_strips(call, s.clusters) > kPassStrips && knob("K_WIDE", 0)) s.clusters *= 2;
-  // Half of a multiprocessor, where the next kernel can start in the other half. The system keeps 1 KiB.
-  const bool overlaps = device.code >= 90 && device.shared_bytes > 200 * 1024;
-  int budget = overlaps ? (device.shared_bytes - 1024) / 2 : device.shared_bytes;
-  if (overlaps && knob("K_UNEVEN", 1)) budget += call.fusion.residual ? 512 : -512;
-  const Memory empty(call, s);
-  s.slots = std::min(kMaxSlots, (budget - empty.total) / empty.slot_bytes);
-  s.reserved = budget;
+  gemcut_schedule s{};
+  s.clusters = device.multiprocessors, s.split = 1;
+  if (can_split(call, device, device.multiprocessors / 2)) s.clusters /= 2, s.split = 2;
+  // Two blocks at once hide the pause between one block's passes, which grows with the rows.
+  if (most_strips(call, s.clusters) > kPassStrips && call.m > 4) s.clusters *= 2;
+  s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : 2;
+  s.bulk = call.m > 2;
+
+  s.reserved = device.shared_bytes;
+  if (device.code >= 90 && device.shared_bytes > 200 * 1024) {
+    // Half of a multiprocessor, less the 1 KiB that the system keeps for each block. Two blocks of one
+    // kernel on the same multiprocessor would take twice as long, and happen when it starts beside the
+    // attention kernel's few blocks. So every other matmul of a transformer takes a little over half.
+    s.reserved = (device.shared_bytes - 1024) / 2 + (call.fusion.residual ? 512 : -512);
+  }
+  const Memory memory(call, s);
+  s.slots = std::min(kMaxSlots, (s.reserved - memory.ring) / memory.slot_bytes);
+  // A longer queue only makes x, and the other kernel's weights, wait behind it.
+  s.in_flight = std::min(s.slots, call.weight.format == GEMCUT_FP8 ? 3 : 4);
+  s.lead = call.weight.format == GEMCUT_FP8 && call.m > 4 && call.weight.k <= 4096 && s.split == 2 ? 4 : 8;
   return s;
 }
 

@@ -21,8 +21,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
   const int64_t strip_bytes = int64_t(weight.k) * (Format::kTileBytes / kTile);
   const uint8_t* codes = weight.codes + strip * strip_bytes + tile * Format::kTileBytes;
-  const uint8_t* record = weight.scales + int64_t(strip) * weight.strip_scale_bytes + tile * weight.record_bytes;
-  const Format format(weight, {{codes, columns == kTile ? codes + Format::kTileBytes / 2 : codes}, record}, lane);
+  const uint8_t* record =
+      weight.scales + int64_t(strip) * weight.strip_scale_bytes + tile * weight.record_bytes;
+  const Format format(weight, {{codes, columns == kTile ? codes + Format::kTileBytes / 2 : codes}, record},
+                      lane);
   const float2 last = {output_scale<Format>(weight, strip * kStrip + lane / 4),
                        output_scale<Format>(weight, strip * kStrip + lane / 4 + 8)};
 #pragma unroll

@@ -33,26 +33,26 @@ struct gemcut_weight {
   int32_t group;
   int32_t scale_type;
   int32_t zeros_offset;  // bytes from a group's scales to its zero points; 0 if there are none
-  int32_t divides;  // row scales are divisors
+  int32_t divides;       // row scales are divisors
 };
 
 // How the decode kernel spreads over the device.
 struct gemcut_schedule {
-  int32_t clusters;  // they share the outputs
-  int32_t split;     // blocks in a cluster; they share K
-  int32_t slots;     // depth of the weight ring
-  int32_t stages;    // depth of the activation ring
-  int32_t in_flight;
-  int32_t lead;
-  int32_t bulk;
-  int32_t reserved;
+  int32_t clusters;   // they share the outputs
+  int32_t split;      // blocks in a cluster, 1 or 2; they share K
+  int32_t slots;      // depth of the weight ring
+  int32_t stages;     // depth of the activation ring
+  int32_t in_flight;  // slots on their way at once, at most all
+  int32_t lead;       // slots still to ask for when the next kernel may start
+  int32_t bulk;       // 1: x comes by bulk copies
+  int32_t reserved;   // bytes of shared memory to take, even if fewer are needed
 };
 
 // The steps between a transformer block's matmuls, done by the matmuls. All zero for none.
 // An RMS norm is cut in two: the matmul before it applies its gain and adds up squares, and the one
 // after it divides by their root, which can wait until the end because it is one number to a row.
 struct gemcut_fusion {
-  void* residual;    // [m, n]: residual += result, and y = residual * gain
+  void* residual;          // [m, n]: residual += result, and y = residual * gain
   const float* gain;       // [n]
   float* y_squares;        // [m, n / 16]: gets each strip's sum of the new residual's squares
   const float* x_squares;  // [m, x_width / 16]: result *= x_factor / sqrt(their sum / x_width + epsilon)
@@ -75,7 +75,6 @@ struct gemcut_matmul {
   int32_t bias_type;
   int32_t device;
   int32_t overlap;
-  uint64_t* trace;
 };
 
 #define GEMCUT_PART_TAIL 4
@@ -104,8 +103,6 @@ struct gemcut_attention {
   int32_t capacity;
   int32_t window;  // tokens that the new one sees, itself included; 0 for all
   int32_t most_shares;
-  int32_t early;
-  int32_t least;
 };
 
 GEMCUT_API int gemcut_abi();

@@ -28,7 +28,8 @@ Launcher::Launcher(const gemcut_queue& queue) : queue_(queue) {
   } known[kMaxDevices];
 
   int current;
-  status_ = queue.device < 0 || queue.device >= kMaxDevices ? int(GEMCUT_BAD_ARGUMENT) : cudaGetDevice(&current);
+  status_ =
+      queue.device < 0 || queue.device >= kMaxDevices ? int(GEMCUT_BAD_ARGUMENT) : cudaGetDevice(&current);
   if (status_ == 0 && current != queue.device && (status_ = cudaSetDevice(queue.device)) == 0) {
     previous_ = current;
   }

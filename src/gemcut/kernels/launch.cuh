@@ -36,7 +36,8 @@ class Launcher {
       prepared[queue_.device].store(true, std::memory_order_release);
     }
     cudaLaunchAttribute attributes[2];
-    cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), cudaStream_t(queue_.stream), attributes};
+    cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), cudaStream_t(queue_.stream),
+                              attributes};
     // Code for older GPUs has no wait in it, even when a newer one runs it.
     if (queue_.overlap && device_.code >= 90) {
       attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;

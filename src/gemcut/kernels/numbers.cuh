@@ -34,7 +34,9 @@ struct Pair {
   using Native = std::conditional_t<kHalf, half2, __nv_bfloat162>;
 
   static __host__ __device__ constexpr uint32_t twice(uint32_t bits) { return bits * 0x10001; }
-  static __host__ __device__ constexpr uint32_t power_of_two(int e) { return twice((kBias + e) << kMantissaBits); }
+  static __host__ __device__ constexpr uint32_t power_of_two(int e) {
+    return twice((kBias + e) << kMantissaBits);
+  }
 
   static GEMCUT_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
     if constexpr (kHalf || kHasBfloat16Arithmetic) {
@@ -81,7 +83,8 @@ GEMCUT_DEVICE uint32_t word(const uint4& words, int i) {
 template <int kLanes>
 GEMCUT_DEVICE float sum_over_lanes(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }
 

@@ -67,10 +67,10 @@ GEMCUT_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r
 // sums[16 x 8] += a[16 x 16] b[16 x 8]
 template <typename T>
 GEMCUT_DEVICE void mma(float (&sums)[4], const uint4& a, const uint2& b) {
-#define GEMCUT_MMA(type)                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                         \
+#define GEMCUT_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (std::is_same_v<T, half>) {
     GEMCUT_MMA("f16");
@@ -197,7 +197,8 @@ class StreamingCopy {
   static GEMCUT_DEVICE void follow_stores() {}
 
   GEMCUT_DEVICE void add(uint8_t* to, const void* from, int bytes, Barrier&) {
-    for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16) copy_16_bytes(to + at, static_cast<const uint8_t*>(from) + at);
+    for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16)
+      copy_16_bytes(to + at, static_cast<const uint8_t*>(from) + at);
   }
 
   GEMCUT_DEVICE void commit(Barrier& done) { done.arrive_after_copies(); }

@@ -166,12 +166,7 @@ class Attender:
             capacity=capacity,
             window=min(layer.window or 0, capacity),
             most_shares=MOST_SHARES,
-            early=EARLY,
-            least=LEAST,
         )
         core, index = load_core(), qkv.get_device()
         if status := core.attend(abi.Queue(current_stream(index), index, OVERLAP), call):
             core.fail(status, "the attention kernel")
-
-
-EARLY, LEAST = 0, 1

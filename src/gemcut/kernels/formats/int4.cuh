@@ -27,7 +27,8 @@ class Int4 {
       if (wide) scales_[group] = reinterpret_cast<const float2*>(part)[rows];
 
       uint32_t zeros = 0x0808;
-      if (weight.zeros_offset != 0) zeros = reinterpret_cast<const uint16_t*>(part + weight.zeros_offset)[rows];
+      if (weight.zeros_offset != 0)
+        zeros = reinterpret_cast<const uint16_t*>(part + weight.zeros_offset)[rows];
       zeros_[group] = Pair<T>::multiply(__byte_perm(zeros, 0, 0x4140), kRaise | 0x80008000);
     }
   }

@@ -139,6 +139,10 @@ class Decoder:
                     self._verdicts[kind] = check(model)
             except Unsupported as reason:
                 self._verdicts[kind] = str(reason)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # an architecture may want other inputs; the stock loop will know
+                self._verdicts[kind] = f"a trial run on a few tokens failed ({error!r:.150})"
             self._fingerprint = _fingerprint(model)  # joining layers moves their weights
         return self._verdicts[kind]
 

@@ -34,6 +34,7 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
         vars(model)[_DECODER], model.__class__ = Decoder(stock), _fast_class(stock)
         if on_gpu(model):
             _join_layers(model)
+            loops(model, 1, None)  # checks the model now, so that the first answer does not wait for that
 
 
 def release_cache(model: nn.Module) -> None:
