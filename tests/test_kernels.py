@@ -175,3 +175,17 @@ def test_the_self_check_passes_a_right_kernel_and_stops_a_wrong_one():
         selfcheck.check_matmul(NativeWeight.dequantize_and_multiply, format, FP16, device)
     with pytest.raises(CoreError, match="is wrong on"):
         selfcheck.check_matmul(off_by_a_tenth, "int4", BF16, device)
+
+
+def test_a_weight_larger_than_the_scratch_memory_is_expanded_in_parts(monkeypatch):
+    monkeypatch.setattr("gemcut.backend.torch.native.SCRATCH_BYTES", 1 << 16)
+    weight, x = int4(330, 200, act_order=True), inputs(150, 200)
+    layer = on_gpu(weight, torch.randn(330))
+    assert_matches(layer(x), x, weight.dequantize(), layer.bias)
+
+
+def test_offsets_beyond_32_bits():
+    weight, x = int4(32768, 128, scale_dtype=FP16), inputs(65537, 128, FP16)
+    layer = on_gpu(weight)
+    for kernel in (layer.matmul.native.decode, layer.matmul.native.dequantize_and_multiply):
+        assert_matches(kernel(x, None)[-2:], x[-2:], weight.dequantize())

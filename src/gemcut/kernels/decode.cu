@@ -107,11 +107,14 @@ class Block {
  private:
   GEMCUT_DEVICE void init_barriers() {
     const int i = threadIdx.x;
-    if (i < kMaxSlots)
-      header_.slot_full[i].init(StreamingCopy::kLanes), header_.slot_free[i].init(kMathWarps);
-    if (i < kMaxStages)
-      header_.stage_full[i].init(schedule_.bulk ? StreamingCopy::kLanes : kWarp),
-          header_.stage_free[i].init(kMathWarps);
+    if (i < kMaxSlots) {
+      header_.slot_full[i].init(StreamingCopy::kLanes);
+      header_.slot_free[i].init(kMathWarps);
+    }
+    if (i < kMaxStages) {
+      header_.stage_full[i].init(schedule_.bulk ? StreamingCopy::kLanes : kWarp);
+      header_.stage_free[i].init(kMathWarps);
+    }
 #if __CUDA_ARCH__ >= 900
     if (i == 0 && is_split()) {
       const int own_rows = m_ / 2 + (m_ % 2 != 0 && owner(m_ - 1) == rank());
@@ -283,6 +286,7 @@ class Block {
     if constexpr (kCount > 1) {
       if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available, has_tile);
     }
+    static_assert(kCount <= 2, "lanes 0 and 1 release the slots");
     Cursor taken[kCount];
     bool ready = kCount > 1;  // asking all at once costs one barrier's latency
 #pragma unroll
@@ -370,7 +374,10 @@ class Block {
 #pragma unroll 1
     for (int row = own_row; row < m_; row += kMathWarps << is_split()) {
       float4 sum = total(row);
-      if (is_split()) header_.inbox_full.wait(0), add(sum, *inbox(row));
+      if (is_split()) {
+        header_.inbox_full.wait(0);
+        add(sum, *inbox(row));
+      }
       epilogue_.write(sum, row, pass, strips, reinterpret_cast<T*>(p_.y));
     }
     sync_first(kPassThreads);  // the x warp may fill that place again

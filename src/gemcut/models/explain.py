@@ -14,6 +14,7 @@ from gemcut.backend.torch.matmul import expanded_dtype, route_for
 from gemcut.backend.torch.native import describe
 from gemcut.errors import ArgumentError, SlowPathError
 from gemcut.formats.tiles import Packed
+from gemcut.models.experts import Experts
 from gemcut.routing.devices import Device, named_gpu
 
 if TYPE_CHECKING:
@@ -93,6 +94,10 @@ def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanat
         for device in devices
         if not device.tested
     ]
+    if any(isinstance(module, Experts) for module in model.modules()):
+        notes.append(
+            "Experts run one after another, and each block waits for its router: there is no grouped kernel."
+        )
     tensors = [*model.parameters(), *model.buffers()]
     where = elsewhere.name if elsewhere else " and ".join(device.name for device in devices)
     total = sum(tensor.nbytes for tensor in tensors)

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from gemcut.core import abi
 from gemcut.core.locate import load_core
@@ -147,31 +148,29 @@ class NativeWeight:
         )
 
     def dequantize_and_multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = x.new_empty((*x.shape[:-1], self.n))
-        x, flat = self.arrange(x), y.view(-1, self.n)
+        shape, x = (*x.shape[:-1], self.n), self.arrange(x)
+        bias = bias if bias is None or bias.dtype == x.dtype else bias.to(x.dtype)
         step = max(1, SCRATCH_BYTES // (self.struct.k * x.element_size() * 128)) * 128
+        if step >= self.n:
+            return linear(x, self._dequantize(0, self.n, x), bias).view(shape)
+        y = x.new_empty(len(x), self.n)
         for first in range(0, self.n, step):
-            outputs = slice(first, min(first + step, self.n))
-            weight = self.dequantize(outputs, x.dtype)[:, : x.shape[1]]
-            if bias is None:
-                torch.mm(x, weight.T, out=flat[:, outputs])
-            else:
-                torch.addmm(bias[outputs].to(x.dtype), x, weight.T, out=flat[:, outputs])
-            del weight  # so that the next part takes its place
-        return y
+            end = min(first + step, self.n)
+            y[:, first:end] = linear(
+                x, self._dequantize(first, end, x), None if bias is None else bias[first:end]
+            )
+        return y.view(shape)
 
-    def dequantize(self, outputs: slice, dtype: torch.dtype) -> Tensor:
-        """Those outputs' stored columns. They start at a multiple of 16."""
-        count = outputs.stop - outputs.start
-        strips = ceil_div(count, STRIP)
-        out = self.packed.codes.new_empty((strips * STRIP, self.struct.k), dtype=dtype)
-        first = outputs.start // STRIP
+    def _dequantize(self, first: int, end: int, x: Tensor) -> Tensor:
+        """The outputs from `first`, a multiple of 16, with the type and the columns of an arranged x."""
+        strips, shape = ceil_div(end - first, STRIP), (end - first, x.shape[1])
+        out = x.new_empty(strips * STRIP, self.struct.k)
         status = self.core.dequantize(
-            self.queue(), self.struct, first, strips, TYPE_CODES[dtype], address(out)
+            self.queue(), self.struct, first // STRIP, strips, TYPE_CODES[x.dtype], address(out)
         )
         if status:
             self.core.fail(status, "the dequantising kernel")
-        return out[:count]
+        return out if out.shape == shape else out[: shape[0], : shape[1]]
 
     def arrange(self, x: Tensor) -> Tensor:
         """x as a matrix with aligned rows, and its columns in the weight's order."""

@@ -169,7 +169,7 @@ def _fingerprint(model: Any) -> list:
     found: list = [repr(vars(model.config))]
     for module in model.modules():
         tensors = (*module._parameters.values(), *module._buffers.values())
-        found.append((id(module), type(module).forward))
+        found.append((id(module), type(module).forward, id(vars(module).get("matmul"))))
         found.append([(tensor.data_ptr(), tensor.dtype) for tensor in tensors if tensor is not None])
         found.append([value for value in vars(module).values() if type(value) in _SCALARS])
     return found
