@@ -1,7 +1,7 @@
 """Times the decode kernel over a grid of schedules, beside the one that it chooses for itself.
 
 kernels/decode_schedule.cuh is fitted to this. A schedule prints as clusters, split, slots, stages,
-in_flight, lead, bulk.
+in_flight, lead.
 """
 
 import argparse
@@ -37,11 +37,8 @@ def candidates(usual: Schedule, rows: int) -> Iterator[tuple[int, ...]]:
     spreads = [(blocks // 2, 2), (blocks // 2 - 2, 2)] if usual.split == 2 else [(blocks, 1), (2 * blocks, 1)]
     # Another stage of x takes about the room of a slot for every 8 rows.
     rings = [(usual.slots, usual.stages)] + [(usual.slots - rows // 8, usual.stages + 1)] * (rows >= 8)
-    copies = [0, 1] if rows <= 8 else [1]
-    for spread, ring, in_flight, lead, bulk in itertools.product(
-        spreads, rings, [2, 3, 4, 6], [2, 4, 8, 14], copies
-    ):
-        yield *spread, *ring, in_flight, lead, bulk
+    for spread, ring, in_flight, lead in itertools.product(spreads, rings, [2, 3, 4, 6], [2, 4, 8, 14]):
+        yield *spread, *ring, in_flight, lead
 
 
 def time_us(weights: list[NativeWeight], x: torch.Tensor, schedule: Schedule) -> float:

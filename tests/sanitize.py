@@ -8,7 +8,7 @@ import torch
 from reference import BF16, FP16, KINDS, assert_matches
 
 import gemcut
-from gemcut.backend.torch import fused
+from gemcut.backend.torch import fused, native
 from gemcut.core.abi import Schedule
 
 SHAPES = [(1, 1, 1), (17, 65, 9), (72, 1216, 3), (40, 200, 130), (330, 2100, 16)]
@@ -23,10 +23,10 @@ def matmuls():
             for _ in range(2):  # the first launch does not overlap
                 assert_matches(layer(x.cuda()).cpu(), x, weight.dequantize(), bias)
         # Few blocks and shallow rings, so that passes repeat and the rings wrap.
-        native = layer.matmul.native
+        kernel = layer.matmul.native
         for (clusters, split), rows in itertools.product([(1, 1), (3, 2)], [2, 16]):
-            native.schedule = Schedule(clusters, split, slots=2, stages=2, in_flight=2, bulk=rows > 2)
-            assert_matches(native.decode(x[:rows].cuda(), None).cpu(), x[:rows], weight.dequantize())
+            kernel.schedule = Schedule(clusters, split, slots=2, stages=2, in_flight=2)
+            assert_matches(kernel.decode(x[:rows].cuda(), None).cpu(), x[:rows], weight.dequantize())
     for sizes in [(1, 576, 1552), (21, 1024, 512)]:
         test_fused.test_residual_norm_and_gate_between_two_matmuls(BF16, "int4-g64-zeros", *sizes)
 
@@ -54,6 +54,8 @@ def attention():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    # racecheck faults in cuBLAS's kernels, so dense products are done on the CPU.
+    native.linear = lambda x, w, bias: (x.cpu().float() @ w.cpu().float().T + bias.cpu()).to(x)
     matmuls()
     attention()
     print("every result matched")

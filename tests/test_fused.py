@@ -21,7 +21,8 @@ def layer(kind, n, k, device="cuda", bias=False):
 
 
 def exact(layer, x):
-    return x.double() @ layer.dequantize().double().T + (0 if layer.bias is None else layer.bias.double())
+    product = (x.cpu().double() @ layer.dequantize().cpu().double().T).to(x.device)
+    return product if layer.bias is None else product + layer.bias
 
 
 @pytest.mark.parametrize("kind", ["int4-zeros-fp16", "fp8-block", "fp8-tensor", "nvfp4"])

@@ -53,7 +53,7 @@ def test_every_schedule_is_right(kind):
     if native.core.architecture(0) >= 90:
         spreads += [(3, 2), (30, 2)]
     for (clusters, split), (slots, stages), rows in itertools.product(spreads, [(2, 1), (3, 3)], [1, 3, 16]):
-        native.schedule = Schedule(clusters, split, slots, stages, in_flight=2, lead=1, bulk=rows != 3)
+        native.schedule = Schedule(clusters, split, slots, stages, in_flight=2, lead=1)
         x = inputs(rows, 4672)
         assert_matches(native.decode(x, layer.bias), x, values, layer.bias)
 

@@ -28,7 +28,7 @@ class Weight(Structure):
 
 
 class Schedule(Structure):
-    _fields_ = _fields(c_int32, "clusters split slots stages in_flight lead bulk reserved")
+    _fields_ = _fields(c_int32, "clusters split slots stages in_flight lead reserved")
 
 
 class Fusion(Structure):

@@ -15,9 +15,9 @@
 //   the x warp         waits for the previous kernel, then fills the x ring
 //   the weight warp    fills the weight ring and never waits for the previous kernel
 //
-// A block takes half of its multiprocessor. When it has nearly asked for its last weights, the next layer's
-// block starts in the other half and fills its own ring. So memory stays busy through the gap between
-// two kernels, which is as long as a small layer.
+// A block takes half of its multiprocessor (a wide layer takes both halves). When it has nearly asked for its
+// last weights, the next layer's block starts in the other half and fills its own ring. So memory stays busy
+// through the gap between two kernels, which is as long as a small layer.
 //
 // Each block reads all of x once a pass, which for a narrow layer and many rows is more than its weights.
 // Then a cluster of two blocks splits K instead, and adds up through distributed shared memory.
@@ -45,8 +45,9 @@ struct Problem {
 
 #if __CUDA_ARCH__ >= 800
 
-constexpr int kPassThreads = (kMathWarps + 1) * kWarp;  // all but the weight warp, which runs ahead
-constexpr int kWarpStrips = kPassStrips / kWarpsAlongN;
+constexpr int kMathThreads = kMathWarps * kWarp;
+constexpr int kPassThreads = kMathThreads + kWarp;  // all but the weight warp, which runs ahead
+static_assert(kWarpsAlongN == 2, "a slot is a pair of strips");
 
 struct Header {
   EpilogueInputs epilogue;
@@ -66,15 +67,18 @@ struct Cursor {
   }
 };
 
-template <typename Format, int kRowTiles>
+// kRowTiles counts rows in eights. kWarpStrips is the most strips that a warp gets in a pass.
+template <typename Format, int kRowTiles, int kWarpStrips>
 class Block {
   using T = typename Format::Value;
   using Inputs = uint2[kRowTiles][kTileSteps];  // B operands of one tile
   using Sums = float[kRowTiles][4];
   static constexpr int kSpanBytes = kWarpsAlongK * Format::kTileBytes;
   // Slots that a warp waits for at once. With only two warps to a scheduler, its tiles must hide each
-  // other's latencies. FP8 has twice the time for a tile, and half the slots.
-  static constexpr int kRound = Format::kTileBytes > 1024 ? 1 : 2;
+  // other's latencies. FP8 has twice the time for a tile, and half the slots; and int4 with all
+  // its sums has no registers for a second tile.
+  static constexpr int kRound =
+      Format::kTileBytes > 1024 || (kRowTiles * kWarpStrips == 8 && Format::kStepsPerScale != 0) ? 1 : 2;
 
  public:
   GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)
@@ -84,7 +88,7 @@ class Block {
         m_(problem.call.m),
         shared_(shared),
         header_(*reinterpret_cast<Header*>(shared)),
-        epilogue_(problem.call, header_.epilogue, shared + problem.memory.residuals) {
+        epilogue_(problem.call, header_.epilogue, shared + problem.memory.residuals, lane_) {
     const int paired = p_.call.fusion.gated;  // a gate's strip stays with its up's
     const unsigned units = ceil_div(weight_.n, kStrip) >> paired, spans = ceil_div(weight_.k, kSpan);
     first_strip_ = units * blockIdx.y / gridDim.y << paired;
@@ -109,11 +113,11 @@ class Block {
     const int i = threadIdx.x;
     if (i < kMaxSlots) {
       header_.slot_full[i].init(StreamingCopy::kLanes);
-      header_.slot_free[i].init(kMathWarps);
+      header_.slot_free[i].init(kMathThreads);
     }
     if (i < kMaxStages) {
-      header_.stage_full[i].init(schedule_.bulk ? StreamingCopy::kLanes : kWarp);
-      header_.stage_free[i].init(kMathWarps);
+      header_.stage_full[i].init(kWarp);
+      header_.stage_free[i].init(kMathThreads);
     }
 #if __CUDA_ARCH__ >= 900
     if (i == 0 && is_split()) {
@@ -124,7 +128,10 @@ class Block {
 #endif
     publish_barriers();
     __syncthreads();
-    if (is_split()) cluster_arrive();
+    if (is_split()) {  // nothing may be sent to a block whose barriers are not ready
+      cluster_arrive();
+      cluster_wait();
+    }
   }
 
   GEMCUT_DEVICE void load_weights() {
@@ -133,7 +140,7 @@ class Block {
     const int slots = ceil_div(end_strip_ - first_strip_, kWarpsAlongN) * (end_span_ - first_span_);
     const int hand_over = max(slots - schedule_.lead, 0);
     int issued = 0;
-    StreamingCopy copy(StreamingCopy::kReadOnce);
+    StreamingCopy copy;
     Cursor slot, oldest;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       const int strips = min(kPassStrips, end_strip_ - pass);
@@ -174,91 +181,81 @@ class Block {
     copy.finish();
   }
 
+  // Not by bulk copies, which would queue behind the weights.
   GEMCUT_DEVICE void load_inputs() {
-    StreamingCopy copy(StreamingCopy::kReadByAll);
     Cursor stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       epilogue_.fetch_constants(pass);
+      // A pointer for each row: a copy is slow to let go of its address, so sharing one would stall.
+      const int column = first_span_ * kSpan + lane_ * 8;
+      const uint16_t* rows[8 * kRowTiles];
+#pragma unroll
+      for (int row = 0; row < 8 * kRowTiles; ++row) rows[row] = p_.x + row * p_.call.x_stride + column;
+      int columns_left = p_.call.x_columns - column;  // what lies past the end of x becomes zero
       wait_for_previous_kernel();
+
 #pragma unroll 1
-      for (int span = first_span_; span < end_span_; ++span) {
-        const int columns = min(kSpan, p_.call.x_columns - span * kSpan);
+      for (int span = first_span_; span < end_span_; ++span, columns_left -= kSpan) {
+        uint8_t* places[8];
+#pragma unroll
+        for (int row = 0; row < 8; ++row)
+          places[row] = pin_shared(stage_start(stage.index) + chunk_offset(row, lane_), lane_);
         header_.stage_free[stage.index].wait(stage.lap ^ 1);
-        if (schedule_.bulk) {
-          copy_rows(copy, stage.index, p_.x + span * kSpan, columns);
-        } else {
-          copy_rows_by_lane(stage.index, p_.x + span * kSpan, columns);
+#pragma unroll
+        for (int row = 0; row < 8 * kRowTiles; ++row) {
+          uint8_t* to = places[row % 8] + row / 8 * 8 * kStageRowBytes;
+#pragma unroll
+          for (int at = 0; at < kSpan; at += kWarp * 8) {
+            if (row < m_) copy_16_bytes(to + at * sizeof(T), rows[row] + at, at < columns_left);
+          }
         }
+        header_.stage_full[stage.index].arrive_after_copies();
         stage.advance(schedule_.stages);
+#pragma unroll
+        for (const uint16_t*& row : rows) row += kSpan;
       }
-      __syncwarp();
       epilogue_.fetch_variables(pass);
       wait_for_copies();
       for (int i = 0; i < 3; ++i) sync_first(kPassThreads);  // those of finish_pass
-      StreamingCopy::follow_stores();
     }
-  }
-
-  GEMCUT_DEVICE void copy_rows(StreamingCopy& copy, int stage, const uint16_t* from, int columns) {
-    uint8_t* to = stage_rows(stage);
-    if (columns % kTile != 0) {  // x ends within a tile, and the rest must count as zero
-      const int column = columns + lane_ * 8;
-#pragma unroll 1
-      for (int row = 0; row < m_ && column / kTile == columns / kTile; ++row) {
-        *reinterpret_cast<uint4*>(to + row * kStageRowBytes + column * sizeof(T)) = {};
-      }
-      __threadfence_block();
-      __syncwarp();
-    }
-    if (!StreamingCopy::takes_part()) return;
-#pragma unroll
-    for (int row = 0; row < 8 * kRowTiles; ++row) {
-      if (row >= m_) break;
-      copy.add(to + row * kStageRowBytes, from + row * p_.call.x_stride, columns * sizeof(T),
-               header_.stage_full[stage]);
-    }
-    copy.commit(header_.stage_full[stage]);
-  }
-
-  // Arrives sooner than a bulk copy, but takes the warp too long for more than a few rows.
-  GEMCUT_DEVICE void copy_rows_by_lane(int stage, const uint16_t* from, int columns) {
-#pragma unroll 1
-    for (int row = 0; row < m_; ++row) {
-#pragma unroll
-      for (int first = 0; first < kSpan; first += kWarp * 8) {
-        const int column = first + lane_ * 8;
-        copy_16_bytes(stage_rows(stage) + row * kStageRowBytes + column * sizeof(T),
-                      from + row * p_.call.x_stride + column, column < columns);
-      }
-    }
-    header_.stage_full[stage].arrive_after_copies();
   }
 
   GEMCUT_DEVICE void multiply() {
     uint8_t* strip = slot_strip(0, warp_n());
     codes_ = pin_shared(strip + warp_k() * Format::kTileBytes);
     record_ = pin_shared(strip + kSpanBytes + warp_k() * weight_.record_bytes);
-    if (is_split()) cluster_wait();  // nothing may be sent to a block whose barriers are not ready
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int row = warp_; row < m_; row += kMathWarps) epilogue_.fetch_row_factor(row);
 
+#pragma unroll
+    for (int r = 0; r < kRowTiles; ++r) {
+      const int row = min(int(r * 8 + lane_ % 8), m_ - 1);  // rows past m repeat the last, and are dropped
+      inputs_at_[r] = pin(chunk_offset(row, warp_k() * (kTile / 8) + lane_ / 8), lane_);
+    }
     Cursor slot, stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
-      const int strips = min(kPassStrips, end_strip_ - pass), slots = ceil_div(strips, kWarpsAlongN);
+      const int strips = min(kPassStrips, end_strip_ - pass);
       Sums sums[kWarpStrips] = {};
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
         Inputs inputs;
         header_.stage_full[stage.index].wait(stage.lap);
         read_inputs(inputs, stage.index);
-        release(header_.stage_free[stage.index]);
+        header_.stage_free[stage.index].arrive();
         stage.advance(schedule_.stages);
 
-        const bool has_tile = span * kSpan + warp_k() * kTile < weight_.k;
+        // A span may lack this warp's tile, and the last slot its strip.
+        const int tiles = span * kSpan + warp_k() * kTile < weight_.k ? (strips + 1 - warp_n()) >> 1 : 0;
 #pragma unroll
         for (int first = 0; first < kWarpStrips; first += kRound) {
-          if (first < slots) multiply_round<kRound>(sums + first, inputs, slot, slots - first, has_tile);
+          if (first < tiles) multiply_round<kRound>(sums + first, inputs, slot, tiles - first);
+        }
+#pragma unroll 1
+        for (int i = tiles; i * kWarpsAlongN < strips; ++i) {
+          header_.slot_full[slot.index].wait(slot.lap);  // or this warp could release it twice in a lap
+          header_.slot_free[slot.index].arrive();
+          slot.advance(schedule_.slots);
         }
       }
       finish_pass(sums, pass, strips);
@@ -268,25 +265,21 @@ class Block {
   GEMCUT_DEVICE void read_inputs(Inputs& inputs, int stage) const {
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
-      const int row = min(r * 8 + lane_ % 8, m_ - 1);  // rows past m repeat the last, and are dropped
-      const uint8_t* from =
-          stage_rows(stage) + row * kStageRowBytes + (warp_k() * kTile + lane_ / 8 * 8) * sizeof(T);
 #pragma unroll
       for (int step = 0; step < kTileSteps; step += 2) {
-        load_matrices(inputs[r][step], inputs[r][step + 1], from + step * 16 * sizeof(T));
+        // Within a line, chunks are found by exclusive or.
+        const int at = (inputs_at_[r] ^ step % 4 * 32) + step / 4 * 128;
+        load_matrices(inputs[r][step], inputs[r][step + 1], stage_start(stage) + at);
       }
     }
   }
 
-  // Takes min(kCount, available) slots, with no branch between their tiles. Where a slot lacks its
-  // second strip, the sums of whatever lies there are dropped.
+  // Takes min(kCount, available) slots, with no branch between their tiles.
   template <int kCount>
-  GEMCUT_DEVICE void multiply_round(Sums* sums, const Inputs& inputs, Cursor& slot, int available,
-                                    bool has_tile) {
+  GEMCUT_DEVICE void multiply_round(Sums* sums, const Inputs& inputs, Cursor& slot, int available) {
     if constexpr (kCount > 1) {
-      if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available, has_tile);
+      if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available);
     }
-    static_assert(kCount <= 2, "lanes 0 and 1 release the slots");
     Cursor taken[kCount];
     bool ready = kCount > 1;  // asking all at once costs one barrier's latency
 #pragma unroll
@@ -299,16 +292,14 @@ class Block {
 #pragma unroll
       for (const Cursor& place : taken) header_.slot_full[place.index].wait(place.lap);
     }
-    if (has_tile) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int at = taken[i].index * p_.memory.slot_bytes;
-        const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
-        multiply_tile(sums[i], Format(weight_, tile, lane_), inputs);
-      }
+    for (int i = 0; i < kCount; ++i) {
+      const int at = taken[i].index * p_.memory.slot_bytes;
+      const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
+      multiply_tile(sums[i], Format(weight_, tile, lane_), inputs);
     }
-    __syncwarp();
-    if (lane_ < kCount) header_.slot_free[lane_ == 0 ? taken[0].index : taken[kCount - 1].index].arrive();
+#pragma unroll
+    for (const Cursor& place : taken) header_.slot_free[place.index].arrive();
   }
 
   static GEMCUT_DEVICE void multiply_tile(Sums& sums, const Format& tile, const Inputs& inputs) {
@@ -387,16 +378,16 @@ class Block {
     a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
   }
 
-  GEMCUT_DEVICE void release(Barrier& barrier) const {
-    __syncwarp();
-    if (lane_ == 0) barrier.arrive();
-  }
-
   GEMCUT_DEVICE uint8_t* slot_strip(int slot, int i) const {
     return shared_ + p_.memory.ring + slot * p_.memory.slot_bytes + i * (p_.memory.slot_bytes >> 1);
   }
-  GEMCUT_DEVICE uint8_t* stage_rows(int stage) const {
+  GEMCUT_DEVICE uint8_t* stage_start(int stage) const {
     return shared_ + kHeaderBytes + stage * p_.memory.stage_bytes;
+  }
+  // A chunk is 16 bytes. Each row orders those of a 128-byte line differently, so that eight rows' chunks
+  // fall on different banks. Padding the rows would do that too, but part them from the lines of L2.
+  static GEMCUT_DEVICE int chunk_offset(int row, int chunk) {
+    return row * kStageRowBytes + (chunk ^ (row & 7)) * 16;
   }
   GEMCUT_DEVICE float* partial_row(int warp_k, int row) const {
     return reinterpret_cast<float*>(shared_ + kHeaderBytes + (warp_k * m_ + row) * kPartialRowBytes);
@@ -414,20 +405,21 @@ class Block {
   const int m_;
   uint8_t* const shared_;
   Header& header_;
+  const unsigned lane_ = pin(threadIdx.x % kWarp, threadIdx.x);
   const Epilogue<Format> epilogue_;
-  const int lane_ = threadIdx.x % kWarp;
-  const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
+  const int warp_ = pin(threadIdx.x / kWarp);  // so the compiler knows it is uniform
   int first_strip_, end_strip_, first_span_, end_span_;
+  int inputs_at_[kRowTiles];        // of a math lane's first chunk in a stage
   const uint8_t *codes_, *record_;  // of a math warp's tile in slot 0
 };
 
 #endif  // Ampere and later
 
-template <typename Format, int kRowTiles>
+template <typename Format, int kRowTiles, int kWarpStrips>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Problem problem) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) uint8_t shared[];
-  Block<Format, kRowTiles>(problem, pin_shared(shared)).run();
+  Block<Format, kRowTiles, kWarpStrips>(problem, pin_shared(shared)).run();
 #endif
 }
 
@@ -455,6 +447,20 @@ Problem some_rows(gemcut_matmul call, const void* x, void* y, int64_t first, con
           static_cast<uint16_t*>(y) + outputs_before};
 }
 
+template <typename Format>
+int launch(const Launcher& launcher, const Problem& problem) {
+  const gemcut_schedule& schedule = problem.call.schedule;
+  const dim3 grid(schedule.split, schedule.clusters);
+  const int bytes = problem.memory.total;
+  if (problem.call.m <= 8)
+    return launcher.run<decode_kernel<Format, 1, 4>>(grid, kThreads, bytes, schedule.split, problem);
+  // With 16 rows registers are short, and sums that a narrow layer does not need would take a sixth.
+  if (most_strips(problem.call, schedule.clusters) <= 2 * kWarpsAlongN) {
+    return launcher.run<decode_kernel<Format, 2, 2>>(grid, kThreads, bytes, schedule.split, problem);
+  }
+  return launcher.run<decode_kernel<Format, 2, 4>>(grid, kThreads, bytes, schedule.split, problem);
+}
+
 }  // namespace
 }  // namespace gemcut::decode
 
@@ -480,12 +486,7 @@ int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* strea
     const gemcut_schedule& schedule = problem.call.schedule;
     if (!fits(schedule, problem.call, launcher.device())) return GEMCUT_BAD_ARGUMENT;
     const int status = with_format(call->weight, call->type, [&](auto tag) {
-      using Format = typename decltype(tag)::Type;
-      const dim3 grid(schedule.split, schedule.clusters);
-      const int bytes = problem.memory.total;
-      return problem.call.m <= 8
-                 ? launcher.run<decode_kernel<Format, 1>>(grid, kThreads, bytes, schedule.split, problem)
-                 : launcher.run<decode_kernel<Format, 2>>(grid, kThreads, bytes, schedule.split, problem);
+      return launch<typename decltype(tag)::Type>(launcher, problem);
     });
     if (status != 0) return status;
   }

@@ -18,9 +18,8 @@ constexpr int kPassOutputs = kPassStrips * kStrip;
 constexpr int kMaxSlots = 16;
 constexpr int kMaxStages = 8;
 
-// The 16 extra bytes put neighbouring rows on different banks.
-constexpr int kStageRowBytes = kSpan * 2 + 16;
-constexpr int kPartialRowBytes = kPassOutputs * 4 + 16;
+constexpr int kStageRowBytes = kSpan * 2;
+constexpr int kPartialRowBytes = kPassOutputs * 4 + 16;  // + 16 spreads rows over banks
 constexpr int kHeaderBytes = 2048;
 
 // Where things lie in a block's shared memory, in bytes: header, activations, residuals, inbox, weights.
@@ -68,10 +67,12 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   gemcut_schedule s{};
   s.clusters = device.multiprocessors, s.split = 1;
   if (can_split(call, device, device.multiprocessors / 2)) s.clusters /= 2, s.split = 2;
-  // Two blocks at once hide the pause between one block's passes, which grows with the rows.
-  if (most_strips(call, s.clusters) > kPassStrips && call.m > 4) s.clusters *= 2;
-  s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : 2;
-  s.bulk = call.m > 2;
+  // Unpacking 4-bit weights keeps a lone block's warps too busy, and so do many rows: take two blocks.
+  const bool fp8 = call.weight.format == GEMCUT_FP8;
+  if (most_strips(call, s.clusters) > kPassStrips && (!fp8 || call.m > 4)) s.clusters *= 2;
+  // Stages of x take the room of slots, of which FP8 has the fewest, and a brief kernel needs them most.
+  const bool brief = s.split == 2 && call.weight.k <= 8 * kSpan;
+  s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : !fp8 && (call.m <= 8 || (s.split == 2 && !brief)) ? 3 : 2;
 
   s.reserved = device.shared_bytes;
   if (device.code >= 90 && device.shared_bytes > 200 * 1024) {
@@ -83,8 +84,9 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   const Memory memory(call, s);
   s.slots = std::min(kMaxSlots, (s.reserved - memory.ring) / memory.slot_bytes);
   // A longer queue only makes x, and the other kernel's weights, wait behind it.
-  s.in_flight = std::min(s.slots, call.weight.format == GEMCUT_FP8 ? 3 : 4);
-  s.lead = call.weight.format == GEMCUT_FP8 && call.m > 4 && call.weight.k <= 4096 && s.split == 2 ? 4 : 8;
+  s.in_flight = std::min(s.slots, brief ? 3 : fp8 ? 4 : 6);
+  // About a ring's worth: sooner, and the next kernel would take memory time that this one needs.
+  s.lead = !fp8 ? s.slots + 2 : brief && call.m > 4 ? 4 : 8;
   return s;
 }
 

@@ -16,10 +16,12 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 GEMCUT_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// A pointer that the whole warp shares, kept in a register. The compiler would otherwise work it out
-// again at each use in a hot loop, from special registers that are slow to read.
-GEMCUT_DEVICE uint8_t* pin_shared(uint8_t* pointer) {
-  return static_cast<uint8_t*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(pointer), 0)));
+// That lane's value, kept in a register. The compiler would otherwise work it out again at each use in a
+// hot loop, often from special registers that are slow to read.
+GEMCUT_DEVICE int pin(int value, int lane = 0) { return __shfl_sync(kAllLanes, value, lane); }
+
+GEMCUT_DEVICE uint8_t* pin_shared(uint8_t* pointer, int lane = 0) {
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(uint32_t(pin(shared_address(pointer), lane))));
 }
 
 // __byte_perm, but a selector digit with its top bit set fills its byte with the source's sign.
@@ -147,12 +149,10 @@ GEMCUT_DEVICE void copy_16_bytes(void* to, const void* from, bool present = true
 
 GEMCUT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Copies into shared memory. Of a warp, the kLanes lanes that take part make every call together,
+// Copies of data that is read once. Of a warp, the kLanes lanes that take part make every call together,
 // and a barrier counts kLanes arrivals for each commit.
 class StreamingCopy {
  public:
-  enum Use { kReadOnce, kReadByAll };  // tells L2 what is worth keeping
-
 #if __CUDA_ARCH__ >= 900
   static constexpr int kLanes = 1;
 
@@ -163,18 +163,12 @@ class StreamingCopy {
     return elected;
   }
 
-  GEMCUT_DEVICE explicit StreamingCopy(Use use) {
-    if (use == kReadOnce) {
-      asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
-    } else {
-      asm volatile("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy_));
-    }
+  // So that the weights do not push x and the key-value cache out of L2.
+  GEMCUT_DEVICE StreamingCopy() {
+    asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
   }
 
-  // Keeps later copies behind the ordinary stores to shared memory that this thread has seen.
-  static GEMCUT_DEVICE void follow_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-  GEMCUT_DEVICE void add(uint8_t* to, const void* from, int bytes, Barrier& done) {
+  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier& done) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
@@ -193,12 +187,9 @@ class StreamingCopy {
   static constexpr int kLanes = kWarp;
 
   static GEMCUT_DEVICE bool takes_part() { return true; }
-  GEMCUT_DEVICE explicit StreamingCopy(Use) {}
-  static GEMCUT_DEVICE void follow_stores() {}
 
-  GEMCUT_DEVICE void add(uint8_t* to, const void* from, int bytes, Barrier&) {
-    for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16)
-      copy_16_bytes(to + at, static_cast<const uint8_t*>(from) + at);
+  GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier&) {
+    for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16) copy_16_bytes(to + at, from + at);
   }
 
   GEMCUT_DEVICE void commit(Barrier& done) { done.arrive_after_copies(); }
