@@ -112,9 +112,9 @@ class Follow(transformers.LogitsProcessor):
         )
 
 
-def assert_same_logits(model, inputs, tokens=12, limit=None):
-    options = {"max_new_tokens": tokens, "return_dict_in_generate": True, "output_logits": True}
-    fast = model.generate(**inputs, **options, do_sample=True, min_new_tokens=tokens)
+def assert_same_logits(model, inputs, tokens=12, limit=None, **more):
+    options = {"max_new_tokens": tokens, "return_dict_in_generate": True, "output_logits": True} | more
+    fast = model.generate(**inputs, **options, do_sample=True)
     assert last_loop(model).kind != "stock", last_loop(model).reason
     slow = stock(model).generate(**inputs, **options, logits_processor=[Follow(fast.sequences)])
     limit = limit or {torch.float32: 1e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}[model.dtype]
@@ -270,6 +270,26 @@ def test_what_the_fast_loop_cannot_serve_takes_the_stock_loop(device):
         assert reason in str(gemcut.explain(model))
     model.generate(**inputs, max_new_tokens=4)
     assert last_loop(model).kind != "stock"
+
+
+@pytest.mark.parametrize("named", [30, 8])
+def test_a_callers_length_criterion_overrules_the_config(device, named, monkeypatch):
+    def move_the_end(input_ids, scores, **kwargs):
+        criterion.max_length = 30
+        return input_ids[:, 0] < 0
+
+    monkeypatch.setattr(session, "CAPACITY_STEP", 8)
+    model, criterion = build(device=device), transformers.MaxLengthCriteria(named)
+    inputs = prompt(model, 5) | {"stopping_criteria": [criterion, move_the_end]}
+    assert_same_logits(model, inputs, 25, max_new_tokens=2)
+
+
+def test_replaced_input_preparation_is_honoured(device):
+    model, calls = build(device=device), []
+    original = model.prepare_inputs_for_generation
+    model.prepare_inputs_for_generation = lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs)
+    model.generate(prompt(model, 5)["input_ids"], max_new_tokens=4)
+    assert len(calls) == 4 and "generation code of its own" in last_loop(model).reason
 
 
 def test_hooks_see_every_step(device):

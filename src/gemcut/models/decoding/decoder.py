@@ -116,9 +116,9 @@ class Decoder:
 
     def _generate(self, model: Any, request: Request, make: MakeStep, starts: Tensor) -> Any:
         session, config, (rows, length) = self.session, request.config, request.input_ids.shape
-        session.drop_unless_it_fits(make, rows, length, config.max_length)
+        session.drop_unless_it_fits(make, rows, length, request.limit)
         outputs = model._prefill(request.input_ids, config, request.inputs, is_first_iteration=True)
-        session.begin(model, outputs[_OUTPUT_CACHE].layers, starts, length, config.max_length)
+        session.begin(model, outputs[_OUTPUT_CACHE].layers, starts, length, request.limit)
         result = sample(request, outputs.logits[:, -1], lambda tokens: session.advance(model, tokens))
         if not config.return_dict_in_generate:
             return result["sequences"]

@@ -18,6 +18,11 @@ class Request(NamedTuple):
     streamer: Any
     inputs: dict[str, Any]  # for the model
 
+    @property
+    def limit(self) -> int:
+        """The length at which it should end. A caller's own criterion takes the place of the config's."""
+        return max(self.criteria.max_length or self.config.max_length, self.input_ids.shape[1] + 1)
+
 
 class _Readback:
     """Brings a step's outcome to the host without waiting for the work queued after it."""
@@ -44,6 +49,7 @@ def sample(request: Request, logits: Tensor, advance: Callable[[Tensor], Tensor]
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+    limit = request.limit
     readback = _Readback(len(input_ids), input_ids.device)
 
     while True:
@@ -62,7 +68,7 @@ def sample(request: Request, logits: Tensor, advance: Callable[[Tensor], Tensor]
 
         # The next step is queued before anyone knows that it is needed. It draws no random number and
         # runs no code of the caller's, so an unneeded one leaves no trace.
-        ahead = advance(tokens) if input_ids.shape[1] < config.max_length else None
+        ahead = advance(tokens) if input_ids.shape[1] < limit else None
         tokens_on_host, going_on = readback.receive()
         if streamer is not None:
             streamer.put(tokens_on_host)

@@ -11,7 +11,7 @@ from gemcut.models.decoding.loop import Request
 
 # A graph replays kernels and no Python, so only modules known to keep no state in Python can be in one.
 _KNOWN_CODE = ("torch.nn.", "transformers.", "gemcut.")
-_OWN_LOOP = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill", "_sample")
+_LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 CACHE_NAMES = ("cache", "past_key_values")
 _SERVED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
 
@@ -19,8 +19,10 @@ _SERVED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep
 def in_model(model: Any, stock_class: type) -> str | None:
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
-    if any(getattr(stock_class, name, None) is not getattr(GenerationMixin, name, 0) for name in _OWN_LOOP):
-        return "the architecture has generation code of its own"
+    methods = {name: getattr(getattr(model, name, None), "__func__", None) for name in _LOOP_METHODS}
+    methods["_sample"] = getattr(stock_class, "_sample", None)
+    if any(method is not getattr(GenerationMixin, name, 0) for name, method in methods.items()):
+        return "it has generation code of its own"
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return "the architecture takes no position ids"
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
@@ -61,7 +63,7 @@ def in_request(model: Any, request: Request) -> str | None:
         return "the input ids are empty or not on the model's device"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
-    if any(config.max_length - 1 > _fixed_rotary_length(module) for module in model.modules()):
+    if any(request.limit - 1 > _fixed_rotary_length(module) for module in model.modules()):
         return "the rotary embedding may rescale itself within the length asked for"
     return None
 

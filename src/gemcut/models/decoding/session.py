@@ -111,6 +111,8 @@ class Session:
         """Queues one step. The next one overwrites the logits."""
         assert self.state is not None
         self.state.tokens.copy_(tokens)
+        if self._length + 1 >= self._limit:  # a caller's criterion has gone past the length that it named
+            self._limit, self._logits = 2 * self._limit, None
         if self._logits is None or self._length == self.state.capacity:
             self._capture(model, self.state)
         assert self._graph is not None and self._logits is not None
