@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -102,6 +103,11 @@ def test_copies_casts_and_state_keep_every_value(device, kind):
     for other in copies:
         assert torch.equal(other.dequantize().cpu(), weight.dequantize())
         assert torch.equal(other(x), expected)
+
+
+def test_a_pickle_does_not_depend_on_the_packed_layout():
+    pickled = pickle.dumps(make("cpu"))
+    assert b"weight_codes" in pickled and b"gemcut.formats" not in pickled
 
 
 def test_state_of_version_1_opens():

@@ -1,6 +1,7 @@
 """The quantised layer."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -152,11 +153,8 @@ class Linear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def spare_buffers(tensor: Tensor) -> Tensor:
             changed = fn(tensor)  # Module.type() casts integers too
-            return (
-                changed
-                if tensor.is_floating_point() or changed.dtype == tensor.dtype
-                else tensor.to(changed.device)
-            )
+            keep = tensor.is_floating_point() or changed.dtype == tensor.dtype
+            return changed if keep else tensor.to(changed.device)
 
         self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
         super()._apply(spare_buffers, recurse)
@@ -164,12 +162,23 @@ class Linear(nn.Module):
             self.set_packed(self.packed)
         return self
 
+    def __deepcopy__(self, memo: dict) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(deepcopy(super().__getstate__() | {"matmul": None}, memo))
+        twin.set_packed(twin.packed)
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "matmul"}
+        """A pickle outlives the packed layout, so it holds the plain one."""
+        values = super().__getstate__()
+        for name in ("matmul", "_layout", "_layout_text"):
+            del values[name]
+        others = {name: buffer for name, buffer in self._buffers.items() if name not in op.BUFFERS}
+        return values | {"_buffers": others, "weight": state.to_state(self.quantized())}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        super().__setstate__(values)
-        self.set_packed(self.packed)
+        super().__setstate__({name: value for name, value in values.items() if name != "weight"})
+        self.set_packed(formats.pack(state.from_state(values["weight"])))
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: value for key, value in state.to_state(self.quantized()).items()})

@@ -108,27 +108,20 @@ class NativeWeight:
         if not self.takes_x_as_is:
             return None
         call = self._call(like.new_empty(like.numel() // self.k, self.k), bias)
-        model = torch.empty((*like.shape[:-1], self.n), device="meta")
-        shape, strides, dtype, index, core = (
-            tuple(model.shape),
-            model.stride(),
-            like.dtype,
-            self.index,
-            self.core,
-        )
-        launch, call_address = core.decode, call.address
+        shape, dtype, index = (*like.shape[:-1], self.n), like.dtype, self.index
+        strides = torch.empty(shape, device="meta").stride()
+        launch, fail, call_address = self.core.decode, self.core.fail, call.address
 
         def run(x: Tensor, keep_alive: abi.Matmul = call) -> Tensor | None:
             x_address = x.data_ptr()
             if x_address % 16 or not x.is_contiguous():
                 return None
-            y = (
-                _allocate(shape, strides, dtype)
-                if _allocate and _current_device() == index
-                else x.new_empty(shape)
-            )
+            if _allocate and _current_device() == index:
+                y = _allocate(shape, strides, dtype)
+            else:
+                y = x.new_empty(shape)
             if status := launch(call_address, x_address, y.data_ptr(), current_stream(index)):
-                core.fail(status, "the decode kernel")
+                fail(status, "the decode kernel")
             return y
 
         return run

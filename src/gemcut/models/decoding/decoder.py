@@ -22,6 +22,9 @@ from gemcut.models.decoding.session import MakeStep, Session, Unsupported
 from gemcut.routing.devices import Device
 
 _SCALARS = (bool, int, float, str, type(None))
+_OUTPUT_CACHE = next(
+    name for name in obstacles.CACHE_NAMES if name in GenerateDecoderOnlyOutput.__dataclass_fields__
+)
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,8 @@ class Decoder:
 
         fused: MakeStep | str | None
         if other := next((route for route in routes if route.kernel != "decode"), None):
-            fused = (
-                f"the decode kernel is passed over ({dict(other.passed_over).get('decode', other.reason)})"
-            )
+            objection = dict(other.passed_over).get("decode", other.reason)
+            fused = f"the decode kernel is passed over ({objection})"
         else:
             fused = self._verdict("fused", _fuse, model) if elsewhere is None else _unfusable(model)
         if not isinstance(fused, str):
@@ -149,11 +151,6 @@ class Decoder:
     def notice_changes(self, model: Any) -> None:
         if self._verdicts and _fingerprint(model) != self._fingerprint:
             self.session, self._verdicts = Session(), {}
-
-
-_OUTPUT_CACHE = next(
-    name for name in obstacles.CACHE_NAMES if name in GenerateDecoderOnlyOutput.__dataclass_fields__
-)
 
 
 def on_gpu(model: Any) -> bool:
