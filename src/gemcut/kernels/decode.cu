@@ -15,9 +15,9 @@
 //   the x warp         waits for the previous kernel, then fills the x ring
 //   the weight warp    fills the weight ring and never waits for the previous kernel
 //
-// A block takes half of its multiprocessor (a wide layer takes both halves). When it has nearly asked for its
-// last weights, the next layer's block starts in the other half and fills its own ring. So memory stays busy
-// through the gap between two kernels, which is as long as a small layer.
+// A block takes half of its multiprocessor. When it has nearly asked for its last weights, the next layer's
+// block starts in the other half and fills its own ring. So memory stays busy through the gap between
+// two kernels, which is as long as a small layer.
 //
 // Each block reads all of x once a pass, which for a narrow layer and many rows is more than its weights.
 // Then a cluster of two blocks splits K instead, and adds up through distributed shared memory.
@@ -45,9 +45,9 @@ struct Problem {
 
 #if __CUDA_ARCH__ >= 800
 
-constexpr int kMathThreads = kMathWarps * kWarp;
-constexpr int kPassThreads = kMathThreads + kWarp;  // all but the weight warp, which runs ahead
-static_assert(kWarpsAlongN == 2, "a slot is a pair of strips");
+constexpr int kPassThreads = (kMathWarps + 1) * kWarp;  // all but the weight warp, which runs ahead
+constexpr int kReleases = kMathWarps * kWarp;
+constexpr int kWarpStrips = kPassStrips / kWarpsAlongN;
 
 struct Header {
   EpilogueInputs epilogue;
@@ -67,18 +67,15 @@ struct Cursor {
   }
 };
 
-// kRowTiles counts rows in eights. kWarpStrips is the most strips that a warp gets in a pass.
-template <typename Format, int kRowTiles, int kWarpStrips>
+template <typename Format, int kRowTiles>
 class Block {
   using T = typename Format::Value;
   using Inputs = uint2[kRowTiles][kTileSteps];  // B operands of one tile
   using Sums = float[kRowTiles][4];
   static constexpr int kSpanBytes = kWarpsAlongK * Format::kTileBytes;
   // Slots that a warp waits for at once. With only two warps to a scheduler, its tiles must hide each
-  // other's latencies. FP8 has twice the time for a tile, and half the slots; and int4 with all
-  // its sums has no registers for a second tile.
-  static constexpr int kRound =
-      Format::kTileBytes > 1024 || (kRowTiles * kWarpStrips == 8 && Format::kStepsPerScale != 0) ? 1 : 2;
+  // other's latencies. FP8 has twice the time for a tile, and half the slots.
+  static constexpr int kRound = Format::kTileBytes > 1024 ? 1 : 2;
 
  public:
   GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)
@@ -88,7 +85,7 @@ class Block {
         m_(problem.call.m),
         shared_(shared),
         header_(*reinterpret_cast<Header*>(shared)),
-        epilogue_(problem.call, header_.epilogue, shared + problem.memory.residuals, lane_) {
+        epilogue_(problem.call, header_.epilogue, shared + problem.memory.residuals) {
     const int paired = p_.call.fusion.gated;  // a gate's strip stays with its up's
     const unsigned units = ceil_div(weight_.n, kStrip) >> paired, spans = ceil_div(weight_.k, kSpan);
     first_strip_ = units * blockIdx.y / gridDim.y << paired;
@@ -113,11 +110,11 @@ class Block {
     const int i = threadIdx.x;
     if (i < kMaxSlots) {
       header_.slot_full[i].init(StreamingCopy::kLanes);
-      header_.slot_free[i].init(kMathThreads);
+      header_.slot_free[i].init(kReleases);
     }
     if (i < kMaxStages) {
       header_.stage_full[i].init(kWarp);
-      header_.stage_free[i].init(kMathThreads);
+      header_.stage_free[i].init(kReleases);
     }
 #if __CUDA_ARCH__ >= 900
     if (i == 0 && is_split()) {
@@ -181,33 +178,25 @@ class Block {
     copy.finish();
   }
 
-  // Not by bulk copies, which would queue behind the weights.
+  // Not by bulk copies: those would queue behind the weights.
   GEMCUT_DEVICE void load_inputs() {
     Cursor stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       epilogue_.fetch_constants(pass);
-      // A pointer for each row: a copy is slow to let go of its address, so sharing one would stall.
+      // A pointer for each row. A copy is slow to let go of its address, so sharing one would stall.
       const int column = first_span_ * kSpan + lane_ * 8;
       const uint16_t* rows[8 * kRowTiles];
 #pragma unroll
       for (int row = 0; row < 8 * kRowTiles; ++row) rows[row] = p_.x + row * p_.call.x_stride + column;
-      int columns_left = p_.call.x_columns - column;  // what lies past the end of x becomes zero
+      int columns_left = p_.call.x_columns - column;
       wait_for_previous_kernel();
-
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span, columns_left -= kSpan) {
-        uint8_t* places[8];
-#pragma unroll
-        for (int row = 0; row < 8; ++row)
-          places[row] = pin_shared(stage_start(stage.index) + chunk_offset(row, lane_), lane_);
+        uint8_t* to = pin_shared(stage_rows(stage.index) + lane_ * 16, lane_);
         header_.stage_free[stage.index].wait(stage.lap ^ 1);
 #pragma unroll
         for (int row = 0; row < 8 * kRowTiles; ++row) {
-          uint8_t* to = places[row % 8] + row / 8 * 8 * kStageRowBytes;
-#pragma unroll
-          for (int at = 0; at < kSpan; at += kWarp * 8) {
-            if (row < m_) copy_16_bytes(to + at * sizeof(T), rows[row] + at, at < columns_left);
-          }
+          if (row < m_) copy_row(to + row * kStageRowBytes, rows[row], columns_left);
         }
         header_.stage_full[stage.index].arrive_after_copies();
         stage.advance(schedule_.stages);
@@ -220,6 +209,14 @@ class Block {
     }
   }
 
+  // A lane's share of a span. What lies past the end of x becomes zero.
+  GEMCUT_DEVICE void copy_row(uint8_t* to, const uint16_t* from, int columns_left) const {
+#pragma unroll
+    for (int at = 0; at < kSpan; at += kWarp * 8) {
+      copy_16_bytes(to + at * sizeof(T), from + at, at < columns_left);
+    }
+  }
+
   GEMCUT_DEVICE void multiply() {
     uint8_t* strip = slot_strip(0, warp_n());
     codes_ = pin_shared(strip + warp_k() * Format::kTileBytes);
@@ -228,35 +225,23 @@ class Block {
 #pragma unroll 1
     for (int row = warp_; row < m_; row += kMathWarps) epilogue_.fetch_row_factor(row);
 
-#pragma unroll
-    for (int r = 0; r < kRowTiles; ++r) {
-      const int row = min(int(r * 8 + lane_ % 8), m_ - 1);  // rows past m repeat the last, and are dropped
-      inputs_at_[r] = pin(chunk_offset(row, warp_k() * (kTile / 8) + lane_ / 8), lane_);
-    }
     Cursor slot, stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
-      const int strips = min(kPassStrips, end_strip_ - pass);
+      const int strips = min(kPassStrips, end_strip_ - pass), slots = ceil_div(strips, kWarpsAlongN);
       Sums sums[kWarpStrips] = {};
 #pragma unroll 1
       for (int span = first_span_; span < end_span_; ++span) {
         Inputs inputs;
         header_.stage_full[stage.index].wait(stage.lap);
         read_inputs(inputs, stage.index);
-        header_.stage_free[stage.index].arrive();
-        stage.advance(schedule_.stages);
+        release(header_.stage_free[stage.index]);
 
-        // A span may lack this warp's tile, and the last slot its strip.
-        const int tiles = span * kSpan + warp_k() * kTile < weight_.k ? (strips + 1 - warp_n()) >> 1 : 0;
+        const bool has_tile = span * kSpan + warp_k() * kTile < weight_.k;
 #pragma unroll
         for (int first = 0; first < kWarpStrips; first += kRound) {
-          if (first < tiles) multiply_round<kRound>(sums + first, inputs, slot, tiles - first);
+          if (first < slots) multiply_round<kRound>(sums + first, inputs, slot, slots - first, has_tile);
         }
-#pragma unroll 1
-        for (int i = tiles; i * kWarpsAlongN < strips; ++i) {
-          header_.slot_full[slot.index].wait(slot.lap);  // or this warp could release it twice in a lap
-          header_.slot_free[slot.index].arrive();
-          slot.advance(schedule_.slots);
-        }
+        stage.advance(schedule_.stages);
       }
       finish_pass(sums, pass, strips);
     }
@@ -265,21 +250,25 @@ class Block {
   GEMCUT_DEVICE void read_inputs(Inputs& inputs, int stage) const {
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
+      const int row = min(r * 8 + lane_ % 8, m_ - 1);  // rows past m repeat the last, and are dropped
+      const uint8_t* from =
+          stage_rows(stage) + row * kStageRowBytes + (warp_k() * kTile + lane_ / 8 * 8) * sizeof(T);
 #pragma unroll
       for (int step = 0; step < kTileSteps; step += 2) {
-        // Within a line, chunks are found by exclusive or.
-        const int at = (inputs_at_[r] ^ step % 4 * 32) + step / 4 * 128;
-        load_matrices(inputs[r][step], inputs[r][step + 1], stage_start(stage) + at);
+        load_matrices(inputs[r][step], inputs[r][step + 1], from + step * 16 * sizeof(T));
       }
     }
   }
 
-  // Takes min(kCount, available) slots, with no branch between their tiles.
+  // Takes min(kCount, available) slots, with no branch between their tiles. Where a slot lacks its
+  // second strip, the sums of whatever lies there are dropped.
   template <int kCount>
-  GEMCUT_DEVICE void multiply_round(Sums* sums, const Inputs& inputs, Cursor& slot, int available) {
+  GEMCUT_DEVICE void multiply_round(Sums* sums, const Inputs& inputs, Cursor& slot, int available,
+                                    bool has_tile) {
     if constexpr (kCount > 1) {
-      if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available);
+      if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available, has_tile);
     }
+    static_assert(kCount <= 2, "lanes 0 and 1 release the slots");
     Cursor taken[kCount];
     bool ready = kCount > 1;  // asking all at once costs one barrier's latency
 #pragma unroll
@@ -292,11 +281,13 @@ class Block {
 #pragma unroll
       for (const Cursor& place : taken) header_.slot_full[place.index].wait(place.lap);
     }
+    if (has_tile) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int at = taken[i].index * p_.memory.slot_bytes;
-      const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
-      multiply_tile(sums[i], Format(weight_, tile, lane_), inputs);
+      for (int i = 0; i < kCount; ++i) {
+        const int at = taken[i].index * p_.memory.slot_bytes;
+        const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
+        multiply_tile(sums[i], Format(weight_, tile, lane_), inputs);
+      }
     }
 #pragma unroll
     for (const Cursor& place : taken) header_.slot_free[place.index].arrive();
@@ -378,16 +369,13 @@ class Block {
     a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
   }
 
+  GEMCUT_DEVICE void release(Barrier& barrier) const { barrier.arrive(); }
+
   GEMCUT_DEVICE uint8_t* slot_strip(int slot, int i) const {
     return shared_ + p_.memory.ring + slot * p_.memory.slot_bytes + i * (p_.memory.slot_bytes >> 1);
   }
-  GEMCUT_DEVICE uint8_t* stage_start(int stage) const {
+  GEMCUT_DEVICE uint8_t* stage_rows(int stage) const {
     return shared_ + kHeaderBytes + stage * p_.memory.stage_bytes;
-  }
-  // A chunk is 16 bytes. Each row orders those of a 128-byte line differently, so that eight rows' chunks
-  // fall on different banks. Padding the rows would do that too, but part them from the lines of L2.
-  static GEMCUT_DEVICE int chunk_offset(int row, int chunk) {
-    return row * kStageRowBytes + (chunk ^ (row & 7)) * 16;
   }
   GEMCUT_DEVICE float* partial_row(int warp_k, int row) const {
     return reinterpret_cast<float*>(shared_ + kHeaderBytes + (warp_k * m_ + row) * kPartialRowBytes);
@@ -405,21 +393,20 @@ class Block {
   const int m_;
   uint8_t* const shared_;
   Header& header_;
-  const unsigned lane_ = pin(threadIdx.x % kWarp, threadIdx.x);
   const Epilogue<Format> epilogue_;
-  const int warp_ = pin(threadIdx.x / kWarp);  // so the compiler knows it is uniform
+  const int lane_ = threadIdx.x % kWarp;
+  const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
   int first_strip_, end_strip_, first_span_, end_span_;
-  int inputs_at_[kRowTiles];        // of a math lane's first chunk in a stage
   const uint8_t *codes_, *record_;  // of a math warp's tile in slot 0
 };
 
 #endif  // Ampere and later
 
-template <typename Format, int kRowTiles, int kWarpStrips>
+template <typename Format, int kRowTiles>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Problem problem) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) uint8_t shared[];
-  Block<Format, kRowTiles, kWarpStrips>(problem, pin_shared(shared)).run();
+  Block<Format, kRowTiles>(problem, pin_shared(shared)).run();
 #endif
 }
 
@@ -447,20 +434,6 @@ Problem some_rows(gemcut_matmul call, const void* x, void* y, int64_t first, con
           static_cast<uint16_t*>(y) + outputs_before};
 }
 
-template <typename Format>
-int launch(const Launcher& launcher, const Problem& problem) {
-  const gemcut_schedule& schedule = problem.call.schedule;
-  const dim3 grid(schedule.split, schedule.clusters);
-  const int bytes = problem.memory.total;
-  if (problem.call.m <= 8)
-    return launcher.run<decode_kernel<Format, 1, 4>>(grid, kThreads, bytes, schedule.split, problem);
-  // With 16 rows registers are short, and sums that a narrow layer does not need would take a sixth.
-  if (most_strips(problem.call, schedule.clusters) <= 2 * kWarpsAlongN) {
-    return launcher.run<decode_kernel<Format, 2, 2>>(grid, kThreads, bytes, schedule.split, problem);
-  }
-  return launcher.run<decode_kernel<Format, 2, 4>>(grid, kThreads, bytes, schedule.split, problem);
-}
-
 }  // namespace
 }  // namespace gemcut::decode
 
@@ -486,7 +459,12 @@ int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* strea
     const gemcut_schedule& schedule = problem.call.schedule;
     if (!fits(schedule, problem.call, launcher.device())) return GEMCUT_BAD_ARGUMENT;
     const int status = with_format(call->weight, call->type, [&](auto tag) {
-      return launch<typename decltype(tag)::Type>(launcher, problem);
+      using Format = typename decltype(tag)::Type;
+      const dim3 grid(schedule.split, schedule.clusters);
+      const int bytes = problem.memory.total;
+      return problem.call.m <= 8
+                 ? launcher.run<decode_kernel<Format, 1>>(grid, kThreads, bytes, schedule.split, problem)
+                 : launcher.run<decode_kernel<Format, 2>>(grid, kThreads, bytes, schedule.split, problem);
     });
     if (status != 0) return status;
   }

@@ -24,12 +24,8 @@ class Epilogue {
   using T = typename Format::Value;
 
  public:
-  GEMCUT_DEVICE Epilogue(const gemcut_matmul& call, EpilogueInputs& inputs, uint8_t* residuals, int lane)
-      : call_(call),
-        fusion_(call.fusion),
-        inputs_(inputs),
-        residuals_(reinterpret_cast<uint2*>(residuals)),
-        lane_(lane) {}
+  GEMCUT_DEVICE Epilogue(const gemcut_matmul& call, EpilogueInputs& inputs, uint8_t* residuals)
+      : call_(call), fusion_(call.fusion), inputs_(inputs), residuals_(reinterpret_cast<uint2*>(residuals)) {}
 
   // One warp, once a pass: what belongs to the weights, which no running kernel writes.
   GEMCUT_DEVICE void fetch_constants(int pass) const {
@@ -126,7 +122,7 @@ class Epilogue {
   const gemcut_fusion& fusion_;
   EpilogueInputs& inputs_;
   uint2* const residuals_;  // [row][lane]
-  const unsigned lane_;
+  const int lane_ = threadIdx.x % kWarp;
 };
 
 }  // namespace gemcut::decode

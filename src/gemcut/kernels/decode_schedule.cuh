@@ -18,7 +18,7 @@ constexpr int kPassOutputs = kPassStrips * kStrip;
 constexpr int kMaxSlots = 16;
 constexpr int kMaxStages = 8;
 
-constexpr int kStageRowBytes = kSpan * 2;
+constexpr int kStageRowBytes = kSpan * 2 + 16;           // + 16 spreads rows over banks
 constexpr int kPartialRowBytes = kPassOutputs * 4 + 16;  // + 16 spreads rows over banks
 constexpr int kHeaderBytes = 2048;
 
@@ -70,9 +70,9 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   // Unpacking 4-bit weights keeps a lone block's warps too busy, and so do many rows: take two blocks.
   const bool fp8 = call.weight.format == GEMCUT_FP8;
   if (most_strips(call, s.clusters) > kPassStrips && (!fp8 || call.m > 4)) s.clusters *= 2;
-  // Stages of x take the room of slots, of which FP8 has the fewest, and a brief kernel needs them most.
+  // Stages of x take the room of slots, of which FP8 has the fewest.
   const bool brief = s.split == 2 && call.weight.k <= 8 * kSpan;
-  s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : !fp8 && (call.m <= 8 || (s.split == 2 && !brief)) ? 3 : 2;
+  s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : !fp8 && call.m <= 8 ? 3 : 2;
 
   s.reserved = device.shared_bytes;
   if (device.code >= 90 && device.shared_bytes > 200 * 1024) {
@@ -84,7 +84,7 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   const Memory memory(call, s);
   s.slots = std::min(kMaxSlots, (s.reserved - memory.ring) / memory.slot_bytes);
   // A longer queue only makes x, and the other kernel's weights, wait behind it.
-  s.in_flight = std::min(s.slots, brief ? 3 : fp8 ? 4 : 6);
+  s.in_flight = std::min(s.slots, fp8 || brief ? 3 : 6);
   // About a ring's worth: sooner, and the next kernel would take memory time that this one needs.
   s.lead = !fp8 ? s.slots + 2 : brief && call.m > 4 ? 4 : 8;
   return s;
