@@ -45,8 +45,8 @@ struct Problem {
 
 #if __CUDA_ARCH__ >= 800
 
-constexpr int kPassThreads = (kMathWarps + 1) * kWarp;  // all but the weight warp, which runs ahead
-constexpr int kReleases = kMathWarps * kWarp;
+constexpr int kMathThreads = kMathWarps * kWarp;
+constexpr int kPassThreads = kMathThreads + kWarp;  // all but the weight warp, which runs ahead
 constexpr int kWarpStrips = kPassStrips / kWarpsAlongN;
 
 struct Header {
@@ -110,11 +110,11 @@ class Block {
     const int i = threadIdx.x;
     if (i < kMaxSlots) {
       header_.slot_full[i].init(StreamingCopy::kLanes);
-      header_.slot_free[i].init(kReleases);
+      header_.slot_free[i].init(kMathThreads);
     }
     if (i < kMaxStages) {
       header_.stage_full[i].init(kWarp);
-      header_.stage_free[i].init(kReleases);
+      header_.stage_free[i].init(kMathThreads);
     }
 #if __CUDA_ARCH__ >= 900
     if (i == 0 && is_split()) {
@@ -234,7 +234,7 @@ class Block {
         Inputs inputs;
         header_.stage_full[stage.index].wait(stage.lap);
         read_inputs(inputs, stage.index);
-        release(header_.stage_free[stage.index]);
+        header_.stage_free[stage.index].arrive();
 
         const bool has_tile = span * kSpan + warp_k() * kTile < weight_.k;
 #pragma unroll
@@ -368,8 +368,6 @@ class Block {
   static GEMCUT_DEVICE void add(float4& a, const float4& b) {
     a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
   }
-
-  GEMCUT_DEVICE void release(Barrier& barrier) const { barrier.arrive(); }
 
   GEMCUT_DEVICE uint8_t* slot_strip(int slot, int i) const {
     return shared_ + p_.memory.ring + slot * p_.memory.slot_bytes + i * (p_.memory.slot_bytes >> 1);
