@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gemcut.errors import GemcutError, SlowPathWarning
+from gemcut.errors import ControlError, GemcutError, SlowPathWarning
 
 if TYPE_CHECKING:
     from gemcut.backend.torch.linear import Linear
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "ControlError",
     "GemcutError",
     "Linear",
     "SlowPathWarning",
@@ -39,9 +40,12 @@ _HOMES = {
     "save": "gemcut.models.save",
     "set_fast_generate": "gemcut.models.decoding.switch",
 }
+_SUBMODULES = ("availability", "blas", "build", "controls", "routing")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'gemcut' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

@@ -13,6 +13,10 @@ class CheckpointError(GemcutError):
     """A checkpoint cannot be read or written faithfully."""
 
 
+class ControlError(GemcutError, RuntimeError):
+    """A runtime setting was refused, or did not take."""
+
+
 class CoreError(GemcutError, RuntimeError):
     """The native core could not be built or loaded, or a launch failed."""
 

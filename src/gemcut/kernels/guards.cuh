@@ -13,4 +13,13 @@
 #define GEMCUT_NO_WGMMA_FP8
 #endif
 
+// nvcc 12.8 has no family targets, only sm_100a and sm_120a.
+#if !defined(__CUDA_ARCH_FEAT_SM100_ALL) && __CUDA_ARCH_FAMILY_SPECIFIC__ / 100 != 10
+#define GEMCUT_NO_TCGEN05_BLOCKSCALE_MMA
+#endif
+
+#if !defined(__CUDA_ARCH_FEAT_SM120_ALL) && __CUDA_ARCH_FAMILY_SPECIFIC__ / 100 != 12
+#define GEMCUT_NO_WARP_BLOCKSCALE_MMA
+#endif
+
 #endif
