@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from gemcut.checkpoints.layouts import INT32, fields, group_length, int4_weight
+from gemcut.checkpoints.layouts import INT32, WHOLE_WORDS, fields, group_length, read_groups
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
+from gemcut.checkpoints.window import Window, int4_weight, length, units
 from gemcut.formats import Int4Weight
 from gemcut.formats.base import FLOATS
 from gemcut.formats.tiles import ceil_div, join_nibbles, row_chunks
@@ -32,15 +33,17 @@ class AwqReader(Reader):
         scales = layer.take("scales", FLOATS, (groups, n))
         zeros = layer.take("qzeros", INT32, (groups, n // 8)) if self.has_zeros or "qzeros" in layer else None
 
-        def read(device: torch.device) -> Int4Weight:
-            stored = words.read(device)
-            codes = torch.empty(n, ceil_div(k, 2), dtype=torch.uint8, device=device)
+        def read(device: torch.device, window: Window) -> Int4Weight:
+            outputs, inputs = window
+            used, index = read_groups(None, group_size, k, inputs, device)
+            stored = words.read(device, part=(inputs, units(outputs, 8)))
+            codes = stored.new_empty(length(outputs), ceil_div(length(inputs), 2), dtype=torch.uint8)
             for rows in row_chunks(codes):
-                codes[rows] = join_nibbles(_by_output(stored[:, rows.start // 8 : rows.stop // 8]))
-            points = _by_output(zeros.read(device)) if zeros else None
-            return int4_weight(codes, scales.read(device).T, k, group_size, points, None)
+                codes[rows] = join_nibbles(_by_output(stored[:, units(rows, 8)]))
+            points = _by_output(zeros.read(device, part=(used, units(outputs, 8)))) if zeros else None
+            return int4_weight(codes, scales.read(device, part=(used, outputs)).T, points, index, group_size)
 
-        return layer.weight("int4", n, k, read)
+        return layer.weight("int4", n, k, WHOLE_WORDS, read)
 
 
 def _by_output(words: Tensor) -> Tensor:

@@ -8,15 +8,17 @@ from gemcut.checkpoints.layouts import (
     ACTIVATION_SCALES,
     INDICES,
     INT32,
+    WHOLE_WORDS,
     as_pairs,
     describe_fp8,
     describe_nvfp4,
     fields,
     group_length,
-    int4_weight,
+    read_groups,
 )
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
+from gemcut.checkpoints.window import Window, int4_weight, length, units
 from gemcut.formats import Int4Weight
 from gemcut.formats.base import FLOATS
 from gemcut.formats.int4 import WHOLE_ROW
@@ -121,11 +123,12 @@ def _describe_int4(layer: StoredLayer, scheme: Scheme) -> StoredWeight:
     index = layer.take("weight_g_idx", INDICES, (k,)) if scheme.act_order or "weight_g_idx" in layer else None
     layer.drop(*ACTIVATION_SCALES)
 
-    def read(device: torch.device) -> Int4Weight:
-        points = fields(zeros.read(device).T)[:, :n].T if zeros else None
-        group_index = index.read(device) if index else None
-        return int4_weight(
-            as_pairs(words.read(device)), scales.read(device), k, group_size, points, group_index
-        )
+    def read(device: torch.device, window: Window) -> Int4Weight:
+        rows, columns = window
+        used, group_index = read_groups(index, group_size, k, columns, device)
+        codes, points = as_pairs(words.read(device, part=(rows, units(columns, 8)))), None
+        if zeros:
+            points = fields(zeros.read(device, part=(units(rows, 8), used)).T)[:, : length(rows)].T
+        return int4_weight(codes, scales.read(device, part=(rows, used)), points, group_index, group_size)
 
-    return layer.weight("int4", n, k, read)
+    return layer.weight("int4", n, k, WHOLE_WORDS, read)

@@ -3,9 +3,18 @@
 import torch
 from torch import Tensor
 
-from gemcut.checkpoints.layouts import INDICES, INT32, as_pairs, fields, group_length, int4_weight
+from gemcut.checkpoints.layouts import (
+    INDICES,
+    INT32,
+    WHOLE_WORDS,
+    as_pairs,
+    fields,
+    group_length,
+    read_groups,
+)
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
+from gemcut.checkpoints.window import Window, int4_weight, length, units
 from gemcut.formats import Int4Weight
 from gemcut.formats.base import FLOATS
 from gemcut.formats.int4 import MIDPOINT
@@ -61,23 +70,22 @@ class GptqReader(Reader):
         zeros = layer.take("qzeros", INT32, (groups, ceil_div(n * bits, 32)))
         symmetric = override.get("sym", bool, self.settings.get("sym", bool, False))
 
-        def read(device: torch.device) -> Int4Weight | Tensor:
-            zero_words = zeros.read(device)
+        def read(device: torch.device, window: Window) -> Int4Weight | Tensor:
+            outputs, inputs = window
+            used, group_index = read_groups(index, group_size, k, inputs, device)
+            zero_words = zeros.read(device, part=(used, units(outputs, 32 // bits)))
             if self.version == "gptq":
                 zero_words += ONE_IN_EVERY_FIELD[bits]
-            if symmetric and bits == 4:
-                self._refuse_other_version(layer, fields(zero_words)[:, :n])
-            codes, steps = as_pairs(words.read(device).T), scales.read(device).T
-            group_index = index.read(device) if index else None
-            if bits == 4:
-                return int4_weight(codes, steps, k, group_size, fields(zero_words)[:, :n].T, group_index)
-            if group_index is None:
-                group_index = torch.arange(k, device=device) // group_size
-            if group_index.min() < 0 or group_index.max() >= groups:
-                raise layer.error(f"has a `g_idx` outside 0..{groups - 1}; fetch the checkpoint again")
-            return _expand_bytes(codes[:, :k], steps, as_pairs(zero_words)[:, :n].T, group_index)
+            points = (fields if bits == 4 else as_pairs)(zero_words)[:, : length(outputs)].T
+            codes = as_pairs(words.read(device, part=(units(inputs, 32 // bits), outputs)).T)
+            steps = scales.read(device, part=(used, outputs)).T
+            if bits == 8:
+                return _expand_bytes(codes[:, : length(inputs)], steps, points, group_index)
+            if symmetric:
+                self._refuse_other_version(layer, points)
+            return int4_weight(codes, steps, points, group_index, group_size)
 
-        return layer.weight(f"int{bits}", n, k, read)
+        return layer.weight(f"int{bits}", n, k, WHOLE_WORDS, read)
 
     def _refuse_other_version(self, layer: StoredLayer, zeros: Tensor) -> None:
         """A symmetric layer's zero points are all 8, so there a wrong label shows."""

@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 
 from gemcut.checkpoints.reader import SCALARS, StoredLayer, StoredWeight
-from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight
+from gemcut.checkpoints.shards import StoredTensor
+from gemcut.checkpoints.window import Window, length, units
+from gemcut.errors import ArgumentError
+from gemcut.formats import Fp8Weight, Nvfp4Weight
 from gemcut.formats.base import FLOATS
 from gemcut.formats.fp8 import E4M3
-from gemcut.formats.int4 import MIDPOINT, WHOLE_ROW
+from gemcut.formats.int4 import WHOLE_ROW
 from gemcut.formats.nvfp4 import GROUP
 from gemcut.formats.tiles import ceil_div, split_nibbles
 
 INT32 = (torch.int32,)
 INDICES = (torch.int32, torch.int64)
+WHOLE_WORDS = (8, 8)  # int4 producers pack eight fields to a word, some along N and some along K
 # Activations and the KV cache keep the model's precision, so their scales have no use.
 ACTIVATION_SCALES = (
     "input_scale",
@@ -41,18 +45,20 @@ def group_length(group_size: int, k: int) -> int:
     return k if group_size == WHOLE_ROW else min(group_size, k)
 
 
-def int4_weight(
-    codes: Tensor, scales: Tensor, k: int, group_size: int, zeros: Tensor | None, group_index: Tensor | None
-) -> Int4Weight:
-    """Leaves out zero points and a group index that say nothing, since kernels are faster without."""
-    if zeros is not None:
-        zeros = None if (zeros == MIDPOINT).all() else zeros.contiguous()
-    if group_index is not None:
-        in_order = torch.equal(group_index.long(), torch.arange(k, device=codes.device) // group_size)
-        # The clamp keeps a 64-bit index that is out of range from wrapping into it.
-        group_index = None if in_order else group_index.clamp(-1, k).int()
-    codes = codes[:, : ceil_div(k, 2)].contiguous()
-    return Int4Weight(codes, scales.contiguous(), k, group_size, zeros, group_index)
+def read_groups(
+    index: StoredTensor | None, size: int, k: int, columns: slice, device: torch.device
+) -> tuple[slice, Tensor]:
+    """The range of groups that these inputs are in, and each input's group within that range."""
+    if index is None:
+        values = torch.arange(columns.start, columns.stop, device="cpu") // size
+    else:
+        values = index.read(dtype=torch.int64, part=(columns,))
+    groups, count = slice(int(values.min()), int(values.max()) + 1), ceil_div(k, size)
+    if groups.start < 0 or groups.stop > count:
+        raise ArgumentError(f"the group index must lie in 0..{count - 1}; fetch the checkpoint again")
+    if length(columns) == k:
+        groups = slice(0, count)
+    return groups, (values - groups.start).to(device)
 
 
 def describe_fp8(layer: StoredLayer, scale_name: str, block: tuple[int, int] | str) -> StoredWeight:
@@ -69,11 +75,14 @@ def describe_fp8(layer: StoredLayer, scale_name: str, block: tuple[int, int] | s
         rows, columns, scales = n, k, layer.take(scale_name, dtypes, *SCALARS)
     layer.drop(*ACTIVATION_SCALES)
 
-    def read(device: torch.device) -> Fp8Weight:
-        values = scales.read(device, scales.dtype if scales.dtype in FLOATS else torch.float32)
-        return Fp8Weight(codes.read(device), values.reshape(ceil_div(n, rows), -1), rows, columns)
+    def read(device: torch.device, window: Window) -> Fp8Weight:
+        values = scales.read(dtype=scales.dtype if scales.dtype in FLOATS else torch.float32)
+        values = values.reshape(ceil_div(n, rows), -1)[
+            units(window.rows, rows), units(window.columns, columns)
+        ]
+        return Fp8Weight(codes.read(device, part=window), values.contiguous().to(device), rows, columns)
 
-    return layer.weight("fp8", n, k, read)
+    return layer.weight("fp8", n, k, (rows if rows < n else 1, columns if columns < k else 1), read)
 
 
 def describe_nvfp4(layer: StoredLayer, codes_name: str, global_name: str, divides: bool) -> StoredWeight:
@@ -86,15 +95,18 @@ def describe_nvfp4(layer: StoredLayer, codes_name: str, global_name: str, divide
     global_scale = layer.take(global_name, FLOATS, *SCALARS)
     layer.drop(*ACTIVATION_SCALES)
 
-    def read(device: torch.device) -> Nvfp4Weight:
+    def read(device: torch.device, window: Window) -> Nvfp4Weight:
         value, divide = global_scale.read(dtype=torch.float32).reshape(()), divides
         multiplier = _noted_multiplier(global_scale.note())
         # A note that outlived an edit of the tensor no longer agrees with it, and is passed over.
         if divides and torch.equal(multiplier.reciprocal(), value):
             value, divide = multiplier, False
-        return Nvfp4Weight(codes.read(device), scales.read(device), value.to(device), k, divide)
+        rows, columns = window
+        pairs = codes.read(device, part=(rows, units(columns, 2)))
+        steps = scales.read(device, part=(rows, units(columns, GROUP)))
+        return Nvfp4Weight(pairs, steps, value.to(device), length(columns), divide)
 
-    return layer.weight("nvfp4", n, k, read)
+    return layer.weight("nvfp4", n, k, (1, GROUP), read)
 
 
 def _noted_multiplier(note: str | None) -> Tensor:

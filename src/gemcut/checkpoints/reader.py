@@ -10,11 +10,14 @@ from torch import Tensor
 
 from gemcut.checkpoints.settings import Settings
 from gemcut.checkpoints.shards import StoredTensor
+from gemcut.checkpoints.window import Window, cut
 from gemcut.errors import CheckpointError
 from gemcut.formats import QuantizedWeight
 
 Shape = tuple[int | None, ...]  # None stands for any size
 SCALARS: tuple[Shape, ...] = ((), (1,), (1, 1))
+# Reads a window of a weight. A bit width that no format holds is read as its exact float32 values.
+Read = Callable[[torch.device, Window], QuantizedWeight | Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +28,15 @@ class StoredWeight:
     file: Path
     shape: tuple[int, int]  # outputs x inputs
     format: str
-    # A bit width that no format holds is read as its exact float32 values.
-    read: Callable[[torch.device], QuantizedWeight | Tensor]
+    grain: tuple[int, int]  # `read_aligned` takes windows whose edges are multiples of this
+    read_aligned: Read
+
+    def read(self, device: torch.device, window: Window | None = None) -> QuantizedWeight | Tensor:
+        """All of it, or a window as `cut` gives it, for which only that part of the file is read."""
+        window = window or Window.whole(*self.shape)
+        wide = window.widened(self.grain, self.shape)
+        weight, inner = self.read_aligned(device, wide), window.within(wide)
+        return weight[inner] if isinstance(weight, Tensor) else cut(weight, inner)
 
 
 class StoredLayer:
@@ -77,10 +87,8 @@ class StoredLayer:
         for part in parts:
             self.tensors.pop(f"{self.name}.{part}", None)
 
-    def weight(
-        self, format: str, n: int, k: int, read: Callable[[torch.device], QuantizedWeight | Tensor]
-    ) -> StoredWeight:
-        return StoredWeight(f"{self.name}.weight", self.file, (n, k), format, read)
+    def weight(self, format: str, n: int, k: int, grain: tuple[int, int], read: Read) -> StoredWeight:
+        return StoredWeight(f"{self.name}.weight", self.file, (n, k), format, grain, read)
 
 
 class Reader(ABC):

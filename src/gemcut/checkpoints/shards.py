@@ -39,10 +39,16 @@ class StoredTensor:
     dtype: torch.dtype
     handle: Any = field(repr=False)
 
-    def read(self, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
-        # Always a copy: the file is mapped, and the model must outlive it.
+    def read(
+        self,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype | None = None,
+        *,
+        part: tuple[slice, ...] = (),
+    ) -> Tensor:
+        """The file is mapped, so only `part` is read. It is copied, so the model outlives the file."""
         tensor: Tensor = self.handle.get_tensor(self.name)
-        return tensor.to(device, dtype or self.dtype, copy=True)
+        return tensor[part].to(device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def note(self) -> str | None:
         """What the file's metadata says under this tensor's name."""
