@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from gemcut.errors import CoreError
 
-ABI = 1
+ABI = 2
 PART_TAIL = 4
 FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2}
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
@@ -23,12 +23,17 @@ class Queue(Structure):
 
 class Weight(Structure):
     _fields_ = _fields(c_void_p, "codes scales row_scales") + _fields(
-        c_int32, "format n k strip_scale_bytes record_bytes group scale_type zeros_offset divides"
+        c_int32,
+        "format n k strip_scale_bytes record_bytes group scale_type zeros_offset divides fits_float16",
     )
 
 
 class Schedule(Structure):
     _fields_ = _fields(c_int32, "clusters split slots stages in_flight lead reserved")
+
+
+class Tiling(Structure):
+    _fields_ = _fields(c_int32, "tokens outputs groups split pair stages clusters band lead")
 
 
 class Fusion(Structure):
@@ -44,9 +49,10 @@ class Matmul(Structure):
         ("weight", Weight),
         ("fusion", Fusion),
         ("schedule", Schedule),
+        ("tiling", Tiling),
         ("bias", c_void_p),
         *_fields(c_int64, "m x_stride"),
-        *_fields(c_int32, "x_columns type bias_type device overlap"),
+        *_fields(c_int32, "x_columns type bias_type device overlap invariant"),
     ]
 
     @property

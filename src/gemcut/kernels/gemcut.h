@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-#define GEMCUT_ABI 1
+#define GEMCUT_ABI 2
 #define GEMCUT_API extern "C" __attribute__((visibility("default")))
 
 enum { GEMCUT_BAD_ARGUMENT = -1, GEMCUT_UNSUPPORTED_DEVICE = -2 };
@@ -34,6 +34,7 @@ struct gemcut_weight {
   int32_t scale_type;
   int32_t zeros_offset;  // bytes from a group's scales to its zero points; 0 if there are none
   int32_t divides;       // row scales are divisors
+  int32_t fits_float16;  // rounding the weights to float16 would lose no more than their last bits
 };
 
 // How the decode kernel spreads over the device.
@@ -45,6 +46,19 @@ struct gemcut_schedule {
   int32_t in_flight;  // slots on their way at once, at most all
   int32_t lead;       // slots still to ask for when the next kernel may start
   int32_t reserved;   // bytes of shared memory to take, even if fewer are needed
+};
+
+// How the Hopper kernels, wgmma and w8a8, spread over the device.
+struct gemcut_tiling {
+  int32_t tokens;  // of a block's patch of y
+  int32_t outputs;
+  int32_t groups;  // warpgroups that share the patch
+  int32_t split;   // blocks that share a patch, each with a part of K
+  int32_t pair;    // 2: two blocks side by side load their x once. Otherwise 1
+  int32_t stages;  // depth of the ring
+  int32_t clusters;
+  int32_t band;  // rows of patches that are walked together
+  int32_t lead;  // stages still to ask for when the next kernel may start
 };
 
 // The steps between a transformer block's matmuls, done by the matmuls. All zero for none.
@@ -64,8 +78,9 @@ struct gemcut_fusion {
 // y[m, n] = x[m, x_columns] W^T + bias, but for the three things that change with every call.
 struct gemcut_matmul {
   gemcut_weight weight;
-  gemcut_fusion fusion;
+  gemcut_fusion fusion;      // for the decode kernel alone
   gemcut_schedule schedule;  // all zero, except for tuning
+  gemcut_tiling tiling;      // the same
   const void* bias;          // may be null
   int64_t m;
   int64_t x_stride;   // rows of x are 16-byte aligned
@@ -74,6 +89,7 @@ struct gemcut_matmul {
   int32_t bias_type;
   int32_t device;
   int32_t overlap;
+  int32_t invariant;  // a row's bits must not depend on m
 };
 
 #define GEMCUT_PART_TAIL 4
@@ -109,7 +125,24 @@ GEMCUT_API const char* gemcut_status_text(int status);
 // The architecture, such as 90, of the code that this device would run. Fails if there is none for it.
 GEMCUT_API int gemcut_code_architecture(int device, int* architecture);
 
+// Three schedules for the same product: for few rows, for Ampere and later, and for Hopper.
 GEMCUT_API int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* stream);
+GEMCUT_API int gemcut_tiled(const gemcut_matmul* call, const void* x, void* y, void* stream);
+GEMCUT_API int gemcut_wgmma(const gemcut_matmul* call, const void* x, void* y, void* stream);
+
+// 16-bit x[m, x_columns] in E4M3, with a scale for every 128 columns of a row; with `row_scale`, the same
+// one for all of a row. codes is [m, x_columns rounded up to 128], each 16 in the order of a packed FP8
+// weight. scales is [codes' columns / 128, m rounded up to 4].
+GEMCUT_API int gemcut_quantize_rows(gemcut_queue queue, const void* x, int type, int64_t m, int64_t x_stride,
+                                    int x_columns, int row_scale, uint8_t* codes, float* scales);
+
+// The product of an FP8 weight with those two buffers, on Hopper. `call` describes the x that they came from.
+GEMCUT_API int gemcut_w8a8(const gemcut_matmul* call, const uint8_t* codes, const float* scales, void* y,
+                           void* stream);
+
+// The tiling that gemcut_wgmma or gemcut_w8a8 takes on the device described. Needs no GPU.
+GEMCUT_API int gemcut_hopper_tiling(const gemcut_matmul* call, int w8a8, int multiprocessors,
+                                    int shared_bytes, gemcut_tiling* tiling);
 
 // The schedule that gemcut_decode takes for m <= 16 on the device described. Needs no GPU.
 GEMCUT_API int gemcut_decode_schedule(const gemcut_matmul* call, int multiprocessors, int shared_bytes,

@@ -62,6 +62,7 @@ def weight_struct(packed: Packed) -> abi.Weight:
         scale_type=TYPE_CODES.get(layout.scale_dtype, 0),
         zeros_offset=STRIP * layout.scale_dtype.itemsize if layout.zeros else 0,
         divides=layout.divides,
+        fits_float16=layout.fits_float16,
     )
 
 
