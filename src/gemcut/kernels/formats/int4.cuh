@@ -20,7 +20,7 @@ class Int4 {
     const unsigned rows = unsigned(lane) / 4, part_bytes = unsigned(weight.record_bytes) / kGroups;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const uint8_t* part = tile.record + group * part_bytes;
+      const uint8_t* part = tile.record + (group + tile.second_half * (kGroups / 2)) * part_bytes;
       const uint32_t narrow = reinterpret_cast<const uint32_t*>(part)[rows];
       scales_[group] = Pair<bfloat16>::widen(narrow);
       if (weight.scale_type == GEMCUT_FLOAT16) scales_[group] = Pair<half>::widen(narrow);

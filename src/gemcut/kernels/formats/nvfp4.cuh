@@ -15,7 +15,9 @@ class Nvfp4 {
   static constexpr float kOutputScale = 128;
 
   GEMCUT_DEVICE Nvfp4(const gemcut_weight&, const Tile& tile, int lane)
-      : codes_(tile, lane), scales_(reinterpret_cast<const uint4*>(tile.record)[lane / 4]) {}
+      : codes_(tile, lane), scales_(reinterpret_cast<const uint4*>(tile.record)[lane / 4]) {
+    if (tile.second_half) scales_.x = scales_.z, scales_.y = scales_.w;
+  }
 
   GEMCUT_DEVICE uint4 fragment(int step) const {
     const uint32_t codes = codes_[step], scales = raised_scales(step);

@@ -23,6 +23,8 @@ constexpr int kTileSteps = kTile / 16;
 struct Tile {
   const uint8_t* halves[2];  // codes of the first and the last 64 inputs
   const uint8_t* record;
+  // For a kernel that takes half a tile at a time: steps 0 to 3 get the scales of the last 64 inputs.
+  bool second_half = false;
 };
 
 // A lane's 4-bit codes: a word of eight for each step.
