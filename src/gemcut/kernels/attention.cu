@@ -11,6 +11,8 @@
 
 #include "launch.cuh"
 
+#ifndef GEMCUT_NO_WARP_BF16_MMA
+
 namespace gemcut::attention {
 namespace {
 
@@ -18,8 +20,6 @@ constexpr int kWarps = 4;
 constexpr int kHeads = 8;  // the columns of an MMA
 constexpr int kWarpTokens = 16;
 constexpr int kBlockTokens = kWarps * kWarpTokens;
-
-#if __CUDA_ARCH__ >= 800
 
 constexpr float kNoScore = -1e30f;  // finite, so that the difference of two is 0
 
@@ -225,12 +225,9 @@ GEMCUT_DEVICE bool is_last(unsigned* counter, int shares) {
   return __syncthreads_or(last);
 }
 
-#endif  // Ampere and later
-
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kWarps* kWarp, 3)
     attention_kernel(const __grid_constant__ gemcut_attention a) {
-#if __CUDA_ARCH__ >= 800
   using Vector = Head<T, kDim>;
   using Result = Part<Vector::kCount>;
   constexpr int kPartFloats = kDim + GEMCUT_PART_TAIL, kWarpHeads = kHeads / kWarps;
@@ -325,7 +322,6 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3)
     }
     finish(result, head);
   }
-#endif
 }
 
 }  // namespace
@@ -355,3 +351,9 @@ int gemcut_attend(gemcut_queue queue, const gemcut_attention* a) {
     return GEMCUT_BAD_ARGUMENT;
   });
 }
+
+#else
+
+int gemcut_attend(gemcut_queue, const gemcut_attention*) { return GEMCUT_UNSUPPORTED_DEVICE; }
+
+#endif

@@ -25,9 +25,9 @@
 #include "decode_schedule.cuh"
 #include "formats/all.cuh"
 
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+#ifndef GEMCUT_NO_WARP_BF16_MMA
+
 #include "decode_epilogue.cuh"
-#endif
 
 namespace gemcut::decode {
 namespace {
@@ -42,8 +42,6 @@ struct Problem {
   const uint16_t* x;
   uint16_t* y;
 };
-
-#if __CUDA_ARCH__ >= 800
 
 constexpr int kMathThreads = kMathWarps * kWarp;
 constexpr int kPassThreads = kMathThreads + kWarp;  // all but the weight warp, which runs ahead
@@ -398,14 +396,10 @@ class Block {
   const uint8_t *codes_, *record_;  // of a math warp's tile in slot 0
 };
 
-#endif  // Ampere and later
-
 template <typename Format, int kRowTiles>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Problem problem) {
-#if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(128) uint8_t shared[];
   Block<Format, kRowTiles>(problem, pin_shared(shared)).run();
-#endif
 }
 
 bool is_valid(const gemcut_matmul& call, const void* x) {
@@ -438,14 +432,6 @@ Problem some_rows(gemcut_matmul call, const void* x, void* y, int64_t first, con
 using namespace gemcut;
 using namespace gemcut::decode;
 
-int gemcut_decode_schedule(const gemcut_matmul* call, int multiprocessors, int shared_bytes, int architecture,
-                           gemcut_schedule* schedule) {
-  if (call->m < 1 || call->m > kMaxRows) return GEMCUT_BAD_ARGUMENT;
-  const Device device{multiprocessors, shared_bytes, architecture};
-  *schedule = choose_schedule(*call, device);
-  return fits(*schedule, *call, device) ? 0 : GEMCUT_UNSUPPORTED_DEVICE;
-}
-
 int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* stream) {
   if (!is_valid(*call, x)) return GEMCUT_BAD_ARGUMENT;
   const Launcher launcher({stream, call->device, call->overlap});
@@ -467,4 +453,19 @@ int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* strea
     if (status != 0) return status;
   }
   return 0;
+}
+
+#else
+
+int gemcut_decode(const gemcut_matmul*, const void*, void*, void*) { return GEMCUT_UNSUPPORTED_DEVICE; }
+
+#endif
+
+int gemcut_decode_schedule(const gemcut_matmul* call, int multiprocessors, int shared_bytes, int architecture,
+                           gemcut_schedule* schedule) {
+  using namespace gemcut::decode;
+  if (call->m < 1 || call->m > kMaxRows) return GEMCUT_BAD_ARGUMENT;
+  const gemcut::Device device{multiprocessors, shared_bytes, architecture};
+  *schedule = choose_schedule(*call, device);
+  return fits(*schedule, *call, device) ? 0 : GEMCUT_UNSUPPORTED_DEVICE;
 }

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "guards.cuh"
+
 #define GEMCUT_DEVICE __device__ __forceinline__
 
 namespace gemcut {
@@ -62,7 +64,7 @@ GEMCUT_DEVICE void cluster_wait() {
 // __syncthreads() for the block's first `threads` threads.
 GEMCUT_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+#ifndef GEMCUT_NO_WARP_BF16_MMA
 
 // ---- Tensor cores
 

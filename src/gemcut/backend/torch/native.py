@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from gemcut.core import abi
 from gemcut.core.locate import load_core
 from gemcut.errors import CoreError
-from gemcut.formats.tiles import STRIP, Packed, ceil_div
+from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
 from gemcut.routing.devices import CPU, TESTED, Device
 
 TYPE_CODES = {getattr(torch, name): code for name, code in abi.TYPE_CODES.items()}
@@ -76,7 +76,7 @@ class NativeWeight:
         self.index = packed.codes.get_device()
         self.n, self.k = packed.layout.n, packed.layout.k
         self.takes_x_as_is = packed.order is None and self.k % 8 == 0
-        self.schedule = abi.Schedule()  # empty, except for tuning
+        self.schedule, self.tiling = abi.Schedule(), abi.Tiling()  # empty, except for tuning
         # Kernels read weights before the previous kernel ends, and the first one's may be writing them.
         self.overlap = False
 
@@ -86,32 +86,67 @@ class NativeWeight:
         return queue
 
     def decode(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = x.new_empty((*x.shape[:-1], self.n))
-        self.decode_into(y, x, bias)
-        return y
+        return self._multiply("decode", x, bias)
+
+    def tiled(self, x: Tensor, bias: Tensor | None, invariant: bool = False) -> Tensor:
+        return self._multiply("tiled", x, bias, invariant)
+
+    def wgmma(self, x: Tensor, bias: Tensor | None, invariant: bool = False) -> Tensor:
+        return self._multiply("wgmma", x, bias, invariant)
 
     def decode_into(
         self, y: Tensor, x: Tensor, bias: Tensor | None, fusion: abi.Fusion | None = None
     ) -> None:
         x = self.arrange(x)
-        queue, call = self.queue(), self._call(x, bias)
-        call.overlap = queue.overlap
+        call = self._call(x, bias)
         if fusion is not None:
             call.fusion = fusion
-        if status := self.core.decode(call.address, x.data_ptr(), y.data_ptr(), queue.stream):
-            self.core.fail(status, "the decode kernel")
+        self._launch("decode", call, x, y)
 
-    def shortcut(self, like: Tensor, bias: Tensor | None) -> Shortcut | None:
-        """`decode` with all worked out beforehand, for this bias and inputs of this shape and type.
+    def w8a8(self, x: Tensor, bias: Tensor | None, row_scale: bool = False) -> Tensor:
+        y, x = x.new_empty((*x.shape[:-1], self.n)), self.arrange(x)
+        self._launch("w8a8", self._call(x, bias), *self._quantize(x, row_scale), y)
+        return y
+
+    def quantize_rows(self, x: Tensor, row_scale: bool = False) -> tuple[Tensor, Tensor]:
+        """x in E4M3 and its scales, laid out as gemcut.h describes."""
+        return self._quantize(self.arrange(x), row_scale)
+
+    def _quantize(self, x: Tensor, row_scale: bool) -> tuple[Tensor, Tensor]:
+        (rows, columns), tiles = x.shape, ceil_div(x.shape[1], TILE)
+        codes = x.new_empty((rows, tiles * TILE), dtype=torch.uint8)
+        scales = x.new_empty((tiles, ceil_div(rows, 4) * 4), dtype=torch.float32)
+        source = address(x), TYPE_CODES[x.dtype], rows, x.stride(0), columns
+        if status := self.core.quantize_rows(
+            self.queue(), *source, row_scale, address(codes), address(scales)
+        ):
+            self.core.fail(status, "the quantising kernel")
+        return codes, scales
+
+    def _multiply(self, kernel: str, x: Tensor, bias: Tensor | None, invariant: bool = False) -> Tensor:
+        y, x = x.new_empty((*x.shape[:-1], self.n)), self.arrange(x)
+        self._launch(kernel, self._call(x, bias, invariant), x, y)
+        return y
+
+    def _launch(self, kernel: str, call: abi.Matmul, *tensors: Tensor) -> None:
+        queue = self.queue()
+        call.overlap = queue.overlap
+        if status := getattr(self.core, kernel)(call.address, *map(address, tensors), queue.stream):
+            self.core.fail(status, f"the {kernel} kernel")
+
+    def shortcut(
+        self, like: Tensor, bias: Tensor | None, kernel: str = "decode", invariant: bool = False
+    ) -> Shortcut | None:
+        """`decode`, `tiled` or `wgmma` with all worked out beforehand, for this bias and inputs like this.
 
         The GPU needs about 5 us for a small layer, so an eager model waits for every line of this.
         """
         if not self.takes_x_as_is:
             return None
-        call = self._call(like.new_empty(like.numel() // self.k, self.k), bias)
+        call = self._call(like.new_empty((like.numel() // self.k, self.k), device="meta"), bias, invariant)
         shape, dtype, index = (*like.shape[:-1], self.n), like.dtype, self.index
         strides = torch.empty(shape, device="meta").stride()
-        launch, fail, call_address = self.core.decode, self.core.fail, call.address
+        launch, fail, call_address = getattr(self.core, kernel), self.core.fail, call.address
 
         def run(x: Tensor, keep_alive: abi.Matmul = call) -> Tensor | None:
             x_address = x.data_ptr()
@@ -122,15 +157,16 @@ class NativeWeight:
             else:
                 y = x.new_empty(shape)
             if status := launch(call_address, x_address, y.data_ptr(), current_stream(index)):
-                fail(status, "the decode kernel")
+                fail(status, f"the {kernel} kernel")
             return y
 
         return run
 
-    def _call(self, x: Tensor, bias: Tensor | None) -> abi.Matmul:
+    def _call(self, x: Tensor, bias: Tensor | None, invariant: bool = False) -> abi.Matmul:
         return abi.Matmul(
             weight=self.struct,
             schedule=self.schedule,
+            tiling=self.tiling,
             bias=address(bias),
             bias_type=0 if bias is None else TYPE_CODES[bias.dtype],
             m=len(x),
@@ -139,28 +175,32 @@ class NativeWeight:
             type=TYPE_CODES[x.dtype],
             device=self.index,
             overlap=OVERLAP,
+            invariant=invariant,
         )
 
     def dequantize_and_multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         shape, x = (*x.shape[:-1], self.n), self.arrange(x)
         bias = bias if bias is None or bias.dtype == x.dtype else bias.to(x.dtype)
-        step = max(1, SCRATCH_BYTES // (self.struct.k * x.element_size() * 128)) * 128
-        if step >= self.n:
-            return linear(x, self._dequantize(0, self.n, x), bias).view(shape)
+        pieces = self.pieces(x.dtype)
+        if len(pieces) == 1:
+            return linear(x, self.dequantize(0, self.n, x.dtype, x.shape[1]), bias).view(shape)
         y = x.new_empty(len(x), self.n)
-        for first in range(0, self.n, step):
-            end = min(first + step, self.n)
-            y[:, first:end] = linear(
-                x, self._dequantize(first, end, x), None if bias is None else bias[first:end]
-            )
+        for first, end in pieces:
+            weight = self.dequantize(first, end, x.dtype, x.shape[1])
+            y[:, first:end] = linear(x, weight, None if bias is None else bias[first:end])
         return y.view(shape)
 
-    def _dequantize(self, first: int, end: int, x: Tensor) -> Tensor:
-        """The outputs from `first`, a multiple of 16, with the type and the columns of an arranged x."""
-        strips, shape = ceil_div(end - first, STRIP), (end - first, x.shape[1])
-        out = x.new_empty(strips * STRIP, self.struct.k)
+    def pieces(self, dtype: torch.dtype) -> list[tuple[int, int]]:
+        """Runs of outputs, each of which fits the scratch memory when expanded."""
+        step = max(1, SCRATCH_BYTES // (self.struct.k * dtype.itemsize * 128)) * 128
+        return [(first, min(first + step, self.n)) for first in range(0, self.n, step)]
+
+    def dequantize(self, first: int, end: int, dtype: torch.dtype, columns: int) -> Tensor:
+        """The outputs from `first`, a multiple of 16, with their columns in the order of an arranged x."""
+        strips, shape = ceil_div(end - first, STRIP), (end - first, columns)
+        out = self.packed.codes.new_empty((strips * STRIP, self.struct.k), dtype=dtype)
         status = self.core.dequantize(
-            self.queue(), self.struct, first // STRIP, strips, TYPE_CODES[x.dtype], address(out)
+            self.queue(), self.struct, first // STRIP, strips, TYPE_CODES[dtype], address(out)
         )
         if status:
             self.core.fail(status, "the dequantising kernel")
@@ -169,7 +209,8 @@ class NativeWeight:
     def arrange(self, x: Tensor) -> Tensor:
         """x as a matrix with aligned rows, and its columns in the weight's order."""
         x, order = x.reshape(-1, self.k), self.packed.order
-        if self.takes_x_as_is and x.stride(1) == 1 and x.stride(0) % 8 == 0 and x.data_ptr() % 16 == 0:
+        whole_rows = x.stride(1) == 1 and x.stride(0) >= self.k
+        if self.takes_x_as_is and whole_rows and x.stride(0) % 8 == 0 and x.data_ptr() % 16 == 0:
             return x
         out = x.new_empty((len(x), ceil_div(self.k, 8) * 8 if order is None else len(order)))
         status = self.core.gather(
