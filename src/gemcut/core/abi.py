@@ -75,6 +75,7 @@ _ARGUMENTS = {
     "decode_schedule": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Schedule)),
     "dequantize": (Queue, POINTER(Weight), c_int, c_int, c_int, c_void_p),
     "gather": (Queue, c_void_p, c_int64, c_int64, c_int, c_void_p, c_void_p, c_int64, c_int),
+    "tiled": (c_void_p,) * 4,
 }
 
 
