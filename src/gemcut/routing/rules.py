@@ -1,23 +1,26 @@
-"""The table of rules. The first one that nothing stands against wins."""
+"""The order of precedence. The first rule that applies, and that nothing stands against, wins."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
+from gemcut.routing import methods
+from gemcut.routing.crossovers import DECODE_ROWS, W8A16_ROWS
 from gemcut.routing.devices import CPU, Device
+from gemcut.routing.methods import Method, Objection, Problem
+from gemcut.routing.policy import Policy
 
-# The decode kernel reads the weights again for every 16 rows. Up to here that beats expanding them.
-DECODE_ROWS = {"int4": 96, "nvfp4": 96, "fp8": 64}
-MANY_ROWS = max(DECODE_ROWS.values()) + 1  # no rule tells larger counts apart
+MANY_ROWS = max(DECODE_ROWS, W8A16_ROWS) + 1  # no rule tells larger counts apart
+REFUSED = "none"  # the route of a layer that raises when it is called
 
-
-@dataclass(frozen=True)
-class Problem:
-    format: str
-    n: int
-    k: int
-    rows: int
-    dtype: str  # of the activations
-    fits_float16: bool = True  # whether a float16 copy would keep the weights
+_NVFP4_LEVERS = {
+    "qkvz": "qkvz",
+    "q_proj": "attn_q",
+    "k_proj": "attn_kv",
+    "v_proj": "attn_kv",
+    "o_proj": "attn_o",
+    "ssm_out": "ssm_out",
+}
 
 
 @dataclass(frozen=True)
@@ -26,67 +29,168 @@ class Route:
     reason: str
     slow: bool
     passed_over: tuple[tuple[str, str], ...]  # kernel, and what stood against it
-
-
-Objection = Callable[[Problem, Device], str | None]
+    method: Method | None = None  # None where the framework does the work
+    options: tuple[tuple[str, bool], ...] = ()  # keyword arguments for the method's call
+    unhonoured: tuple[str, ...] = ()  # a message for each lever that asked for something else
 
 
 @dataclass(frozen=True)
 class Rule:
-    kernel: str
+    # Whether it applies. Where that is because of a lever, the lever's name.
+    condition: Callable[[Problem, Policy], bool | str]
+    choices: tuple[Method, ...] | str  # the first that can run is taken; a name if the framework does it
     reason: str
-    objections: tuple[Objection, ...]
+    objections: tuple[Objection, ...] = ()
     slow: bool = False  # a fallback: it warns, and strict mode refuses it
 
-
-def _on_cpu(problem: Problem, device: Device) -> str | None:
-    return None if device == CPU else "the layer is not on the CPU"
-
-
-def _native(problem: Problem, device: Device) -> str | None:
-    if device.capability is None:
-        return f"{device.name} is not a CUDA GPU"
-    if problem.dtype == "float32":
-        return "the kernels take bfloat16 or float16, and the activations are float32; cast the model"
-    return device.no_core
+    @property
+    def kernel(self) -> str:
+        return self.choices if isinstance(self.choices, str) else self.choices[0].name
 
 
-def _ampere(problem: Problem, device: Device) -> str | None:
-    return None if device.capability and device.capability >= (8, 0) else "it needs sm_80 or later"
+def wants_nvfp4(problem: Problem, policy: Policy) -> bool | str:
+    """Whether the levers ask for this layer's activations in NVFP4."""
+    own = _NVFP4_LEVERS.get(policy.role.projection or "", "gemm")
+    for lever in (own, "gemm") if own != "ssm_out" else (own,):
+        if problem.format == "nvfp4" and getattr(policy.dispatch, f"cutlass_nvfp4_{lever}"):
+            return f"GEMCUT_CUTLASS_NVFP4_{lever.upper()}"
+    return False
 
 
-def _few_rows(problem: Problem, device: Device) -> str | None:
-    limit = DECODE_ROWS[problem.format]
-    return None if problem.rows <= limit else f"there are more than {limit} rows"
+def _wants_cutlass(problem: Problem, policy: Policy) -> bool | str:
+    lever = (policy.dispatch.cutlass_gemm and "GEMCUT_CUTLASS_GEMM") or _invariance(policy)
+    return problem.format == "dense" and lever
 
 
-def _expandable(problem: Problem, device: Device) -> str | None:
-    if problem.dtype == "float16" and not problem.fits_float16:
-        return "some weights lie outside float16's range; use bfloat16"
-    return None
+def _wants_cublaslt_fp8(problem: Problem, policy: Policy) -> bool | str:
+    return problem.format == "fp8" and ((policy.dispatch.cublas_fp8 and "GEMCUT_CUBLAS_FP8") or _scope(policy))
 
 
-RULES = (
-    Rule("cpu", "no GPU kernel runs here, so an expanded copy is kept for PyTorch's GEMM", (_on_cpu,)),
-    Rule(
-        "decode", "few rows, so reading the packed weights is the whole cost", (_native, _ampere, _few_rows)
-    ),
-    Rule("dequantize+cublas", "expands the weights for one call, then a dense GEMM", (_native, _expandable)),
-    Rule("decode", "reads the weights again for every 16 rows", (_native, _ampere), slow=True),
-    Rule("eager", "expands the weights to float32 in PyTorch on every call", (), slow=True),
+def _wants_cublaslt(problem: Problem, policy: Policy) -> bool | str:
+    return problem.format == "dense" and _scope(policy)
+
+
+def _wants_invariance(problem: Problem, policy: Policy) -> bool | str:
+    return _quantized(problem, policy) and _invariance(policy)
+
+
+def _pins(variant: int) -> Callable[[Problem, Policy], bool | str]:
+    return lambda problem, policy: (
+        problem.format in ("int4", "nvfp4")
+        and policy.dispatch.w4a16_variant == variant
+        and f"GEMCUT_W4A16_VARIANT=v{variant}"
+    )
+
+
+def _scope(policy: Policy) -> bool | str:
+    family = policy.role.family
+    return family is not None and getattr(policy.dispatch.cublas, family) and f"GEMCUT_CUBLAS_GEMM={family}"
+
+
+def _invariance(policy: Policy) -> bool | str:
+    return policy.dispatch.batch_invariant and "GEMCUT_BATCH_INVARIANT"
+
+
+def _prefill(block_scaled: bool) -> Callable[[Problem, Policy], bool]:
+    return lambda problem, policy: (
+        problem.format == "fp8"
+        and problem.rows > W8A16_ROWS
+        and policy.dispatch.fp8_blockscaled_prefill == block_scaled
+    )
+
+
+def _quantized(problem: Problem, policy: Policy) -> bool:
+    return problem.format != "dense"
+
+
+def _varies(problem: Problem, device: Device, policy: Policy) -> str | None:
+    return "batch-invariant mode leaves it out" if policy.dispatch.batch_invariant else None
+
+
+def _few_rows(problem: Problem, device: Device, policy: Policy) -> str | None:
+    return None if problem.rows <= DECODE_ROWS else f"there are more than {DECODE_ROWS} rows"
+
+
+_SAME_BITS = "a row's bits do not depend on the other rows"
+_DECODE, _TILED, _WGMMA, _W8A8 = (methods.DECODE,), (methods.TILED,), (methods.WGMMA,), (methods.W8A8,)
+
+LEVER_RULES = (
+    Rule(wants_nvfp4, methods.CUTLASS_NVFP4, "activations become NVFP4 too (W4A4)", (_varies,)),
+    Rule(_wants_cutlass, methods.CUTLASS_DENSE, "CUTLASS's 16-bit GEMM"),
+    Rule(_wants_cublaslt_fp8, (methods.CUBLASLT_FP8,), "cuBLASLt, with activations in FP8 too", (_varies,)),
+    Rule(_wants_cublaslt, (methods.CUBLASLT_DENSE,), "cuBLASLt's 16-bit GEMM", (_varies,)),
+    Rule(_pins(1), _DECODE, "pinned at every row count", (_varies,)),
+    Rule(_pins(2), _TILED, "pinned at every row count"),
+    Rule(_pins(3), _WGMMA, "pinned at every row count"),
+    Rule(_wants_invariance, _WGMMA + _TILED, _SAME_BITS),
+)
+TORCH = Rule(lambda problem, policy: problem.format == "dense", "torch", "no lever moves it off PyTorch's GEMM")
+CPU_RULES = (
+    TORCH,
+    Rule(_quantized, "cpu", "no GPU kernel runs here, so an expanded copy is kept for PyTorch's GEMM"),
+)
+GPU_RULES = (
+    TORCH,
+    Rule(_prefill(True), _W8A8, "many rows, so activations become FP8, with a scale per 128", (_varies,)),
+    Rule(_prefill(False), _W8A8, "many rows, so activations become FP8, with one scale a row", (_varies,)),
+    Rule(_quantized, _DECODE, "few rows, so reading the packed weights is the whole cost", (_few_rows,)),
+    Rule(_quantized, _WGMMA, "many rows, so the weights are unpacked on their way into Hopper's tensor cores"),
+    Rule(_quantized, _TILED, "many rows, so the weights are unpacked on their way into the tensor cores"),
+    Rule(_quantized, (methods.DEQUANTIZE,), "expands the weights for one call, then a dense GEMM"),
+    Rule(_quantized, _DECODE, "reads the weights again for every 16 rows", slow=True),
+    Rule(_quantized, "eager", "expands the weights to float32 in PyTorch on every call", slow=True),
 )
 
 
-def route(problem: Problem, device: Device) -> Route:
+@lru_cache(4096)
+def route(problem: Problem, device: Device, policy: Policy = Policy()) -> Route:  # noqa: B008 (immutable)
     passed_over: dict[str, str] = {}
-    for rule in RULES:
-        objection = next(filter(None, (objects(problem, device) for objects in rule.objections)), None)
+    unhonoured = []
+    for rule in LEVER_RULES + (CPU_RULES if device == CPU else GPU_RULES):
+        if not (lever := rule.condition(problem, policy)):
+            continue
+        method, objections = _choose(rule, problem, device, policy)
+        for name, objection in objections.items():
+            passed_over.setdefault(name, objection)
+        if method or isinstance(rule.choices, str):
+            break
+        if isinstance(lever, str):
+            unhonoured.append(f"{lever} is not honoured on {device.name}: {[*objections.values()][-1]}")
+
+    kernel, reason, slow = method.name if method else rule.kernel, rule.reason, rule.slow
+    passed_over.pop(kernel, None)
+    cause = passed_over.get(methods.DEQUANTIZE.name, "the layer is on the CPU")
+    if isinstance(lever, str):
+        reason += f", as {lever} asks"
+    elif policy.impl == "c" and kernel in ("cpu", "eager"):
+        kernel, reason, slow = REFUSED, f'impl="c" was asked for, but {cause}', True
+    elif slow:
+        reason += f", because {cause}"
+    options = _options(method, policy)
+    return Route(kernel, reason, slow, tuple(passed_over.items()), method, options, tuple(unhonoured))
+
+
+def _choose(
+    rule: Rule, problem: Problem, device: Device, policy: Policy
+) -> tuple[Method | None, dict[str, str]]:
+    """The rule's first method that can run, and what stands against those before it."""
+    found: dict[str, list[str]] = {}
+    for method in () if isinstance(rule.choices, str) else rule.choices:
+        own = (objects(problem, device, policy) for objects in rule.objections)
+        objection = method.objection(problem, device, policy) or next(filter(None, own), None)
         if objection is None:
-            reason = rule.reason
-            if rule.slow:
-                reason += f", because {list(passed_over.values())[-1]}"
-            passed_over.pop(rule.kernel, None)
-            return Route(rule.kernel, reason, rule.slow, tuple(passed_over.items()))
-        if rule.kernel != "cpu":
-            passed_over.setdefault(rule.kernel, objection)
-    raise AssertionError("the last rule has no objections")
+            return method, _joined(found)
+        found.setdefault(method.name, []).append(objection)
+    return None, _joined(found)
+
+
+def _joined(found: dict[str, list[str]]) -> dict[str, str]:
+    return {name: ", or ".join(dict.fromkeys(objections)) for name, objections in found.items()}
+
+
+def _options(method: Method | None, policy: Policy) -> tuple[tuple[str, bool], ...]:
+    if method is methods.W8A8 and not policy.dispatch.fp8_blockscaled_prefill:
+        return (("row_scale", True),)
+    if method in (methods.TILED, methods.WGMMA) and policy.dispatch.batch_invariant:
+        return (("invariant", True),)
+    return ()

@@ -4,23 +4,67 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from gemcut import formats
 from gemcut.backend.torch.native import NativeWeight
 from gemcut.errors import CoreError
 
+_SHAPE = 72, 1216  # ragged for every tile
+_ROWS = 1, 13, 150
+_TOLERANCE = 1e-2
+
 
 @cache
-def check_matmul(kernel: Callable, format: str, dtype: torch.dtype, device: torch.device) -> None:
-    generator = torch.Generator().manual_seed(0)
-    weight = formats.quantize(torch.randn(72, 1216, generator=generator, device="cpu"), format)
+def check_matmul(
+    kernel: Callable, format: str, dtype: torch.dtype, device: torch.device, group_size: int | None = None
+) -> None:
+    """`kernel` takes a `NativeWeight`, x and a bias."""
+    weight = formats.quantize(_sample(), format, group_size)
     native = NativeWeight(formats.pack(weight).map(lambda tensor: tensor.to(device)))
-    for rows in (1, 13):
-        x = torch.randn(rows, weight.shape[1], generator=generator, device="cpu").to(dtype)
-        expected = x.double() @ weight.dequantize().double().T
-        error = (kernel(native, x.to(device), None).cpu() - expected).norm() / expected.norm()
-        if not error < 1e-2:
+    _check(kernel, format, lambda x: kernel(native, x, None), weight.dequantize(), dtype, device)
+
+
+@cache
+def check_dense(kernel: Callable, dtype: torch.dtype, device: torch.device) -> None:
+    """`kernel` takes x, a plain weight and a bias."""
+    weight = _sample().to(dtype)
+    _check(kernel, "dense", lambda x: kernel(x, weight.to(device), None), weight, dtype, device)
+
+
+def exact_inputs(rows: int, k: int) -> Tensor:
+    """Activations that FP8 and NVFP4 hold exactly, so that one tolerance serves every kernel."""
+    generator = torch.Generator().manual_seed(rows)
+    shape = rows, -(-k // 16), 16
+
+    def draw(values: tuple[float, ...], *size: int) -> Tensor:
+        choices = torch.randint(len(values), size, generator=generator, device="cpu")
+        return torch.tensor(values, device="cpu")[choices]
+
+    groups = draw((-1, -0.5, -0.25, 0, 0.25, 0.5, 1), *shape)
+    groups[..., 0] = draw((-1.0, 1.0), *shape[:2])  # each group's peak is a power of two
+    return (groups * draw((1, 0.5, 0.25), *shape[:2], 1) * draw((1.0, 2.0), rows, 1, 1)).flatten(1)[:, :k]
+
+
+def _sample() -> Tensor:
+    return torch.randn(_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+def _check(
+    kernel: Callable,
+    format: str,
+    multiply: Callable[[Tensor], Tensor],
+    weight: Tensor,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    for rows in _ROWS:
+        x = exact_inputs(rows, _SHAPE[1]).to(dtype)
+        expected = x.double() @ weight.double().T
+        error = (multiply(x.to(device)).cpu() - expected).norm() / expected.norm()
+        if not error < _TOLERANCE:
             raise CoreError(
-                f"the {format} kernel `{kernel.__name__}` is wrong on {torch.cuda.get_device_name(device)} "
-                f"(relative error {error:.2g}); please report it. A float32 model does not use that kernel"
+                f"the {format} kernel `{getattr(kernel, 'func', kernel).__name__}` is wrong on "
+                f"{torch.cuda.get_device_name(device)} (relative error {error:.2g} with {rows} rows); "
+                'please report it. impl="eager" does without the kernels'
             )

@@ -1,0 +1,131 @@
+"""Each way to multiply on a GPU: the kernels that it launches, and what it cannot take.
+
+Nothing here says which GPUs a kernel runs on. That is read from its source.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gemcut import availability
+from gemcut.availability import Kernel, Pattern
+from gemcut.routing.devices import (
+    CORE,
+    CUBLASLT,
+    CUBLASLT_BLOCK_SCALES,
+    CUTLASS,
+    Device,
+    kernels_on,
+    why_absent,
+)
+from gemcut.routing.policy import Policy
+
+
+@dataclass(frozen=True)
+class Problem:
+    format: str  # "dense" for a plain weight
+    n: int
+    k: int
+    rows: int
+    dtype: str  # of the activations
+    fits_float16: bool = True  # whether a float16 copy would keep the weights
+    block_scales: bool = False  # whether the weight's scales change along K
+
+
+Objection = Callable[[Problem, Device, Policy], str | None]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str  # as users see it. Several methods share one if they do the same on different GPUs
+    call: str  # what a backend calls it
+    needs: availability.Rule
+    limits: tuple[Objection, ...] = ()
+
+    def unavailable(self, device: Device, absent: tuple[tuple[Kernel, str], ...] = ()) -> str | None:
+        """Why it cannot run on this device, whatever the layer."""
+        if device.capability is None:
+            return f"{device.name} is not a CUDA GPU"
+        found = kernels_on(device, self.needs, absent)
+        reasons = [why_absent(absence, device) for absence in found.absent.values()]
+        return next(filter(None, [*reasons, *map(device.why_not, found.caps)]), None)
+
+    def objection(self, problem: Problem, device: Device, policy: Policy) -> str | None:
+        if policy.impl == "eager":
+            return 'impl="eager" was asked for'
+        if device.capability and problem.dtype not in ("bfloat16", "float16"):
+            return f"the kernels take bfloat16 or float16, and the activations are {problem.dtype}; cast the model"
+        limits = (limit(problem, device, policy) for limit in self.limits)
+        return self.unavailable(device, policy.absent) or next(filter(None, limits), None)
+
+
+def _expandable(problem: Problem, device: Device, policy: Policy) -> str | None:
+    if problem.dtype == "float16" and not problem.fits_float16:
+        return "some weights lie outside float16's range; use bfloat16"
+    return None
+
+
+def _aligned(problem: Problem, device: Device, policy: Policy) -> str | None:
+    return "it needs inputs and outputs in multiples of 8" if problem.n % 8 or problem.k % 8 else None
+
+
+def _cublaslt_types(problem: Problem, device: Device, policy: Policy) -> str | None:
+    assert device.capability is not None
+    if problem.format == "dense":
+        too_old = problem.dtype == "bfloat16" and device.capability < (8, 0)
+        return "cuBLASLt needs sm_80 or later for bfloat16" if too_old else None
+    if device.capability < (8, 9):
+        return "cuBLASLt needs sm_89 or later for FP8"
+    if problem.block_scales and device.capability != (9, 0):
+        return "cuBLASLt takes FP8 block scales on sm_90 only"
+    return device.why_not(CUBLASLT_BLOCK_SCALES) if problem.block_scales else None
+
+
+def _method(
+    name: str, call: str, kernels: str, *limits: Objection, caps: tuple[str, ...] = (CORE,), x: str = "16-bit"
+) -> Method:
+    """`kernels` lists module.function, the main one first. `x` is what the activations are multiplied as."""
+    listed = tuple(Kernel(*kernel.split(".")) for kernel in kernels.split())
+    return Method(name, call, availability.Rule(listed, (Pattern("linear", input=x),), caps), limits)
+
+
+_QUANTIZE_ROWS = "quantize_rows.quantize_rows_kernel"
+_NVFP4_OPERANDS = "nvfp4_operands.nvfp4_quantize_kernel nvfp4_operands.nvfp4_rows_kernel"
+
+DECODE = _method("decode", "decode", "decode.decode_kernel")
+TILED = _method("tiled", "tiled", "tiled.tiled_kernel")
+WGMMA = _method("wgmma", "wgmma", "wgmma.wgmma_kernel")
+W8A8 = _method("w8a8", "w8a8", f"w8a8.w8a8_kernel {_QUANTIZE_ROWS}", x="fp8")
+DEQUANTIZE = _method(
+    "dequantize+cublas", "dequantize_and_multiply", "dequantize.dequantize_kernel", _expandable
+)
+CUBLASLT_DENSE = _method("cublaslt", "cublaslt", "", _cublaslt_types, caps=(CUBLASLT,))
+CUBLASLT_FP8 = _method(
+    "cublaslt-fp8",
+    "cublaslt_fp8",
+    f"fp8_rows.fp8_rows_kernel {_QUANTIZE_ROWS}",
+    _cublaslt_types,
+    caps=(CORE, CUBLASLT),
+    x="fp8",
+)
+CUTLASS_DENSE = tuple(
+    _method(
+        "cutlass", f"cutlass_{sm}", f"dense_{sm}.cutlass_dense_{sm}_kernel", _aligned, caps=(CORE, CUTLASS)
+    )
+    for sm in ("sm90", "sm80")
+)
+CUTLASS_NVFP4 = tuple(
+    _method(
+        "cutlass-nvfp4",
+        f"cutlass_nvfp4_{sm}",
+        f"nvfp4_{sm}.cutlass_nvfp4_{sm}_kernel {_NVFP4_OPERANDS}",
+        caps=(CORE, CUTLASS),
+        x="nvfp4",
+    )
+    for sm in ("sm100", "sm120")
+)
+METHODS = (
+    *(DECODE, TILED, WGMMA, W8A8, DEQUANTIZE),
+    *(CUBLASLT_DENSE, CUBLASLT_FP8, *CUTLASS_DENSE, *CUTLASS_NVFP4),
+)
+# The fused decoding loop launches this beside the decode kernel.
+ATTENTION = Method("attention", "attend", availability.Rule((Kernel("attention", "attention_kernel"),), (), (CORE,)))
