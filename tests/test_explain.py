@@ -1,44 +1,15 @@
-"""The routing rules, and `explain`, which asks them."""
+"""`explain`, strict mode and `impl`, which all ask the rules that a call asks."""
 
 import pytest
 import torch
 
 import gemcut
-from gemcut.backend.torch import native
+from gemcut.backend.torch import devices, routes
 from gemcut.errors import SlowPathError
 from gemcut.models import explain as explaining
-from gemcut.routing.devices import CPU, Device, named_gpu
-from gemcut.routing.rules import MANY_ROWS, Problem, route
+from gemcut.routing.devices import Device
 
-H100, T4, NO_CORE = named_gpu("h100"), named_gpu("t4"), Device("H100", (9, 0), no_core="there is no nvcc")
-
-
-@pytest.mark.parametrize(
-    ("device", "format", "rows", "dtype", "fits", "kernel", "slow", "word"),
-    [
-        (CPU, "int4", 1, "bfloat16", True, "cpu", False, "expanded copy"),
-        (H100, "int4", 1, "bfloat16", True, "decode", False, "few rows"),
-        (H100, "nvfp4", 96, "float16", False, "decode", False, "few rows"),
-        (H100, "int4", 97, "bfloat16", False, "dequantize+cublas", False, "dense GEMM"),
-        (H100, "fp8", 65, "float16", True, "dequantize+cublas", False, "dense GEMM"),
-        (H100, "int4", 97, "float16", False, "decode", True, "use bfloat16"),
-        (H100, "int4", 1, "float32", True, "eager", True, "cast the model"),
-        (T4, "int4", 1, "float16", True, "dequantize+cublas", False, "dense GEMM"),
-        (T4, "int4", 1, "float16", False, "eager", True, "use bfloat16"),
-        (NO_CORE, "fp8", 1, "bfloat16", True, "eager", True, "there is no nvcc"),
-        (Device("mps"), "fp8", 1, "bfloat16", True, "eager", True, "not a CUDA GPU"),
-    ],
-)
-def test_rules(device, format, rows, dtype, fits, kernel, slow, word):
-    chosen = route(Problem(format, 4096, 4096, rows, dtype, fits), device)
-    assert (chosen.kernel, chosen.slow) == (kernel, slow) and word in chosen.reason
-
-
-@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
-def test_layers_may_treat_all_large_row_counts_alike(format):
-    assert (
-        len({route(Problem(format, 64, 64, rows, "bfloat16"), H100) for rows in (MANY_ROWS, 999, 10**6)}) == 1
-    )
+NO_CORE = Device("H100", (9, 0), no_core="there is no nvcc")
 
 
 @pytest.fixture
@@ -61,16 +32,16 @@ def test_the_cpu_path_owns_up_to_its_copies(model):
 
 
 def test_another_gpu_is_explained_without_being_here(model):
-    explanation = gemcut.explain(model, rows=500, gpu="RTX 4090")
+    explanation = gemcut.explain(model, rows=500, gpu="T4")
     assert [layer.kernel for layer in explanation.layers] == ["dequantize+cublas"] * 11 + ["torch"]
     assert explanation.expanded_bytes == 0
     text = str(explanation)
-    assert "not decode: there are more than 96 rows" in text and "never run on RTX 4090" in text
+    assert "not decode: it needs mma_sync.bf16 (sm_80 or later)" in text and "never run on T4" in text
     assert "never run" not in str(gemcut.explain(model, gpu="h200"))
 
 
 def test_a_gpu_without_a_core_is_reported_and_refused_by_strict_mode(model, monkeypatch):
-    monkeypatch.setattr(explaining, "describe", lambda device: NO_CORE)
+    monkeypatch.setattr(routes, "describe", lambda device: NO_CORE)
     assert "eager (SLOW)" in str(gemcut.explain(model))
     with pytest.raises(SlowPathError, match=r"0\.0 \(and 10 more layers\).*there is no nvcc"):
         explaining.require_fast(model)
@@ -83,8 +54,8 @@ def test_without_a_core_a_layer_warns_and_is_still_right(monkeypatch):
 
     layer = gemcut.Linear.from_float(torch.randn(64, 128, device="cuda"), "nvfp4")
     x = torch.randn(2, 128, device="cuda").bfloat16()
-    monkeypatch.setattr(native, "load_core", refuse)
-    monkeypatch.setattr("gemcut.backend.torch.matmul.describe", native.describe.__wrapped__)
+    monkeypatch.setattr(devices, "load_core", refuse)
+    monkeypatch.setattr(routes, "describe", devices.describe.__wrapped__)
     with pytest.warns(gemcut.SlowPathWarning, match="for another GPU"):
         assert torch.equal(layer(x), (x.float() @ layer.dequantize().T).bfloat16())
 

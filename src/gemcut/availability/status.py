@@ -83,9 +83,13 @@ class BuildContradictsDevice(CoreError):
 
     def __str__(self) -> str:
         if self.defined:
-            fault = f"defines {self.macro}, which compiles out code for {self.kind} that {self.device} can run"
+            fault = (
+                f"defines {self.macro}, which compiles out code for {self.kind} that {self.device} can run"
+            )
         else:
-            fault = f"does not define {self.macro}, so it keeps code for {self.kind}, which {self.device} lacks"
+            fault = (
+                f"does not define {self.macro}, so it keeps code for {self.kind}, which {self.device} lacks"
+            )
         return f"the class {self.cls} {fault}; correct guards.cuh or DEVICES.toml"
 
 

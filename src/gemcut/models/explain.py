@@ -1,83 +1,31 @@
 """Which kernel each layer of a model runs, and why."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
+from gemcut.backend.torch.dense import Routed
 from gemcut.backend.torch.linear import Linear
-from gemcut.backend.torch.matmul import expanded_dtype, route_for
-from gemcut.backend.torch.native import describe
-from gemcut.errors import ArgumentError, SlowPathError
+from gemcut.backend.torch.matmul import expanded_dtype
+from gemcut.backend.torch.routes import device_for, dtype_name
+from gemcut.errors import ArgumentError, CoreError, SlowPathError
 from gemcut.formats.tiles import Packed
 from gemcut.models.experts import Experts
+from gemcut.models.report import Explanation, LayerReport
 from gemcut.routing.devices import Device, named_gpu
+from gemcut.routing.fp4 import lacking_fp4
+from gemcut.routing.roles import role_of
+from gemcut.routing.rules import MANY_ROWS, REFUSED, Route
 
 if TYPE_CHECKING:
     from gemcut.models.decoding.decoder import Loop
 
+__all__ = ["Explanation", "LayerReport", "explain"]
+
 _LEFT_ALONE = "_gemcut_left_alone"
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    name: str
-    format: str
-    bytes: int
-    kernel: str
-    reason: str
-    slow: bool = False
-    passed_over: tuple[tuple[str, str], ...] = ()
-    expanded_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """Print it, or read its fields."""
-
-    device: str
-    rows: int
-    layers: tuple[LayerReport, ...]
-    weight_bytes: int  # every parameter, buffer and packed weight
-    notes: tuple[str, ...]
-    loop: "Loop | None"  # how `generate` decodes a plain batch of `rows`, if the model has one
-    last_loop: "Loop | None"  # how its latest call did
-
-    @property
-    def expanded_bytes(self) -> int:
-        """The copies that the CPU path keeps beside the packed weights, once it has run."""
-        return sum(layer.expanded_bytes for layer in self.layers)
-
-    def __str__(self) -> str:
-        groups: dict[tuple, dict[tuple, list[LayerReport]]] = defaultdict(lambda: defaultdict(list))
-        for layer in self.layers:
-            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name) if len(self.layers) > 8 else layer.name
-            groups[layer.kernel, layer.reason, layer.slow, layer.passed_over][pattern, layer.format].append(
-                layer
-            )
-
-        memory = f"weights {_size(self.weight_bytes)}"
-        if self.expanded_bytes:
-            memory += f", plus {_size(self.expanded_bytes)} of expanded copies"
-        lines = [f"{self.device}, {self.rows} row{'s' * (self.rows != 1)}: {memory}"]
-        width = max((len(name) for names in groups.values() for name, _ in names), default=0)
-        for (kernel, reason, slow, passed_over), names in groups.items():
-            lines += ["", f"{kernel}{' (SLOW)' * slow}: {reason}"]
-            lines += [f"  not {other}: {objection}" for other, objection in passed_over]
-            for (name, format), layers in names.items():
-                size = _size(sum(layer.bytes for layer in layers))
-                lines.append(f"  {name:{width}}  x{len(layers):<4}{size:>10}  {format}")
-        if self.loop:
-            lines += ["", f"generate() takes the {self.loop.kind} loop: {self.loop.reason}"]
-        if self.last_loop and self.last_loop != self.loop:
-            lines.append(f"Its latest call took the {self.last_loop.kind} loop: {self.last_loop.reason}")
-        return "\n".join([*lines, *(f"\n{note}" for note in self.notes)])
-
-    __repr__ = __str__
 
 
 def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanation:
@@ -86,9 +34,17 @@ def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanat
         raise ArgumentError(f"explain takes a module, not {type(model).__name__}; get one from gemcut.load")
     if not isinstance(rows, int) or rows < 1:
         raise ArgumentError(f"rows is the number of tokens in a call, at least 1, not {rows!r}")
-    elsewhere = None if gpu is None else named_gpu(gpu)
-    quantized = (module for module in model.modules() if isinstance(module, Linear))
-    devices = dict.fromkeys(elsewhere or describe(layer.codes.device) for layer in quantized)
+    return explain_on(model, rows, None if gpu is None else named_gpu(gpu))
+
+
+def explain_on(model: nn.Module, rows: int, elsewhere: Device | None) -> Explanation:
+    routed = {name: layer for name, layer in _named(model) if isinstance(layer, Linear | Routed)}
+    places = {name: elsewhere or _device(layer) for name, layer in routed.items()}
+    devices = [elsewhere] if elsewhere else list(dict.fromkeys(places.values()))
+    layers = tuple(_layers(model, rows, elsewhere))
+    asked = {name: (layer.format, layer.policy, places[name]) for name, layer in routed.items()}
+    lacking = lacking_fp4(asked)
+
     notes = [
         f"The kernels have never run on {device.name}. Each checks itself there before its first use."
         for device in devices
@@ -98,12 +54,23 @@ def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanat
         notes.append(
             "Experts run one after another, and each block waits for its router: there is no grouped kernel."
         )
-    tensors = [*model.parameters(), *model.buffers()]
-    where = elsewhere.name if elsewhere else " and ".join(device.name for device in devices)
-    total = sum(tensor.nbytes for tensor in tensors)
-    layers = tuple(_layers(model, rows, elsewhere))
+    if lacking:
+        notes.append(
+            f"{len(lacking)} layers ask for W4A4, but have no FP4 kernel here and keep 16-bit inputs."
+        )
+    if any(layer.policy.dispatch.batch_invariant for layer in routed.values()):
+        notes.append(
+            "Batch-invariant mode covers gemcut's kernels, not attention or the layers that torch runs."
+        )
     return Explanation(
-        where or "No quantised layers", rows, layers, total, tuple(notes), *_loops(model, rows, elsewhere)
+        " and ".join(device.name for device in devices) or "No quantised layers",
+        rows,
+        layers,
+        sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
+        tuple(notes),
+        *_loops(model, rows, elsewhere),
+        memory_bytes=devices[0].memory if len(devices) == 1 else (),
+        without_fp4_kernel=lacking,
     )
 
 
@@ -112,12 +79,17 @@ def leave_alone(module: nn.Module, reason: str, expected: bool = True) -> None:
     setattr(module, _LEFT_ALONE, (reason, expected))
 
 
-def require_fast(model: nn.Module) -> None:
-    if slow := [layer for layer in _layers(model, 1, None) if layer.slow]:
-        others = f" (and {len(slow) - 1} more layers)" if len(slow) > 1 else ""
-        raise SlowPathError(
-            f"{slow[0].name}{others} would be slow: {slow[0].reason}. Pass strict=False to accept that"
-        )
+def require_fast(model: nn.Module, strict: bool = True) -> None:
+    """Raises if, at any number of rows, a layer could not run or, when `strict`, would be slow."""
+    for rows in (1, MANY_ROWS):
+        slow = [layer for layer in _layers(model, rows, None) if layer.slow]
+        if refused := next((layer for layer in slow if layer.kernel == REFUSED), None):
+            raise CoreError(f"{refused.name} cannot run: {refused.reason}")
+        if slow and strict:
+            others = f" (and {len(slow) - 1} more layers)" if len(slow) > 1 else ""
+            raise SlowPathError(
+                f"{slow[0].name}{others} would be slow: {slow[0].reason}. Pass strict=False to accept that"
+            )
 
 
 def _loops(model: nn.Module, rows: int, elsewhere: Device | None) -> "tuple[Loop | None, Loop | None]":
@@ -128,30 +100,52 @@ def _loops(model: nn.Module, rows: int, elsewhere: Device | None) -> "tuple[Loop
     return loops(model, rows, elsewhere)
 
 
+def _named(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((name or type(module).__name__, module) for name, module in model.named_modules())
+
+
+def _device(layer: Linear | Routed) -> Device:
+    return device_for((layer.codes if isinstance(layer, Linear) else layer.weight).device, layer.policy)
+
+
 def _layers(model: nn.Module, rows: int, elsewhere: Device | None) -> Iterator[LayerReport]:
-    for name, module in model.named_modules():
-        name = name or type(module).__name__
+    for name, module in _named(model):
         if isinstance(module, Linear):
-            yield _quantized(name, module, rows, elsewhere or describe(module.codes.device))
+            yield _quantized(name, module, rows, elsewhere or _device(module))
+        elif isinstance(module, Routed):
+            yield _dense(name, module, rows, elsewhere or _device(module))
         elif hasattr(module, _LEFT_ALONE) or isinstance(module, nn.Linear):
-            yield _unquantized(name, module)
+            yield _left_alone(name, module)
 
 
 def _quantized(name: str, layer: Linear, rows: int, device: Device) -> LayerReport:
     packed = layer.packed
     layout = packed.layout
-    route = route_for(layout, rows, layer.dtype, device)
+    route = layer.matmul.route(rows, layer.dtype, device)
     copy = layout.n * layout.k * expanded_dtype(layout, layer.dtype).itemsize if route.kernel == "cpu" else 0
+    return _routed(name, _format(packed), packed.nbytes, route, copy, layer.policy.role.family)
+
+
+def _dense(name: str, layer: Routed, rows: int, device: Device) -> LayerReport:
+    plain, route = _left_alone(name, layer), layer.route(rows, layer.weight.dtype, device)
+    report = _routed(name, plain.format, plain.bytes, route, 0, layer.policy.role.family)
+    # A weight that should have been packed is slow on any route.
+    return replace(report, slow=True, reason=f"{report.reason}; {plain.reason}") if plain.slow else report
+
+
+def _routed(name: str, format: str, size: int, route: Route, copy: int, family: str | None) -> LayerReport:
+    launches = tuple(kernel.function for kernel in route.method.needs.kernels) if route.method else ()
     return LayerReport(
-        name, _format(packed), packed.nbytes, route.kernel, route.reason, route.slow, route.passed_over, copy
+        name, format, size, route.kernel, route.reason, route.slow, route.passed_over, copy, family, launches
     )
 
 
-def _unquantized(name: str, module: nn.Module) -> LayerReport:
+def _left_alone(name: str, module: nn.Module) -> LayerReport:
     reason, expected = getattr(module, _LEFT_ALONE, ("it is not quantised", True))
     weights = list(module.parameters())
-    dtype = str(weights[0].dtype if weights else torch.get_default_dtype()).removeprefix("torch.")
-    return LayerReport(name, dtype, sum(weight.nbytes for weight in weights), "torch", reason, not expected)
+    dtype = dtype_name(weights[0].dtype if weights else torch.get_default_dtype())
+    size = sum(weight.nbytes for weight in weights)
+    return LayerReport(name, dtype, size, "torch", reason, not expected, family=role_of(name).family)
 
 
 def _format(packed: Packed) -> str:
@@ -165,8 +159,3 @@ def _format(packed: Packed) -> str:
         scales = f"groups of {columns}" if rows == 1 else f"{rows} x {columns} blocks"
     extras = ["zero points"] * layout.zeros + ["reordered inputs"] * (packed.order is not None)
     return ", ".join([layout.format, scales, *extras])
-
-
-def _size(count: int) -> str:
-    unit, size = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
-    return f"{count / size:.{2 if unit == 'GB' else 1}f} {unit}"

@@ -17,6 +17,7 @@ from gemcut.models.explain import leave_alone
 
 _PLAIN_FORWARDS = (
     "torch.nn.modules.linear.Linear.forward",
+    "gemcut.backend.torch.dense.Routed.forward",
     "transformers.pytorch_utils.Conv1D.forward",
     "transformers.models.falcon.modeling_falcon.FalconLinear.forward",
 )

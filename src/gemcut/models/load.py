@@ -16,7 +16,10 @@ from gemcut.models.explain import require_fast
 from gemcut.models.fill import Filler
 from gemcut.models.layers import Reason, record, survey, warn
 from gemcut.models.plan import make_plan
+from gemcut.models.routes import DECLARATIONS, assign, with_declarations
 from gemcut.models.swap import Recipe, settle
+from gemcut.routing.levers import GemmDispatch
+from gemcut.routing.policy import Policy
 
 
 def load(
@@ -31,6 +34,8 @@ def load(
     skip: Iterable[str] | str = (),
     expand: bool = False,
     strict: bool = False,
+    dispatch: GemmDispatch | None = None,
+    impl: str = "auto",
     fast_generate: bool = True,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -39,7 +44,7 @@ def load(
 
     Args:
         source: A folder, or the id of a model on Hugging Face.
-        format: "int4", "fp8" or "nvfp4", to quantise a plain checkpoint.
+        format: "int4", "fp8" or "nvfp4", to quantise a plain checkpoint; "dense" only routes it.
         device: By default the GPU if there is one, and else the CPU.
         dtype: Of activations and of the weights that stay plain. By default the checkpoint's.
         group_size: Inputs that share a scale, or -1 for a whole row.
@@ -48,6 +53,8 @@ def load(
         skip: Layers to leave plain, such as "down_proj" or "layers.0". `*` matches anything.
         expand: Allow a stored weight that cannot stay packed to be rounded to `dtype`.
         strict: Raise `SlowPathError` if a layer would be slow, expanded or left plain unasked.
+        dispatch: The levers that choose kernels. By default the `GEMCUT_*` variables, read now.
+        impl: "c" raises where no compiled kernel can run, and "eager" uses none.
         fast_generate: Let `generate` decode through a static cache and CUDA graphs where it can.
         revision: A branch, tag or commit on Hugging Face.
         trust_remote_code: Run the Python code that comes with the checkpoint.
@@ -58,17 +65,20 @@ def load(
         raise ArgumentError("group_size, symmetric, head and skip say how to quantise; give a `format` too")
     recipe = None if format is None else Recipe.make(format, group_size, symmetric)
 
+    policy = Policy.make(dispatch, impl, strict)
+
     checkpoint = Checkpoint.open(source, revision)
+    policy = with_declarations(policy, checkpoint.source.find(DECLARATIONS))
     architecture = Architecture(checkpoint, trust_remote_code)
     contents = checkpoint.contents()
     stored_formats = sorted({item.format for item in contents.values() if isinstance(item, StoredWeight)})
-    if recipe and stored_formats:
+    if format and stored_formats:
         if customised or stored_formats != [format]:
             raise ArgumentError(
                 f"{checkpoint.source.name} is already quantised ({', '.join(stored_formats)}), and a second "
                 "time would lose more accuracy; leave out the format and its options, or use the original"
             )
-        recipe = None
+        format = recipe = None
     dtype = dtype or _stored_dtype(architecture, contents)
 
     # The first plan proves that the sizes in the config are those of the files, before they are trusted.
@@ -76,20 +86,21 @@ def load(
     model = architecture.without_weights(dtype)
     plan = make_plan(model, checkpoint, contents)
 
-    reasons = survey(model, head, skip)
+    reasons = survey(model, head or (format is not None and recipe is None), skip)
     chosen = {name for name, reason in reasons.items() if reason is None and recipe}
     filler = Filler(model, device, recipe, chosen, may_round=expand)
     filler.run(plan)
 
-    if recipe:
+    if format:
         left = {name: reason for name, reason in reasons.items() if reason}
     else:
         left = dict.fromkeys(survey(model, True, ()), _stored_plain(bool(stored_formats))) | filler.expanded
     record(model, left)
+    assign(model, policy, reasons.keys() - left.keys())
     settle(model)
     model._gemcut_source = checkpoint.source  # where `save` finds the tokenizer
-    if strict:
-        require_fast(model)
+    if strict or impl == "c":
+        require_fast(model, strict)
     if recipe or stored_formats:
         warn(left)
     if fast_generate and isinstance(model, GenerationMixin):

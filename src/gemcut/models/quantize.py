@@ -10,7 +10,10 @@ from gemcut.errors import ArgumentError
 from gemcut.models.explain import require_fast
 from gemcut.models.layers import Reason, is_linear, record, survey, warn
 from gemcut.models.progress import track
+from gemcut.models.routes import route_packed, route_plain
 from gemcut.models.swap import Recipe, settle
+from gemcut.routing.levers import GemmDispatch
+from gemcut.routing.policy import Policy
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -24,6 +27,8 @@ def quantize(
     head: bool = False,
     skip: Iterable[str] | str = (),
     strict: bool = False,
+    dispatch: GemmDispatch | None = None,
+    impl: str = "auto",
 ) -> Module:
     """Replaces the linear layers of `module` with quantised ones, on their own devices, and returns it.
 
@@ -35,12 +40,16 @@ def quantize(
             "gemcut.load, and for a weight gemcut.Linear.from_float"
         )
     recipe = Recipe.make(format, group_size, symmetric)
-    reasons = survey(module, head, skip)
+    policy = Policy.make(dispatch, impl, strict)
+    reasons = survey(module, head or recipe is None, skip)
     left = {name: reason for name, reason in reasons.items() if reason}
     if len(left) == len(reasons):
         raise ArgumentError(f"there is nothing to quantise: {_why_nothing(module, left)}")
 
-    replacements = _convert(module, [name for name in reasons if name not in left], recipe)
+    chosen = [name for name in reasons if name not in left]
+    replacements = _convert(module, chosen, recipe) if recipe else {}
+    for layer in replacements.values():
+        route_packed(layer, policy)
     if not strict:
         warn(left)
     originals: dict[str, nn.Module] = {}
@@ -54,6 +63,7 @@ def quantize(
         for name, layer in reversed(originals.items()):
             _exchange(module, name, layer)
         raise
+    route_plain(module, policy, chosen)
     settle(module)
     return module
 

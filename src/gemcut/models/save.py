@@ -45,6 +45,7 @@ OTHER_FILES = (
     "video_preprocessor_config.json",
     "processor_config.json",
     "LICENSE",
+    "MODEL.toml",
 )
 
 

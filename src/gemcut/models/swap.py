@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from gemcut import formats
+from gemcut.backend.torch.dense import DENSE, refuse_settings
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats import QuantizedWeight
@@ -23,7 +24,11 @@ class Recipe:
     symmetric: bool
 
     @classmethod
-    def make(cls, format: str, group_size: int | None, symmetric: bool | None) -> "Recipe":
+    def make(cls, format: str, group_size: int | None, symmetric: bool | None) -> "Recipe | None":
+        """None for "dense", which leaves the weights as they are."""
+        if format == DENSE:
+            refuse_settings(group_size, symmetric)
+            return None
         if not isinstance(format, str):
             raise ArgumentError(f"the format must be one of {', '.join(formats.FORMATS)}, not {format!r:.80}")
         if symmetric is None:
@@ -56,7 +61,9 @@ def replacement(layer: Any, weight: QuantizedWeight, name: str) -> Linear:
     packed = Linear(weight, layer.bias, dtype=layer.weight.dtype, name=name)
     if layer.bias is not None:
         packed.bias = layer.bias  # the same object, which an optimiser or a tied layer may hold
-    vars(packed)["replaces"] = type(layer).__name__  # `save` warns of those that others do not read
+    vars(packed)["replaces"] = (
+        "Conv1D" if is_conv1d(layer) else type(layer).__name__
+    )  # `save` warns of those that others do not read
     return packed.train(layer.training)
 
 

@@ -13,7 +13,9 @@ from gemcut.models.decoding.switch import set_fast_generate
 from gemcut.models.layers import is_linear, record, survey
 from gemcut.models.load import choose_device, parse_dtype
 from gemcut.models.progress import track
+from gemcut.models.routes import assign
 from gemcut.models.swap import Recipe, settle
+from gemcut.routing.policy import Policy
 
 
 def random_model(
@@ -50,6 +52,7 @@ def random_model(
     if recipe:
         record(model, {name: reason for name, reason in reasons.items() if reason})
         settle(model)
+    assign(model, Policy.make())
     model.to(place)
     if isinstance(model, GenerationMixin):
         set_fast_generate(model)

@@ -1,6 +1,10 @@
 """The row counts at which one kernel overtakes another."""
 
-# Up to here the decode kernel is the fastest. It reads the weights again for every 16 rows.
-DECODE_ROWS = 16
+
+def decode_rows(format: str, hopper: bool) -> int:
+    """Up to here the decode kernel is the fastest. It reads the weights again for every 16 rows."""
+    return 16
+
+
 # Above this FP8 weights meet FP8 activations, where the GPU has `wgmma`.
 W8A16_ROWS = 16

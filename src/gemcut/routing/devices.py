@@ -6,8 +6,6 @@ from functools import cache
 from gemcut import availability
 from gemcut.availability import Absence, Kernel, device_table, kernel_class, kernel_sources
 
-TESTED = (9, 0)
-
 # What a kernel may need besides the GPU's instructions.
 CORE, CUTLASS, CUBLASLT, CUBLASLT_BLOCK_SCALES = "core", "cutlass", "cublaslt", "cublaslt-block-scales"
 
@@ -36,7 +34,9 @@ def named_gpu(name: str) -> Device:
     return Device(gpu.name, gpu.compute_capability, tested=gpu.tested, memory=memory)
 
 
-def present_gpu(name: str, capability: tuple[int, int], code: int | str, archs: tuple[str, ...] = ()) -> Device:
+def present_gpu(
+    name: str, capability: tuple[int, int], code: int | str, archs: tuple[str, ...] = ()
+) -> Device:
     """A GPU that is here.
 
     Args:

@@ -53,7 +53,7 @@ class Method:
         if policy.impl == "eager":
             return 'impl="eager" was asked for'
         if device.capability and problem.dtype not in ("bfloat16", "float16"):
-            return f"the kernels take bfloat16 or float16, and the activations are {problem.dtype}; cast the model"
+            return f"the kernels take bfloat16 or float16 activations, not {problem.dtype}; cast the model"
         limits = (limit(problem, device, policy) for limit in self.limits)
         return self.unavailable(device, policy.absent) or next(filter(None, limits), None)
 
@@ -128,4 +128,6 @@ METHODS = (
     *(CUBLASLT_DENSE, CUBLASLT_FP8, *CUTLASS_DENSE, *CUTLASS_NVFP4),
 )
 # The fused decoding loop launches this beside the decode kernel.
-ATTENTION = Method("attention", "attend", availability.Rule((Kernel("attention", "attention_kernel"),), (), (CORE,)))
+ATTENTION = Method(
+    "attention", "attend", availability.Rule((Kernel("attention", "attention_kernel"),), (), (CORE,))
+)

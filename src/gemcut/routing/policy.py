@@ -37,6 +37,8 @@ class Policy:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Policy":
-        dispatch = GemmDispatch(**values["dispatch"] | {"cublas": CublasScope(**values["dispatch"]["cublas"])})
+        dispatch = GemmDispatch(
+            **values["dispatch"] | {"cublas": CublasScope(**values["dispatch"]["cublas"])}
+        )
         absent = tuple((Kernel(module, function), reason) for module, function, reason in values["absent"])
         return cls(dispatch, values["impl"], values["strict"], absent, Role(**values["role"]))

@@ -17,9 +17,11 @@ def _by_name(table: dict[str | None, str]) -> dict[str, str | None]:
 _ATTENTION = _by_name(
     {
         "q_proj": "q_proj q query query_proj query_global wq q_lin q_attn project_q to_q q_a_proj q_b_proj",
-        "k_proj": "k_proj k key key_proj key_global wk k_lin project_k kv_proj to_kv kv_a_proj_with_mqa kv_b_proj",
+        "k_proj": "k_proj k key key_proj key_global wk k_lin project_k kv_proj to_kv "
+        "kv_a_proj_with_mqa kv_b_proj",
         "v_proj": "v_proj v value value_proj value_global wv v_lin project_v",
-        "o_proj": "o_proj o out_proj out_lin to_out output attention_out dense c_proj proj wo o_a_proj o_b_proj",
+        "o_proj": "o_proj o out_proj out_lin to_out output attention_out dense c_proj proj wo "
+        "o_a_proj o_b_proj",
     }
 )
 _STATE_SPACE = _by_name(

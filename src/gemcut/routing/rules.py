@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gemcut.routing import methods
-from gemcut.routing.crossovers import DECODE_ROWS, W8A16_ROWS
+from gemcut.routing.crossovers import W8A16_ROWS, decode_rows
 from gemcut.routing.devices import CPU, Device
 from gemcut.routing.methods import Method, Objection, Problem
 from gemcut.routing.policy import Policy
 
-MANY_ROWS = max(DECODE_ROWS, W8A16_ROWS) + 1  # no rule tells larger counts apart
+_LIMITS = [decode_rows(format, hopper) for format in ("int4", "fp8", "nvfp4") for hopper in (False, True)]
+MANY_ROWS = max(*_LIMITS, W8A16_ROWS) + 1  # no rule tells larger counts apart
+FUSED_ROWS = 16  # the fused decoding step keeps the decode kernel up to here, whatever a lone layer does
 REFUSED = "none"  # the route of a layer that raises when it is called
 
 _NVFP4_LEVERS = {
@@ -63,7 +65,9 @@ def _wants_cutlass(problem: Problem, policy: Policy) -> bool | str:
 
 
 def _wants_cublaslt_fp8(problem: Problem, policy: Policy) -> bool | str:
-    return problem.format == "fp8" and ((policy.dispatch.cublas_fp8 and "GEMCUT_CUBLAS_FP8") or _scope(policy))
+    return problem.format == "fp8" and (
+        (policy.dispatch.cublas_fp8 and "GEMCUT_CUBLAS_FP8") or _scope(policy)
+    )
 
 
 def _wants_cublaslt(problem: Problem, policy: Policy) -> bool | str:
@@ -108,7 +112,8 @@ def _varies(problem: Problem, device: Device, policy: Policy) -> str | None:
 
 
 def _few_rows(problem: Problem, device: Device, policy: Policy) -> str | None:
-    return None if problem.rows <= DECODE_ROWS else f"there are more than {DECODE_ROWS} rows"
+    limit = decode_rows(problem.format, methods.WGMMA.unavailable(device, policy.absent) is None)
+    return None if problem.rows <= limit else f"there are more than {limit} rows"
 
 
 _SAME_BITS = "a row's bits do not depend on the other rows"
@@ -124,7 +129,9 @@ LEVER_RULES = (
     Rule(_pins(3), _WGMMA, "pinned at every row count"),
     Rule(_wants_invariance, _WGMMA + _TILED, _SAME_BITS),
 )
-TORCH = Rule(lambda problem, policy: problem.format == "dense", "torch", "no lever moves it off PyTorch's GEMM")
+TORCH = Rule(
+    lambda problem, policy: problem.format == "dense", "torch", "no lever moves it off PyTorch's GEMM"
+)
 CPU_RULES = (
     TORCH,
     Rule(_quantized, "cpu", "no GPU kernel runs here, so an expanded copy is kept for PyTorch's GEMM"),
@@ -134,7 +141,9 @@ GPU_RULES = (
     Rule(_prefill(True), _W8A8, "many rows, so activations become FP8, with a scale per 128", (_varies,)),
     Rule(_prefill(False), _W8A8, "many rows, so activations become FP8, with one scale a row", (_varies,)),
     Rule(_quantized, _DECODE, "few rows, so reading the packed weights is the whole cost", (_few_rows,)),
-    Rule(_quantized, _WGMMA, "many rows, so the weights are unpacked on their way into Hopper's tensor cores"),
+    Rule(
+        _quantized, _WGMMA, "many rows, so the weights are unpacked on their way into Hopper's tensor cores"
+    ),
     Rule(_quantized, _TILED, "many rows, so the weights are unpacked on their way into the tensor cores"),
     Rule(_quantized, (methods.DEQUANTIZE,), "expands the weights for one call, then a dense GEMM"),
     Rule(_quantized, _DECODE, "reads the weights again for every 16 rows", slow=True),
@@ -163,11 +172,22 @@ def route(problem: Problem, device: Device, policy: Policy = Policy()) -> Route:
     if isinstance(lever, str):
         reason += f", as {lever} asks"
     elif policy.impl == "c" and kernel in ("cpu", "eager"):
-        kernel, reason, slow = REFUSED, f'impl="c" was asked for, but {cause}', True
+        kernel, reason, slow = (
+            REFUSED,
+            f'impl="c" was asked for, but {cause}; mend that, or use impl="auto"',
+            True,
+        )
     elif slow:
         reason += f", because {cause}"
+    if method is methods.WGMMA and problem.dtype == "float16" and not problem.fits_float16:
+        reason += "; some weights lie outside float16's range, so its tiles are small and bfloat16 is faster"
     options = _options(method, policy)
     return Route(kernel, reason, slow, tuple(passed_over.items()), method, options, tuple(unhonoured))
+
+
+def moves_dense(policy: Policy) -> bool:
+    """Whether a lever asks for something other than the framework's GEMM, were the layer dense."""
+    return any(rule.condition(Problem("dense", 1, 1, 1, "bfloat16"), policy) for rule in LEVER_RULES)
 
 
 def _choose(

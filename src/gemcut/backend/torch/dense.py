@@ -82,6 +82,11 @@ class DenseLinear(Routed, nn.Linear):
         return layer
 
 
+def refuse_settings(group_size: int | None, symmetric: bool | None) -> None:
+    if group_size is not None or symmetric is not None:
+        raise ArgumentError("a dense layer has no scales; leave `group_size` and `symmetric` out")
+
+
 @lru_cache(256)
 def _parse(text: str) -> Policy:
     return Policy.from_dict(json.loads(text))

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from gemcut import formats
 from gemcut.backend.torch import op, state
+from gemcut.backend.torch.dense import DENSE, DenseLinear, refuse_settings
 from gemcut.backend.torch.stand_in import WeightStandIn
 from gemcut.errors import ArgumentError
 from gemcut.formats import QuantizedWeight
 from gemcut.formats.base import FLOATS, expect, expect_finite
 from gemcut.formats.tiles import Packed
+from gemcut.routing.levers import GemmDispatch
+from gemcut.routing.policy import Policy
 
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -29,6 +32,7 @@ class Linear(nn.Module):
     """
 
     codes: Tensor
+    policy = Policy()
     bias: nn.Parameter | None
 
     def __init__(
@@ -61,15 +65,32 @@ class Linear(nn.Module):
         bias: Tensor | None = None,
         group_size: int | None = None,
         symmetric: bool = True,
+        *,
+        dispatch: GemmDispatch | None = None,
+        impl: str = "auto",
+        strict: bool = False,
+        name: str = "",
     ) -> Self:
         """Quantises an outputs x inputs weight to "int4", "fp8" or "nvfp4", on the device that holds it.
 
         For int4, `group_size` is 32, 64, 128 or -1 (a whole row), by default the largest of the three
         that divides the inputs; `symmetric=False` adds zero points. FP8 has 128 x 128 blocks, or with
-        `group_size=-1` a scale per row.
+        `group_size=-1` a scale per row. "dense" gives an `nn.Linear` that follows the levers.
+
+        `dispatch`, `impl` and `strict` are as for `gemcut.load`. Levers know the layer by its `name`.
         """
+        if not isinstance(name, str):
+            raise ArgumentError(f"`name` is a module's path, such as 'mlp.up_proj', not {name!r:.80}")
+        policy = Policy.make(dispatch, impl, strict).for_layer(name)
+        if format == DENSE:
+            refuse_settings(group_size, None if symmetric else False)
+            return DenseLinear.from_float(weight, bias, policy)  # type: ignore[return-value]
         quantized = formats.quantize(weight, format, group_size, symmetric)
-        return cls(quantized, bias, dtype=weight.dtype if weight.dtype in FLOATS else torch.float32)
+        layer = cls(
+            quantized, bias, dtype=weight.dtype if weight.dtype in FLOATS else torch.float32, name=name
+        )
+        layer.set_policy(policy)
+        return layer
 
     def forward(self, x: Tensor) -> Tensor:
         bias: Any = self._parameters["bias"]  # nn.Module.__getattr__ is slow enough to matter here
@@ -87,7 +108,7 @@ class Linear(nn.Module):
             if _any_autocast() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
                 x = x.to(torch.get_autocast_dtype(x.device.type))
             buffers = [self._buffers[name] for name in op.BUFFERS]
-            return torch.ops.gemcut.linear(x, bias, *buffers, self._layout_text, False)
+            return torch.ops.gemcut.linear(x, bias, *buffers, self.description, False)
 
         if self._buffers["codes"] is not self.matmul.packed.codes:  # something has swapped the buffers
             self.set_packed(self.packed)
@@ -118,10 +139,14 @@ class Linear(nn.Module):
         return Packed(self._layout, **buffers)
 
     def set_packed(self, packed: Packed) -> None:
-        self._layout, self._layout_text = packed.layout, op.layout_text(packed.layout)
+        self._layout, self.description = packed.layout, op.as_text(packed.layout, self.policy)
         for name in op.BUFFERS:
             self.register_buffer(name, getattr(packed, name), persistent=False)
-        self.matmul = op.bind(packed)
+        self.matmul = op.bind(packed, self.policy)
+
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self.set_packed(self.packed)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -171,13 +196,16 @@ class Linear(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle outlives the packed layout, so it holds the plain one."""
         values = super().__getstate__()
-        for name in ("matmul", "_layout", "_layout_text"):
+        for name in ("matmul", "_layout", "description"):
             del values[name]
         others = {name: buffer for name, buffer in self._buffers.items() if name not in op.BUFFERS}
-        return values | {"_buffers": others, "weight": state.to_state(self.quantized())}
+        weight = state.to_state(self.quantized())
+        return values | {"_buffers": others, "weight": weight, "policy": self.policy.as_dict()}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in values.items() if name != "weight"})
+        saved = values.get("policy")  # the first release's pickles have none
+        self.policy = Policy.from_dict(saved) if saved else Policy.make().for_layer(self.name)
         self.set_packed(formats.pack(state.from_state(values["weight"])))
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:

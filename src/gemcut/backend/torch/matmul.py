@@ -1,6 +1,5 @@
 """x W^T + bias for one packed weight, by whichever route the rules give."""
 
-import warnings
 from collections.abc import Callable
 from functools import cached_property
 from types import MethodType
@@ -9,30 +8,22 @@ import torch
 from torch import Tensor
 
 from gemcut import formats
-from gemcut.backend.torch.native import NativeWeight, Shortcut, describe
+from gemcut.backend.torch.native import NativeWeight, Shortcut
+from gemcut.backend.torch.routes import announce, device_for, dtype_name, function
 from gemcut.backend.torch.selfcheck import check_matmul
-from gemcut.errors import SlowPathWarning
+from gemcut.formats.int4 import WHOLE_ROW
 from gemcut.formats.tiles import Layout, Packed
+from gemcut.routing import methods
 from gemcut.routing.devices import Device
-from gemcut.routing.rules import MANY_ROWS, Problem, Route, route
+from gemcut.routing.methods import Problem
+from gemcut.routing.policy import Policy
+from gemcut.routing.rules import MANY_ROWS, Route, route
 
 Kernel = Callable[[Tensor, Tensor | None], Tensor]  # x, bias -> y
 
 MOST_SHORTCUTS = 64
 
-_NATIVE = {"decode": NativeWeight.decode, "dequantize+cublas": NativeWeight.dequantize_and_multiply}
-_warned: set[str] = set()
-
-
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        warnings.warn(message, SlowPathWarning, stacklevel=3)
-        _warned.add(message)
-
-
-def route_for(layout: Layout, rows: int, dtype: torch.dtype, device: Device) -> Route:
-    name = str(dtype).removeprefix("torch.")
-    return route(Problem(layout.format, layout.n, layout.k, rows, name, layout.fits_float16), device)
+_ONE_LAUNCH = (methods.DECODE, methods.TILED, methods.WGMMA)  # these have shortcuts
 
 
 def expanded_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
@@ -70,10 +61,10 @@ class EagerWeight:
 class Matmul:
     """Holds what is worked out once for a weight. Callers have checked their arguments."""
 
-    def __init__(self, packed: Packed) -> None:
-        self.packed = packed
+    def __init__(self, packed: Packed, policy: Policy) -> None:
+        self.packed, self.policy = packed, policy
         self.eager = EagerWeight(packed)
-        self._kernels: dict[tuple[int, torch.dtype], Kernel] = {}
+        self._kernels: dict[tuple[int, torch.dtype], tuple[Kernel, Route | None]] = {}
         self._shortcuts: dict[tuple, Shortcut | None] = {}
 
     @cached_property
@@ -86,15 +77,21 @@ class Matmul:
         if rows == 0:
             return x.new_empty((*x.shape[:-1], layout.n))
         key = min(rows, MANY_ROWS), x.dtype
-        kernel = self._kernels.get(key) or self._resolve(*key)
+        kernel, repeatable = self._kernels.get(key) or self._resolve(*key)
         y = kernel(x, bias)
-        if getattr(self._kernels.get(key), "__func__", None) is NativeWeight.decode:
-            signature = _signature(x, bias)
-            if signature not in self._shortcuts:
-                if len(self._shortcuts) > MOST_SHORTCUTS:
-                    self._shortcuts.clear()
-                self._shortcuts[signature] = self.native.shortcut(x, bias)
+        if repeatable and (signature := _signature(x, bias)) not in self._shortcuts:
+            if len(self._shortcuts) > MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[signature] = self.native.shortcut(
+                x, bias, repeatable.kernel, **dict(repeatable.options)
+            )
         return y
+
+    def route(self, rows: int, dtype: torch.dtype, device: Device) -> Route:
+        layout = self.packed.layout
+        traits = layout.fits_float16, layout.block[1] < layout.k
+        problem = Problem(layout.format, layout.n, layout.k, rows, dtype_name(dtype), *traits)
+        return route(problem, device, self.policy)
 
     def repeat(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         """The result, if a call just like this one has been checked and routed before."""
@@ -106,18 +103,20 @@ class Matmul:
         weight = self.eager.expanded(y.dtype)
         return (y.to(weight.dtype) @ weight).to(y.dtype)
 
-    def _resolve(self, rows: int, dtype: torch.dtype) -> Kernel:
+    def _resolve(self, rows: int, dtype: torch.dtype) -> tuple[Kernel, Route | None]:
+        """The kernel, and its route if later calls may take a shortcut to it."""
         layout, place = self.packed.layout, self.packed.codes.device
-        device = describe(place)
-        chosen = route_for(layout, rows, dtype, device)
-        if chosen.slow:
-            warn_once(f"gemcut takes a slow path on {device.name}: `{chosen.kernel}` {chosen.reason}")
+        device = device_for(place, self.policy)
+        chosen = self.route(rows, dtype, device)
+        announce(chosen, device, self.policy)
         kernel: Kernel = self.eager.multiply
-        if chosen.kernel in _NATIVE:
-            kernel = MethodType(_NATIVE[chosen.kernel], self.native)
-            if not device.tested:
+        if method := chosen.method:
+            call = function(method.call, chosen.options)
+            kernel = MethodType(call, self.native)
+            if not device.tested and method not in methods.CUTLASS_NVFP4:  # which check themselves
                 if torch.cuda.is_current_stream_capturing():
-                    return kernel  # the check reads results back, so it waits for a call outside a capture
-                check_matmul(_NATIVE[chosen.kernel], layout.format, dtype, place)
-        self._kernels[rows, dtype] = kernel
-        return kernel
+                    return kernel, None  # the check reads results back, so it waits for a later call
+                whole_rows = layout.format != "nvfp4" and layout.block[1] >= layout.k
+                check_matmul(call, layout.format, dtype, place, WHOLE_ROW if whole_rows else None)
+        resolved = self._kernels[rows, dtype] = kernel, chosen if method in _ONE_LAUNCH else None
+        return resolved

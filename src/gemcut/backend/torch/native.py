@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,9 +9,7 @@ from torch.nn.functional import linear
 
 from gemcut.core import abi
 from gemcut.core.locate import load_core
-from gemcut.errors import CoreError
 from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
-from gemcut.routing.devices import CPU, TESTED, Device
 
 TYPE_CODES = {getattr(torch, name): code for name, code in abi.TYPE_CODES.items()}
 OVERLAP = os.environ.get("GEMCUT_DEPENDENT_LAUNCH") != "0"
@@ -26,21 +23,6 @@ _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device
 current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
-
-
-@cache
-def describe(device: torch.device) -> Device:
-    """The device as the rules see it. For a GPU this loads the core, and builds it if need be."""
-    if device.type == "cpu":
-        return CPU
-    if device.type != "cuda" or torch.version.hip:
-        return Device(device.type)
-    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-    try:
-        code = divmod(load_core().architecture(device.index), 10)
-    except CoreError as error:
-        return Device(name, capability, no_core=str(error))
-    return Device(name, code, tested=capability == TESTED)
 
 
 def address(tensor: Tensor | None) -> int | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gemcut.backend.torch.matmul import Matmul
 from gemcut.formats.tiles import Layout, Packed
+from gemcut.routing.policy import Policy
 
 BUFFERS = ("codes", "scales", "row_scales", "order", "groups")
 
@@ -18,23 +19,26 @@ BUFFERS = ("codes", "scales", "row_scales", "order", "groups")
 _live: "WeakValueDictionary[tuple, Matmul]" = WeakValueDictionary()
 
 
-def layout_text(layout: Layout) -> str:
-    return json.dumps(asdict(layout), default=str)
+@lru_cache(1024)
+def as_text(layout: Layout, policy: Policy) -> str:
+    """All but the tensors. Like layers of different blocks get the same text, and so share compiled code."""
+    return json.dumps(asdict(layout) | {"policy": policy.as_dict()}, default=str)
 
 
 @lru_cache(1024)
-def _parse_layout(text: str) -> Layout:
+def _parse(text: str) -> tuple[Layout, Policy]:
     fields = json.loads(text)
+    policy = Policy.from_dict(fields.pop("policy")) if "policy" in fields else Policy()  # as older exports
     dtype = getattr(torch, fields["scale_dtype"].removeprefix("torch."))
-    return Layout(**fields | {"block": tuple(fields["block"]), "scale_dtype": dtype})
+    return Layout(**fields | {"block": tuple(fields["block"]), "scale_dtype": dtype}), policy
 
 
-def _key(packed: Packed) -> tuple:
-    return packed.layout, packed.codes.device, *(tensor.data_ptr() for tensor in packed.tensors().values())
+def _key(packed: Packed, description: str) -> tuple:
+    return description, packed.codes.device, *(tensor.data_ptr() for tensor in packed.tensors().values())
 
 
-def bind(packed: Packed) -> Matmul:
-    matmul = _live[_key(packed)] = Matmul(packed)
+def bind(packed: Packed, policy: Policy) -> Matmul:
+    matmul = _live[_key(packed, as_text(packed.layout, policy))] = Matmul(packed, policy)
     return matmul
 
 
@@ -46,15 +50,16 @@ _library.define(
 
 
 def _run(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    *buffers, layout, transposed = rest
-    packed = Packed(_parse_layout(layout), *buffers)
-    matmul = _live.get(_key(packed)) or Matmul(packed)
+    *buffers, description, transposed = rest
+    layout, policy = _parse(description)
+    packed = Packed(layout, *buffers)
+    matmul = _live.get(_key(packed, description)) or Matmul(packed, policy)
     with torch.autocast(x.device.type, enabled=False):  # the layer has already chosen the type
         return (matmul.transposed(x) if transposed else matmul(x, bias)).contiguous()
 
 
 def _fake(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    layout, transposed = _parse_layout(rest[-2]), rest[-1]
+    layout, transposed = _parse(rest[-2])[0], rest[-1]
     return x.new_empty((*x.shape[:-1], layout.k if transposed else layout.n))
 
 

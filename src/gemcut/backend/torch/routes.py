@@ -3,11 +3,11 @@
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
-from importlib import import_module
 
 import torch
 from torch import Tensor
 
+from gemcut.backend.torch import vendor
 from gemcut.backend.torch.devices import describe
 from gemcut.backend.torch.native import NativeWeight
 from gemcut.errors import CoreError, SlowPathError, SlowPathWarning
@@ -36,7 +36,7 @@ def device_for(place: torch.device, policy: Policy) -> Device:
 def announce(route: Route, device: Device, policy: Policy) -> None:
     """Raises or warns, if the route is not the one that was asked for."""
     if route.kernel == REFUSED:
-        raise CoreError(f'{route.reason}; remove that cause, or use impl="auto"')
+        raise CoreError(route.reason)
     for message in route.unhonoured:
         warn_once(f"{message}; such layers take `{route.kernel}`")
     slow = f"a slow path on {device.name}: `{route.kernel}` {route.reason}"
@@ -49,5 +49,5 @@ def announce(route: Route, device: Device, policy: Policy) -> None:
 @cache
 def function(call: str, options: tuple[tuple[str, bool], ...] = ()) -> Callable[..., Tensor]:
     """A method of `NativeWeight`, or a function of vendor.py."""
-    found = getattr(NativeWeight, call, None) or getattr(import_module("gemcut.backend.torch.vendor"), call)
+    found = getattr(NativeWeight, call, None) or getattr(vendor, call)
     return partial(found, **dict(options)) if options else found

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from gemcut.backend.torch.matmul import warn_once
+from gemcut.backend.torch.routes import warn_once
 from gemcut.errors import ArgumentError
 
 if TYPE_CHECKING:

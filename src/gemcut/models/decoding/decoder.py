@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from gemcut.backend.torch.linear import Linear
-from gemcut.backend.torch.matmul import route_for, warn_once
-from gemcut.backend.torch.native import describe
+from gemcut.backend.torch.routes import warn_once
 from gemcut.models.decoding import llama, obstacles
 from gemcut.models.decoding.forward import ForwardStep, check_capturable
 from gemcut.models.decoding.fused import FusedModel
 from gemcut.models.decoding.loop import Request, sample
 from gemcut.models.decoding.probe import Probe
 from gemcut.models.decoding.session import MakeStep, Session, Unsupported
+from gemcut.models.routes import loop_obstacles
 from gemcut.routing.devices import Device
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -35,7 +34,9 @@ class Loop:
     reason: str
 
 
-FUSED = Loop("fused", "one CUDA graph a token, with five kernels to a block")
+FUSED = Loop(
+    "fused", "one CUDA graph a token, with five kernels to a block: attention, and `decode` four times"
+)
 BUSY = Loop("stock", "another call is using the fast loop")
 
 
@@ -69,19 +70,14 @@ class Decoder:
         if obstacle := obstacles.in_model(model, self.stock_class):
             return Loop("stock", obstacle), None
 
-        device = elsewhere or describe(model.device)
-        layouts = {module.packed.layout for module in model.modules() if isinstance(module, Linear)}
-        routes = [route_for(layout, rows, model.dtype, device) for layout in layouts]
-        if any(route.kernel == "eager" for route in routes):
-            return Loop("stock", "some layers run on no kernel of gemcut's"), None
+        uncaptured, unfused = loop_obstacles(model, rows, model.dtype, elsewhere)
+        if uncaptured:
+            return Loop("stock", uncaptured), None
         if elsewhere is None:
             self.notice_changes(model)
 
-        fused: MakeStep | str | None
-        if other := next((route for route in routes if route.kernel != "decode"), None):
-            objection = dict(other.passed_over).get("decode", other.reason)
-            fused = f"the decode kernel is passed over ({objection})"
-        else:
+        fused: MakeStep | str | None = unfused
+        if fused is None:
             fused = self._verdict("fused", _fuse, model) if elsewhere is None else _unfusable(model)
         if not isinstance(fused, str):
             return FUSED, fused
