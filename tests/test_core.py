@@ -3,60 +3,26 @@
 import itertools
 import json
 import os
-import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from reference import KINDS
+from toolchain import DRIVER, HOPPER, Toolkit, install_headers, shared_library, stub_core
+from toolchain import toolkit as toolkit
 
-from gemcut import build, formats
+from gemcut import availability, build, formats
 from gemcut.backend.torch.native import weight_struct
-from gemcut.core import abi, compiler, locate, nvcc
-from gemcut.core.manifest import LIBRARY, Machine, Manifest
-from gemcut.core.targets import Targets
+from gemcut.core import abi, locate, nvcc, nvidia, parts, sources
+from gemcut.core.machine import this_machine
+from gemcut.core.manifest import LIBRARY, Manifest, file_hash
+from gemcut.core.targets import RELEASE_TARGETS, Targets
 from gemcut.errors import CoreError
 
-HOPPER = Machine(13, ((9, 0),), (13, 0))
-
-# Writes its output file, and a line to a log for each link.
-FAKE_NVCC = """#!/bin/sh
-[ "$1" = --version ] && echo "Cuda compilation tools, release {version}, V{version}.1" && exit
-[ -e "$0.fails" ] && echo "decode.cu(7): error: planted" && exit 1
-for last; do :; done
-echo "$@" > "$last"
-[ "$1" = -shared ] && echo link >> "$0.log"
-exit 0
-"""
-
-
-def fake_toolkit(folder, version="13.0"):
-    path = folder / "bin" / "nvcc"
-    path.parent.mkdir(parents=True)
-    path.write_text(FAKE_NVCC.format(version=version))
-    path.chmod(0o755)
-    return path
-
-
-@pytest.fixture
-def toolkit(tmp_path, monkeypatch):
-    """A bare machine with only a fake nvcc, and sources that a test may edit."""
-    for name in ("GEMCUT_CORE", "TORCH_CUDA_ARCH_LIST", "CUDA_PATH", "GEMCUT_JIT_ALLOW_OLD_CUDA"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(nvcc, "find_spec", lambda name: None)
-    monkeypatch.setattr(locate, "SHIPPED", tmp_path / "shipped")
-    monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "kernels"))
-    return fake_toolkit(tmp_path / "cuda")
-
-
-def builds(toolkit):
-    log = toolkit.with_suffix(".log")
-    return len(log.read_text().split()) if log.exists() else 0
+NO_GPU = replace(HOPPER, gpus=(), driver=None)
 
 
 def test_import_is_light():
@@ -66,6 +32,10 @@ def test_import_is_light():
 
 def test_target_lists():
     assert Targets.parse("9.0; 7.5,8.0+PTX 12.0f") == Targets(("75", "80", "90a", "120f"), ("80",))
+    assert Targets.parse("10.0;12.0+PTX") == Targets(("100f", "120f"), ("120",))
+    assert Targets.parse("10.0").for_cuda((12, 8)) == Targets(("100a",))
+    assert Targets.parse(RELEASE_TARGETS[12]) == Targets(("70", "75", "80", "89", "90a"), ("80",))
+    assert Targets.parse(RELEASE_TARGETS[13]) == Targets(("75", "80", "89", "90a", "100f", "120f"), ("80",))
     for text in ("", "sm_90", "9", "9.0b"):
         with pytest.raises(CoreError, match="not a list of GPU architectures"):
             Targets.parse(text)
@@ -79,6 +49,8 @@ def test_target_lists():
         ("8.0", HOPPER, "the GPU is sm_90"),
         ("8.0+PTX", HOPPER, None),
         ("8.0+PTX", replace(HOPPER, driver=(12, 8)), "driver is too old"),
+        ("8.0+PTX", replace(HOPPER, driver=None), None),
+        ("9.0+PTX", replace(HOPPER, gpus=((8, 9),)), "the GPU is sm_89"),
         ("10.0a", replace(HOPPER, gpus=((10, 3),)), "the GPU is sm_103"),
         ("10.0f", replace(HOPPER, gpus=((10, 3),)), None),
         ("10.0f", replace(HOPPER, gpus=((12, 0),)), "the GPU is sm_120"),
@@ -93,15 +65,29 @@ def test_fit(archs, machine, complaint):
     assert "ABI 0" in replace(manifest, abi=0).misfit(machine)
 
 
+def test_the_driver_names_the_gpus_without_torch(tmp_path):
+    shared_library(DRIVER, tmp_path / "libcuda.so.1")
+    code = (
+        "import sys; from gemcut.core.machine import *; machine = this_machine();"
+        "print(machine.gpus, machine.driver, [gpu.name for gpu in visible_gpus()], 'torch' in sys.modules)"
+    )
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert output == "((8, 6), (9, 0)) (13, 1) ['H100', 'A10'] False\n"
+
+
 def test_a_build_is_reused_until_something_that_went_into_it_changes(toolkit, monkeypatch, capsys):
     library = locate.locate(HOPPER)
-    assert "sm_90a" in library.read_text() and str(library.parent) in capsys.readouterr().err
-    assert locate.locate(HOPPER) == library and builds(toolkit) == 1
+    announced = capsys.readouterr().err
+    assert all(word in announced for word in ("no prebuilt core", "sm_90a", str(library.parent), "[1/"))
+    assert locate.locate(HOPPER) == library and toolkit.links() == 1
     for count, change in enumerate(
         [
-            lambda: (compiler.SOURCES / "formats" / "int4.cuh").write_text("// edited"),
+            lambda: (sources.KERNELS / "formats" / "int4.cuh").write_text("// edited"),
+            lambda: (sources.KERNELS / "formats" / "int4.cuh").rename(sources.KERNELS / "int4.cuh"),
             lambda: library.write_text("damaged"),
             lambda: library.with_name("sources.sha256").write_bytes(b"\xff"),
+            lambda: library.with_name("sources.sha256").unlink(),
             lambda: library.with_name("core.json").write_text("[]"),
             lambda: monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0"),
         ],
@@ -109,67 +95,202 @@ def test_a_build_is_reused_until_something_that_went_into_it_changes(toolkit, mo
     ):
         change()
         locate.locate(HOPPER), locate.locate(HOPPER)
-        assert builds(toolkit) == count
+        assert toolkit.links() == count
 
 
 def test_a_machine_without_a_gpu_builds_for_one_without_nvcc(toolkit, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0")
-    library = locate.locate(replace(HOPPER, gpus=()))
-    toolkit.unlink()
+    library = locate.locate(NO_GPU)
+    toolkit.nvcc.unlink()
     assert locate.locate(HOPPER) == library
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
     assert locate.locate(HOPPER) == library
-    with pytest.raises(CoreError, match=r"needs CUDA 13 nvcc.*`nvcc` extra"):
+    with pytest.raises(CoreError, match=r"needs CUDA 13 nvcc.*pip install 'gemcut\[nvcc\]'"):
         locate.locate(replace(HOPPER, gpus=((7, 5),)))
 
 
-def test_builders_take_turns(toolkit):
-    with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(locate.locate, [HOPPER] * 4))) == 1
-    assert builds(toolkit) == 1
+def test_a_machine_without_a_gpu_builds_for_one_that_the_shipped_core_does_not_serve(toolkit, monkeypatch):
+    stub_core(toolkit.file(".library"))
+    build._main(["--core", "--archs", "9.0"])
+    monkeypatch.setattr(build, "this_machine", lambda: NO_GPU)
+    for listed, folder in [("", "cu13"), ("9.0", "cu13"), ("8.0", "core")]:
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+        monkeypatch.setattr(locate, "_outcome", None)
+        assert build.precompile(require_gpu=False).parent.name == folder
+
+
+def test_a_list_that_leaves_out_the_gpu_is_refused(toolkit, monkeypatch):
+    for listed, complaint in [("8.0", "leaves out this GPU"), ("Hopper", "not a list")]:
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+        with pytest.raises(CoreError, match=f"{complaint}.*unset TORCH_CUDA_ARCH_LIST"):
+            locate.locate(HOPPER)
+
+
+def test_a_driver_that_is_too_old_is_found_before_any_build(toolkit):
+    with pytest.raises(CoreError, match=r"supports CUDA 12\.8, and CUDA 13 needs driver 580"):
+        locate.locate(replace(HOPPER, driver=(12, 8)))
+    assert toolkit.calls() == []
 
 
 def test_a_failed_build_shows_why_and_leaves_nothing(toolkit):
-    toolkit.with_suffix(".fails").touch()
+    toolkit.file(".fails").write_text("gather")
     with pytest.raises(CoreError, match="error: planted"):
         locate.locate(HOPPER)
     assert {path.name for path in locate.cache_folder().iterdir()} <= {"build.lock"}
 
 
-def test_a_cache_that_cannot_be_written_is_harmless(toolkit, tmp_path):
-    (tmp_path / "cache").write_text("a file where the folder should be")
-    assert locate.locate(HOPPER).is_file()
+def test_the_core_is_resolved_once_and_precompile_tries_again(toolkit, monkeypatch):
+    for module in (locate, build):
+        monkeypatch.setattr(module, "this_machine", lambda: HOPPER)
+    stub_core(toolkit.file(".library"))
+    toolkit.file(".fails").touch()
+    for _ in range(2):
+        with pytest.raises(CoreError, match="planted"):
+            locate.load_core()
+        toolkit.file(".fails").unlink(missing_ok=True)
+    assert build.precompile() == locate.load_core().path and locate.load_core() is locate.load_core()
 
 
-def test_a_prebuilt_core_comes_first_if_it_fits(toolkit, tmp_path, monkeypatch, capsys):
+def test_each_source_is_compiled_for_the_architectures_that_keep_its_kernels(toolkit, monkeypatch):
+    install_headers(monkeypatch, cutlass="4.2.0")
+    (sources.KERNELS / "vendor").mkdir(exist_ok=True)
+    guarded = "#ifndef {}\n__global__ void {}() {{}}\n#endif\n".format
+    for name, text in {
+        "hopper.cu": guarded("GEMCUT_NO_WGMMA", "a"),
+        "both.cu": guarded("GEMCUT_NO_WGMMA", "b") + guarded("GEMCUT_NO_WARP_BF16_MMA", "c"),
+        "host.cu": "",
+        "vendor/x_sm80.cu": "",
+        "vendor/x_sm100.cu": "",
+    }.items():
+        (sources.KERNELS / name).write_text(text)
+
+    def codes(flags):
+        return " ".join(flag.rpartition("_")[2] for flag in flags if flag.startswith("-gencode"))
+
+    build._main(["--core"])
+    compiled = toolkit.compiled()
+    assert codes(compiled["hopper.cu"]) == "90a" and codes(compiled["x_sm100.cu"]) == "100f"
+    assert codes(compiled["both.cu"]) == codes(compiled["x_sm80.cu"]) == "80 89 90a 100f 120f 80"
+    assert codes(compiled["host.cu"]) == "75 80 89 90a 100f 120f 80"
+
+    build._main(["--core", "--archs", "7.5"])
+    compiled = toolkit.compiled()
+    assert "-DGEMCUT_NO_WGMMA=" in compiled["hopper.cu"] and "x_sm80.cu" not in compiled
+
+
+def test_a_build_that_contradicts_its_gpu_is_refused(toolkit, monkeypatch, capsys):
+    wrong = replace(availability.kernel_class("sm_80"), defines=frozenset())
+    monkeypatch.setattr(availability.shipped, "kernel_class", lambda name: wrong)
+    assert build._main(["--core", "--archs", "8.0"]) == 1
+    assert "GEMCUT_NO_" in capsys.readouterr().err and toolkit.calls() == []
+
+
+def test_optional_parts_follow_their_headers(toolkit, monkeypatch):
+    (sources.KERNELS / "jax").mkdir(exist_ok=True)
+    (sources.KERNELS / "jax" / "extra.cu").touch()
+
+    def manifest():
+        return Manifest.read(locate.locate(HOPPER).parent)
+
+    assert "pip install jax" in manifest().left_out["jax"] and "extra.cu" not in toolkit.compiled()
+    install_headers(monkeypatch, jax="0.6.2")
+    assert manifest().headers == {"jax": "0.6.2"} and "jax" not in manifest().left_out
+    assert "/include/jax" in toolkit.compiled()["extra.cu"]
+
+    # One that does not compile costs a local build only that part, once, and fails a release.
+    install_headers(monkeypatch, jax="0.7.0")
+    toolkit.file(".fails").write_text("extra")
+    assert "planted" in manifest().left_out["jax"] and "planted" in manifest().left_out["jax"]
+    assert toolkit.links() == 1 and build._main(["--core"]) == 1
+
+    install_headers(monkeypatch, jax="0.8.0")
+    toolkit.nvcc.unlink()
+    assert manifest().headers == {"jax": "0.7.0"}
+
+
+def test_headers_of_another_series_count_as_absent(tmp_path, monkeypatch):
+    (tmp_path / "made_up-3.9.dist-info").mkdir()
+    (tmp_path / "made_up-3.9.dist-info" / "METADATA").write_text("Name: made-up\nVersion: 3.9\n")
+    (tmp_path / "include").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    part = replace(parts.PARTS[0], package="made-up", folder="include")
+    assert part.headers() is None and replace(part, package="not-installed").headers() is None
+    assert replace(part, series="3.").headers() == parts.Headers("3.9", tmp_path / "include")
+
+
+@pytest.fixture
+def shipped(toolkit):
     assert build._main(["--core", "--archs", "9.0"]) == 0
-    shipped = tmp_path / "shipped" / "cu13" / LIBRARY
+    return nvidia.SHIPPED / "cu13" / LIBRARY
+
+
+def test_a_shipped_core_comes_first_if_it_fits(toolkit, shipped, capsys):
     manifest = json.loads(shipped.with_name("core.json").read_text())
-    assert (manifest["cuda"], manifest["archs"], manifest["sha256"]) == (
-        "13.0",
-        ["90a"],
-        compiler.file_hash(shipped),
-    )
-    assert locate.locate(HOPPER) == shipped
+    expected = {"abi": abi.ABI, "cuda": "13.0", "archs": ["90a"], "ptx": [], "sha256": file_hash(shipped)}
+    assert expected.items() <= manifest.items() and "-O3" in manifest["flags"]
     assert locate.locate(replace(HOPPER, gpus=((8, 0),))) != shipped
     assert "does not fit: the GPU is sm_80" in capsys.readouterr().err
-    (compiler.SOURCES / "gather.cu").write_text("// edited")
-    assert locate.locate(HOPPER) != shipped
-
-    monkeypatch.setenv("GEMCUT_CORE", str(shipped))
-    shipped.with_name("core.json").write_text("{")
-    assert locate.locate(HOPPER) != shipped and "unreadable" in capsys.readouterr().err
-    shipped.with_name("core.json").unlink()
+    toolkit.nvcc.unlink()
     assert locate.locate(HOPPER) == shipped
+    with pytest.raises(CoreError, match=r"no prebuilt core for CUDA 12, only cu13.*cuda-nvcc=12"):
+        locate.locate(replace(HOPPER, major=12))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda core: core.with_name("core.json").unlink(), "unreadable"),
+        (lambda core: core.write_text("cut short"), "damaged"),
+        (lambda core: (sources.KERNELS / "gather.cu").write_text("// edited"), "sources have changed"),
+    ],
+)
+def test_a_spoilt_shipped_core_is_passed_over(shipped, capsys, spoil, reason):
+    spoil(shipped)
+    assert locate.locate(HOPPER) != shipped and reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("field", ["abi", "cuda", "archs", "ptx"])
+@pytest.mark.parametrize("value", [None, "", "90", 9.5, [90], ["sm"], {"90": 1}])
+def test_a_manifest_with_a_wrong_field_rejects_the_core(shipped, field, value):
+    path = shipped.with_name("core.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {field: value}))
+    with pytest.raises(CoreError, match=r"unreadable|ABI"):
+        locate.shipped_core(HOPPER)
+
+
+def test_a_named_core(shipped, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    named = stub_core(tmp_path / "own" / LIBRARY, abi.ABI + 1)
+    (tmp_path / "link.so").symlink_to(named)
+    monkeypatch.setenv("GEMCUT_CORE", "~/link.so")
+    assert locate.locate(HOPPER) == named
+    with pytest.raises(CoreError, match=f"has ABI {abi.ABI + 1}, and this gemcut needs ABI {abi.ABI}"):
+        locate.resolve(HOPPER)
     with pytest.raises(CoreError, match="does not load as a gemcut core"):
         abi.Core(shipped)
 
+    named.with_name("core.json").write_text(shipped.with_name("core.json").read_text())
+    assert locate.locate(HOPPER) == named
+    assert locate.locate(replace(HOPPER, gpus=((8, 0),))) != named and "sm_80" in capsys.readouterr().err
+    named.with_name("core.json").write_text("{")
+    assert locate.locate(HOPPER) not in (named, shipped) and "unreadable" in capsys.readouterr().err
+    for wrong in (tmp_path / LIBRARY, shipped.with_name("core.json"), tmp_path):
+        monkeypatch.setenv("GEMCUT_CORE", str(wrong))
+        assert locate.locate(HOPPER) != wrong and "is not a file called" in capsys.readouterr().err
 
-def test_nvcc_of_another_major_is_passed_over(toolkit, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_PATH", str(fake_toolkit(tmp_path / "old", "12.9").parents[1]))
-    assert nvcc.find_nvcc(12).version == (12, 9) and nvcc.find_nvcc(13).path == toolkit
-    with pytest.raises(CoreError, match="is CUDA 13"):
-        nvcc.find_nvcc(11)
+
+def test_the_order_of_the_search_for_nvcc(toolkit, tmp_path, monkeypatch):
+    pip = tmp_path / "nvidia"
+    monkeypatch.setattr(nvcc, "find_spec", lambda name: SimpleNamespace(submodule_search_locations=[pip]))
+    homes = [tmp_path / "path", pip / "cu13", pip / "cuda_nvcc", pip / "cu14", pip / "cu12", tmp_path / "usr"]
+    monkeypatch.setenv("CUDA_PATH", str(homes[0]))
+    monkeypatch.setenv("PATH", str(homes[-1] / "bin"))
+    for index, each in enumerate([toolkit, *map(Toolkit, homes)]):
+        assert nvcc.find_nvcc(13).path == each.nvcc
+        each.nvcc.write_text(each.nvcc.read_text().replace("13.0", "12.9" if index % 2 else "unknown"))
+    assert nvcc.find_nvcc(12).home == homes[0]
+    with pytest.raises(CoreError, match=r"gives no version.*is CUDA 12"):
+        nvcc.find_nvcc(13)
 
 
 def test_what_an_nvcc_cannot_build_is_refused_beforehand(toolkit, monkeypatch):
@@ -179,33 +300,56 @@ def test_what_an_nvcc_cannot_build_is_refused_beforehand(toolkit, monkeypatch):
         ((13, 0), "7.0", "nvcc 12"),
     ]:
         with pytest.raises(CoreError, match=needed):
-            nvcc.Nvcc(toolkit, version).check(Targets.parse(archs))
+            nvcc.Nvcc(toolkit.nvcc, version).check(Targets.parse(archs))
     monkeypatch.setenv("GEMCUT_JIT_ALLOW_OLD_CUDA", " Yes ")
-    nvcc.Nvcc(toolkit, (12, 3)).check(Targets.parse("8.0"))
+    nvcc.Nvcc(toolkit.nvcc, (12, 3)).check(Targets.parse("8.0"))
+    monkeypatch.delenv("CXX")
+    with pytest.raises(CoreError, match=r"needs g\+\+"):
+        locate.locate(HOPPER)
 
 
 def test_exit_statuses(toolkit, monkeypatch, capsys):
-    monkeypatch.setattr(locate, "this_machine", lambda: replace(HOPPER, gpus=()))
+    monkeypatch.setattr(build, "this_machine", lambda: NO_GPU)
     for arguments, status, message in [
         ([], 1, "--no-gpu-required"),
         (["--no-gpu-required"], 2, "TORCH_CUDA_ARCH_LIST"),
         (["--core", "--archs", ""], 1, "not a list"),
+        (["--core", "--archs", "8.0;x"], 1, "not a list"),
         (["--core", "--cuda-home", "nowhere"], 1, "in nowhere"),
     ]:
         assert build._main(arguments) == status and message in capsys.readouterr().err
+    stub_core(toolkit.file(".library"))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    assert build._main(["--no-gpu-required"]) == 0
+    assert capsys.readouterr().out == f"{locate.cache_folder() / LIBRARY}\n"
 
 
 @pytest.fixture(scope="module")
-def core():
+def real_nvcc():
     try:
-        nvcc.find_nvcc(locate.this_machine().major)
+        return nvcc.find_nvcc(this_machine().major)
     except CoreError as error:
         pytest.skip(str(error))
-    environment = {"TORCH_CUDA_ARCH_LIST": "" if locate.this_machine().gpus else "9.0"} | dict(os.environ)
+
+
+@pytest.fixture(scope="module")
+def core(real_nvcc):
+    environment = {"TORCH_CUDA_ARCH_LIST": "" if this_machine().gpus else "9.0"} | dict(os.environ)
     command = [sys.executable, "-m", "gemcut.build", "--no-gpu-required"]
-    return abi.Core(
-        subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
-    )
+    return abi.Core(Path(subprocess.check_output(command, env=environment, text=True).strip()))
+
+
+def test_nvcc_defines_the_guards_that_the_build_plans_by(real_nvcc, tmp_path):
+    for arch in Targets.parse(RELEASE_TARGETS[real_nvcc.version[0]]).for_cuda(real_nvcc.version).archs:
+        flags = "-E", "-x", "cu", "-Xcompiler=-dM", *Targets((arch,)).flags()
+        words = real_nvcc.run(tmp_path, *flags, sources.KERNELS / "guards.cuh").split()
+        defined = {word for word in words if word.startswith("GEMCUT_NO_")}
+        assert defined == availability.kernel_class(f"sm_{arch}").defines
+
+
+def test_the_real_core_has_every_part_whose_headers_were_there(core):
+    manifest = Manifest.read(core.path.parent)
+    assert not manifest.headers.keys() & manifest.left_out.keys(), manifest.left_out
 
 
 def test_the_real_core_links_no_framework(core):
@@ -213,6 +357,8 @@ def test_the_real_core_links_no_framework(core):
     assert "libc.so" in needed and not any(
         name in needed for name in ("libtorch", "libc10", "libpython", "libcu")
     )
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "-j", core.path], text=True).split()
+    assert "gemcut_abi" in symbols and all(name.startswith("gemcut_") for name in symbols)
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ def test_the_structs_mirror_the_header(tmp_path):
 
 def test_a_kernel_that_the_core_lacks_is_reported_with_the_remedy():
     core = abi.Core.__new__(abi.Core)
-    core.path, core._library = Path("libgemcut_core.so"), SimpleNamespace(gemcut_cutlass_dense_sm80=print)
+    core.path, core.library = Path("libgemcut_core.so"), SimpleNamespace(gemcut_cutlass_dense_sm80=print)
     assert vendor_abi.compiled(core, "dense_sm80") and not vendor_abi.compiled(core, "dense_sm90")
     with pytest.raises(CoreError, match=r"without the cutlass_dense_sm90 kernel.*nvidia-cutlass"):
         vendor_abi.launch(core, "cutlass_dense_sm90", abi.Queue())

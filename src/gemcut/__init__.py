@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gemcut.errors import ControlError, GemcutError, SlowPathWarning
 
 if TYPE_CHECKING:
+    from gemcut.backend.torch.binding import is_torch_binding_available
     from gemcut.backend.torch.linear import Linear
     from gemcut.build import precompile
     from gemcut.models.decoding.switch import release_cache, set_fast_generate
@@ -21,6 +22,7 @@ __all__ = [
     "Linear",
     "SlowPathWarning",
     "explain",
+    "is_torch_binding_available",
     "load",
     "precompile",
     "quantize",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "Linear": "gemcut.backend.torch.linear",
     "explain": "gemcut.models.explain",
+    "is_torch_binding_available": "gemcut.backend.torch.binding",
     "load": "gemcut.models.load",
     "precompile": "gemcut.build",
     "quantize": "gemcut.models.quantize",

@@ -4,32 +4,44 @@ import argparse
 import sys
 from pathlib import Path
 
-from gemcut.core import locate
-from gemcut.core.abi import Core
+from gemcut.backend.torch import binding, shim
+from gemcut.core import locate, nvidia
 from gemcut.core.compiler import compile_core
+from gemcut.core.machine import this_machine
 from gemcut.core.nvcc import find_nvcc
 from gemcut.core.targets import RELEASE_TARGETS, Targets
-from gemcut.errors import CoreError
+from gemcut.errors import CoreError, GemcutError
 
 __all__ = ["precompile"]
 
 
 def precompile(require_gpu: bool = True) -> Path:
     """Finds or builds the core now, instead of at the first call on a GPU. Returns where it is."""
-    machine = locate.this_machine()
+    machine = this_machine()
     if require_gpu and not machine.gpus:
         raise CoreError(
-            "PyTorch sees no GPU. The CPU path needs no core; to build for another machine, set "
+            "no GPU is visible. The CPU path needs no core; to build for another machine, set "
             "TORCH_CUDA_ARCH_LIST and run `python -m gemcut.build --no-gpu-required`"
         )
-    return Core(locate.locate(machine)).path
+    core = locate.resolve(machine if machine.gpus else locate.with_listed_gpus(machine))
+    binding.load_shim()
+    return core.path
 
 
 def _build_release(archs: str | None, out: Path | None, cuda_home: Path | None) -> Path:
     nvcc = find_nvcc(None, cuda_home)
     major = nvcc.version[0]
     targets = Targets.parse(RELEASE_TARGETS.get(major, "") if archs is None else archs)
-    return compile_core(nvcc, targets, out or locate.SHIPPED / f"cu{major}")
+    return compile_core(nvcc, targets, out or nvidia.SHIPPED / f"cu{major}")
+
+
+def _build_ahead_of_time(package: Path) -> None:
+    """For setup.py: puts a core and the compiled shim into this copy of the package."""
+    if not locate.listed_archs():
+        raise CoreError("GEMCUT_BUILD_CUDA needs TORCH_CUDA_ARCH_LIST; set it, say to 9.0")
+    nvcc = find_nvcc(nvidia.wanted_major() if nvidia.torch_cuda_version() else None)
+    compile_core(nvcc, Targets.parse(locate.listed_archs()), package / "lib" / f"cu{nvcc.version[0]}")
+    shim.compile_shim(package)
 
 
 def _main(arguments: list[str] | None = None) -> int:
@@ -45,7 +57,7 @@ def _main(arguments: list[str] | None = None) -> int:
         parser.error("--archs, --out and --cuda-home go with --core")
     try:
         print(_build_release(*release) if options.core else precompile(not options.no_gpu_required))
-    except (CoreError, OSError) as error:
+    except (GemcutError, OSError) as error:
         print(f"gemcut: {error}", file=sys.stderr)
         return 2 if isinstance(error, locate.NoTargetError) else 1
     return 0

@@ -9,6 +9,7 @@ import typer
 
 import gemcut
 from gemcut.cli.bench import bench
+from gemcut.cli.doctor import doctor
 from gemcut.cli.generate import generate
 from gemcut.cli.quantize import quantize
 
@@ -16,6 +17,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(generate)
 app.command()(quantize)
 app.command()(bench)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:

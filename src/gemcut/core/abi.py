@@ -84,24 +84,30 @@ class Core:
 
     def __init__(self, path: Path) -> None:
         try:
-            self._library = ctypes.CDLL(str(path))
-            abi = self._library.gemcut_abi()
+            self.library = ctypes.CDLL(str(path))
+            abi = self.library.gemcut_abi()
             if abi != ABI:
                 raise CoreError(f"{path} has ABI {abi}, and this gemcut needs ABI {ABI}; rebuild it")
-            self._library.gemcut_status_text.restype = c_char_p
+            self.library.gemcut_status_text.restype = c_char_p
             for name, arguments in _ARGUMENTS.items():
-                function = getattr(self._library, f"gemcut_{name}")
+                function = getattr(self.library, f"gemcut_{name}")
                 function.argtypes = arguments
                 setattr(self, name, function)
         except (OSError, AttributeError) as error:
             raise CoreError(f"{path} does not load as a gemcut core ({error}); rebuild it") from error
         self.path = path
+        # Of the functions that are called like `decode`, for the compiled shim.
+        self.matmul_addresses = {
+            name: ctypes.cast(getattr(self, name), c_void_p).value or 0
+            for name, arguments in _ARGUMENTS.items()
+            if arguments == _ARGUMENTS["decode"]
+        }
 
     def __getattr__(self, name: str) -> "ctypes._NamedFuncPointer":
         raise AttributeError(f"the core has no function gemcut_{name}")
 
     def fail(self, status: int, doing: str) -> NoReturn:
-        raise CoreError(f"{doing} failed: {self._library.gemcut_status_text(status).decode()}")
+        raise CoreError(f"{doing} failed: {self.library.gemcut_status_text(status).decode()}")
 
     def architecture(self, device: int) -> int:
         """What the code that this device runs was compiled for, such as 90. Launches nothing."""

@@ -1,71 +1,111 @@
 """Compiling kernels/ into a core."""
 
-import hashlib
 import os
-import subprocess
-import sys
-import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 
+from gemcut.availability import check_targets
+from gemcut.core import cache, sources
 from gemcut.core.abi import ABI
-from gemcut.core.manifest import LIBRARY, MANIFEST, Manifest
+from gemcut.core.cache import announce
+from gemcut.core.manifest import LIBRARY, MANIFEST, Manifest, file_hash
 from gemcut.core.nvcc import Nvcc
+from gemcut.core.parts import PARTS
+from gemcut.core.sources import Unit
 from gemcut.core.targets import Targets
 from gemcut.errors import CoreError
 
-SOURCES = Path(__file__).parents[1] / "kernels"
 STAMP = "sources.sha256"
 FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all")
-# The CUDA runtime is linked in and kept private, so it cannot clash with the framework's.
-LINK_FLAGS = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL")
+LINK_FLAGS = ("-shared", "-cudart=static", "-Xlinker=-z,defs,--strip-all")
+# All else is private, the CUDA runtime above all, so that it cannot clash with the framework's.
+EXPORTS = "{ global: gemcut_*; local: *; };"
 
 
 def stamp(targets: Targets) -> str:
-    """A hash of everything that decides what a build contains."""
-    digest = hashlib.sha256(repr((FLAGS, LINK_FLAGS, targets.flags())).encode())
-    for path in sorted(SOURCES.rglob("*")):
-        if path.suffix in (".cu", ".cuh", ".h"):
-            digest.update(f"\0{path.relative_to(SOURCES).as_posix()}\0".encode() + path.read_bytes())
-    return digest.hexdigest()
+    """A hash of everything in gemcut that decides what a build contains."""
+    part_flags = [part.flags for part in PARTS]
+    return sources.digest(sources.every_file(), ABI, FLAGS, LINK_FLAGS, EXPORTS, part_flags, targets.flags())
 
 
-def file_hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def compile_core(nvcc: Nvcc, targets: Targets, folder: Path, strict: bool = True) -> Path:
+    """Writes the library, its manifest and, last, its stamp. Each appears whole or not at all.
 
-
-def compile_core(nvcc: Nvcc, targets: Targets, folder: Path) -> Path:
-    """Writes the library, its manifest and, last, its stamp. Each appears whole or not at all."""
+    Unless `strict`, an optional part that does not compile is left out, and the manifest says why.
+    """
+    targets = targets.for_cuda(nvcc.version)
     nvcc.check(targets)
-    folder.mkdir(parents=True, exist_ok=True)
-    sources, built_from = sorted(SOURCES.glob("*.cu")), stamp(targets)
-
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".building-") as name:
-        work = Path(name)
-
-        def compile_one(source: Path) -> Path:
-            output = work / f"{source.stem}.o"
-            _run(nvcc, *FLAGS, *targets.flags(), "-c", source, "-o", output)
-            print(f"gemcut: compiled {source.name}", file=sys.stderr, flush=True)
-            return output
-
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(compile_one, sources))
-        # NVIDIA's pip packages keep the runtime in lib, where nvcc does not look.
-        libraries = f"-L{nvcc.path.resolve().parents[1] / 'lib'}"
-        _run(nvcc, *LINK_FLAGS, *targets.flags(), libraries, *objects, "-o", work / LIBRARY)
-
-        manifest = Manifest(ABI, nvcc.version, targets, file_hash(work / LIBRARY), FLAGS)
+    check_targets(targets.archs)
+    built_from = stamp(targets)
+    with cache.workshop(folder) as work:
+        build = _Build(nvcc, targets, work, strict)
+        library = build.link(build.compile())
+        versions = {name: headers.version for name, headers in build.headers.items()}
+        manifest = Manifest(ABI, nvcc.version, targets, file_hash(library), FLAGS, versions, build.left_out)
         (work / MANIFEST).write_text(manifest.text())
         (work / STAMP).write_text(built_from)
         (folder / STAMP).unlink(missing_ok=True)
         for product in (LIBRARY, MANIFEST, STAMP):
             (work / product).replace(folder / product)
+    for name, reason in build.left_out.items():
+        announce(f"the core is without its optional {name} part: {reason}")
     return folder / LIBRARY
 
 
-def _run(nvcc: Nvcc, *arguments: str | Path) -> None:
-    result = subprocess.run([nvcc.path, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    if result.returncode:
-        tail = "\n".join(result.stdout.decode(errors="replace").splitlines()[-30:])
-        raise CoreError(f"{nvcc.path} could not build the core (it needs g++ too). It ended with:\n{tail}")
+class _Build:
+    def __init__(self, nvcc: Nvcc, targets: Targets, work: Path, strict: bool) -> None:
+        self.nvcc, self.targets, self.work, self.strict = nvcc, targets, work, strict
+        self.headers = {part.name: headers for part in PARTS if (headers := part.headers())}
+        self.left_out = {
+            part.name: f"it was built without the headers of {part.package} (`{part.install}`)"
+            for part in PARTS
+            if part.name not in self.headers
+        }
+        self.toolchain = nvcc.fingerprint(work)
+
+    def compile(self) -> list[Path]:
+        units = [unit for unit in sources.units(self.targets) if self._is_wanted(unit)]
+        missing = [unit for unit in units if not cache.fetch_object(self._key(unit), self._object(unit))]
+        self.total, self.finished = len(units), count(len(units) - len(missing) + 1)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(self._compile_one, missing))
+        return [self._object(unit) for unit in units if self._is_wanted(unit)]
+
+    def link(self, objects: list[Path]) -> Path:
+        (self.work / "exports").write_text(EXPORTS)
+        # NVIDIA's pip packages keep the runtime in lib, where nvcc does not look.
+        flags = f"-L{self.nvcc.home / 'lib'}", "-Xlinker=--version-script=exports", *self.targets.flags()
+        self.nvcc.run(self.work, *LINK_FLAGS, *flags, *(path.name for path in objects), "-o", LIBRARY)
+        return self.work / LIBRARY
+
+    def _is_wanted(self, unit: Unit) -> bool:
+        return unit.part is None or unit.part.name not in self.left_out
+
+    def _object(self, unit: Unit) -> Path:
+        return self.work / f"{unit.name.replace('/', '-')}.o"
+
+    def _flags(self, unit: Unit) -> list[str]:
+        extra = unit.part.flags if unit.part else ()
+        return [*FLAGS, *unit.targets.flags(), *extra, *(f"-D{macro}=" for macro in unit.defines)]
+
+    def _key(self, unit: Unit) -> str:
+        headers = unit.part and self.headers[unit.part.name].version
+        files = sources.with_includes(unit.source)
+        return sources.digest(files, unit.name, self._flags(unit), self.toolchain, headers)
+
+    def _compile_one(self, unit: Unit) -> None:
+        key, output, start = self._key(unit), self._object(unit), time.monotonic()
+        includes = ("-isystem", self.headers[unit.part.name].folder) if unit.part else ()
+        try:
+            self.nvcc.run(self.work, *self._flags(unit), *includes, "-c", unit.source, "-o", output.name)
+        except CoreError as error:
+            if self.strict or unit.part is None:
+                raise
+            self.left_out[unit.part.name] = str(error)
+            return
+        if key == self._key(unit):  # else a file was edited meanwhile
+            cache.keep_object(key, output)
+        seconds = time.monotonic() - start
+        announce(f"[{next(self.finished)}/{self.total}] compiled {unit.name} in {seconds:.0f} s")

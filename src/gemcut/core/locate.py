@@ -1,136 +1,201 @@
 """Which core this process uses: a named or shipped one, a cached one, or one built now."""
 
-import atexit
 import os
-import shutil
-import sys
-import tempfile
 import threading
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from filelock import FileLock
-
-from gemcut.core.abi import Core, driver_version
-from gemcut.core.compiler import STAMP, compile_core, file_hash, stamp
-from gemcut.core.manifest import LIBRARY, MANIFEST, Machine, Manifest
-from gemcut.core.nvcc import find_nvcc
-from gemcut.core.targets import Targets
+from gemcut.core import cache, nvidia
+from gemcut.core.abi import Core
+from gemcut.core.compiler import STAMP, compile_core, stamp
+from gemcut.core.machine import OLDEST_DRIVERS, Machine, this_machine
+from gemcut.core.manifest import LIBRARY, MANIFEST, Manifest, file_hash
+from gemcut.core.nvcc import INSTALL_TORCH_12, Nvcc, find_nvcc
+from gemcut.core.obstacle import Obstacle
+from gemcut.core.parts import installed_versions
+from gemcut.core.targets import Targets, capability
 from gemcut.errors import CoreError
 
-SHIPPED = Path(__file__).parents[1] / "lib"
 
-
-class NoTargetError(CoreError):
+class NoTargetError(Obstacle):
     """There is neither a GPU nor a list of architectures to build for."""
 
 
-def this_machine() -> Machine:
-    import torch
+@dataclass(frozen=True)
+class Ready:
+    path: Path
+    origin: Literal["GEMCUT_CORE", "shipped", "cached"]
+    rejection: str | None = None  # why no prebuilt core serves
 
-    driver = driver_version()
-    gpus = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
-    if torch.version.cuda:
-        major: int | None = int(torch.version.cuda.split(".")[0])
-    else:
-        shipped = (int(folder.name[2:]) for folder in SHIPPED.glob("cu[0-9][0-9]"))
-        major = max((major for major in shipped if driver is None or major <= driver[0]), default=None)
-    return Machine(major, tuple(sorted(gpus)), driver)
+
+@dataclass(frozen=True)
+class ToBuild:
+    nvcc: Nvcc
+    targets: Targets
+    rejection: str
 
 
 def cache_folder() -> Path:
-    if not (root := os.environ.get("TORCH_EXTENSIONS_DIR")):
-        import torch
+    return cache.root() / "core"
 
-        cuda = "cu" + torch.version.cuda.replace(".", "") if torch.version.cuda else "cpu"
-        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        root = f"{caches}/torch_extensions/py{sys.version_info.major}{sys.version_info.minor}_{cuda}"
-    return Path(root).expanduser() / "gemcut_C" / "core"
+
+def shipped_tags() -> list[str]:
+    return sorted(path.parent.name for path in nvidia.SHIPPED.glob(f"cu*/{LIBRARY}"))
+
+
+def shipped_core(machine: Machine) -> Path:
+    """The package's own core for this machine. Raises the reason if it has none."""
+    path = nvidia.SHIPPED / f"cu{machine.major}" / LIBRARY
+    if not path.is_file():
+        which = f" for CUDA {machine.major}, only {' and '.join(tags)}" if (tags := shipped_tags()) else ""
+        raise CoreError(f"this copy of gemcut has no prebuilt core{which}")
+    manifest = _fitting(path, machine)
+    try:
+        if manifest.sha256 != file_hash(path):  # a file that is cut short can crash the loader
+            raise CoreError(f"{path} is damaged, and reinstalling gemcut would mend it")
+        built_from = path.with_name(STAMP)
+        if built_from.exists() and built_from.read_bytes() != stamp(manifest.targets).encode():
+            raise CoreError(f"the kernels' sources have changed since {path} was built")
+    except OSError as error:
+        raise CoreError(f"{path} is unreadable ({error})") from error
+    return path
+
+
+def named_core(name: str, machine: Machine) -> Path:
+    path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111
+    if path.name != LIBRARY or not os.path.isfile(path):  # noqa: PTH113
+        raise CoreError(f"GEMCUT_CORE={name} is not a file called {LIBRARY}")
+    if os.path.lexists(path.with_name(MANIFEST)):
+        _fitting(path, machine)
+    return path
+
+
+def _fitting(library: Path, machine: Machine) -> Manifest:
+    manifest = Manifest.read(library.parent)
+    if misfit := manifest.misfit(machine):
+        raise CoreError(f"{library} does not fit: {misfit}")
+    return manifest
+
+
+def survey(machine: Machine) -> Ready | ToBuild:
+    """The core that there is, or how to build one. Loads, builds and writes nothing."""
+    _check_driver(machine)
+    try:
+        if name := os.environ.get("GEMCUT_CORE"):
+            return Ready(named_core(name, machine), "GEMCUT_CORE")
+        return Ready(shipped_core(machine), "shipped")
+    except CoreError as error:
+        rejection = str(error)
+    cached = Ready(cache_folder() / LIBRARY, "cached", rejection)
+    manifest = None
+    try:
+        targets = _targets(machine)
+        if (manifest := _cached(machine, targets)) and _has_parts(manifest):
+            return cached
+        nvcc = find_nvcc(machine.major)
+        nvcc.check(targets)
+    except Obstacle as obstacle:
+        if manifest:  # it lacks only an optional part
+            return cached
+        raise type(obstacle)(f"{rejection}; {obstacle.problem}", obstacle.command) from None
+    return ToBuild(nvcc, targets, rejection)
 
 
 def locate(machine: Machine) -> Path:
     """The library to load, built now if there is no other."""
+    plan = survey(machine)
+    if isinstance(plan, Ready):
+        if plan.rejection and os.environ.get("GEMCUT_CORE"):
+            cache.announce(f"{plan.rejection}; using the core in {plan.path.parent}")
+        return plan.path
+
+    def is_current() -> bool:
+        manifest = _cached(machine, plan.targets)
+        return manifest is not None and _has_parts(manifest)
+
+    def build(folder: Path) -> None:
+        cache.announce(f"{plan.rejection}. Building one for {plan.targets} in {folder}, once.")
+        compile_core(plan.nvcc, plan.targets, folder, strict=False)
+
+    return cache.build_once(cache_folder(), is_current, build) / LIBRARY
+
+
+def _check_driver(machine: Machine) -> None:
+    if not machine.gpus or machine.driver is None:
+        return
+    major = machine.major or min(OLDEST_DRIVERS)
+    if machine.driver[0] < major:
+        oldest = OLDEST_DRIVERS.get(major)
+        needed = f"driver {oldest} or later" if oldest else "a later driver"
+        supported = "{}.{}".format(*machine.driver)
+        problem = f"the NVIDIA driver supports CUDA {supported}, and CUDA {major} needs {needed}"
+        raise Obstacle(problem, INSTALL_TORCH_12 if machine.driver[0] == 12 else "apt install nvidia-driver")
+
+
+def listed_archs() -> str:
+    return os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+
+
+def with_listed_gpus(machine: Machine) -> Machine:
+    """The machine that one without a GPU builds for, which a shipped core may not serve."""
+    if not listed_archs():
+        return machine
+    return replace(machine, gpus=tuple(map(capability, _targets(machine).archs)), driver=None)
+
+
+def _targets(machine: Machine) -> Targets:
+    here = ";".join(f"{major}.{minor}" for major, minor in machine.gpus)
+    if not listed_archs() and not here:
+        raise NoTargetError("there is no GPU to build for", "export TORCH_CUDA_ARCH_LIST=9.0")
+    mend = "unset TORCH_CUDA_ARCH_LIST" if here else "export TORCH_CUDA_ARCH_LIST='8.0;9.0'"
     try:
-        return _prebuilt(machine)
-    except CoreError as rejection:
-        reason = str(rejection)
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    if not listed and not machine.gpus:
-        raise NoTargetError(
-            f"{reason}, and there is no GPU to build for; set TORCH_CUDA_ARCH_LIST, say to 9.0"
-        )
-    targets = Targets.parse(listed or ";".join(f"{major}.{minor}" for major, minor in machine.gpus))
+        targets = Targets.parse(listed_archs() or here)
+    except CoreError as error:
+        raise Obstacle(f"in TORCH_CUDA_ARCH_LIST, {error}", mend) from None
     for gpu in machine.gpus:
         if not targets.has_machine_code(gpu) and not targets.has_ptx(gpu):
-            raise CoreError(
-                f"TORCH_CUDA_ARCH_LIST={listed} leaves out this GPU; add {gpu[0]}.{gpu[1]} or unset it"
+            raise Obstacle(
+                f"TORCH_CUDA_ARCH_LIST={listed_archs()} leaves out this GPU, {gpu[0]}.{gpu[1]}", mend
             )
-
-    folder, required = cache_folder(), targets if listed else None
-    if _is_current(folder, machine, required):
-        if os.environ.get("GEMCUT_CORE"):
-            print(f"gemcut: {reason}; using the core in {folder}", file=sys.stderr)
-        return folder / LIBRARY
-    try:
-        nvcc = find_nvcc(machine.major)
-    except CoreError as error:
-        raise CoreError(f"{reason}; {error}") from None
-    folder = _writable(folder)
-    with FileLock(folder / "build.lock"):
-        if _is_current(folder, machine, required):  # another process got there first
-            return folder / LIBRARY
-        for abandoned in folder.glob(".building-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        print(f"gemcut: {reason}. Building one for {targets} in {folder}, once.", file=sys.stderr, flush=True)
-        return compile_core(nvcc, targets, folder)
+    return targets
 
 
-def _prebuilt(machine: Machine) -> Path:
-    if named := os.environ.get("GEMCUT_CORE"):
-        path = Path(named).expanduser().resolve()
-        if path.name != LIBRARY or not path.is_file():
-            raise CoreError(f"GEMCUT_CORE={named} is not a file called {LIBRARY}")
-        if not (path.parent / MANIFEST).exists():
-            return path
-    else:
-        path = SHIPPED / f"cu{machine.major}" / LIBRARY
-        if not path.is_file():
-            raise CoreError("this copy of gemcut has no prebuilt core")
-    manifest = Manifest.read(path.parent)
-    if misfit := manifest.misfit(machine):
-        raise CoreError(f"{path} does not fit: {misfit}")
-    built_from = path.parent / STAMP
-    if not named and built_from.exists() and built_from.read_bytes() != stamp(manifest.targets).encode():
-        raise CoreError(f"the kernels' sources have changed since {path} was built")
-    return path
-
-
-def _is_current(folder: Path, machine: Machine, targets: Targets | None) -> bool:
-    """Whether the folder has an undamaged build of these sources that serves this machine."""
+def _cached(machine: Machine, targets: Targets) -> Manifest | None:
+    """The cached core's manifest, if it is an undamaged build of these sources that serves this machine."""
+    folder = cache_folder()
     try:
         manifest = Manifest.read(folder)
-        return (
-            (folder / STAMP).read_bytes() == stamp(targets or manifest.targets).encode()
+        current = (
+            (not listed_archs() or manifest.targets == targets.for_cuda(manifest.cuda))
             and manifest.misfit(machine) is None
+            and (folder / STAMP).read_bytes() == stamp(manifest.targets).encode()
             and manifest.sha256 == file_hash(folder / LIBRARY)
         )
     except (CoreError, OSError):
-        return False
+        return None
+    return manifest if current else None
 
 
-def _writable(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        return folder
-    except OSError as error:
-        print(f"gemcut: {error}; set TORCH_EXTENSIONS_DIR to keep the build", file=sys.stderr)
-        temporary = tempfile.mkdtemp(prefix="gemcut-")
-        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
-        return Path(temporary)
+def _has_parts(manifest: Manifest) -> bool:
+    """Whether it was built with the optional headers that are installed now."""
+    return installed_versions().items() <= manifest.headers.items()
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _outcome: Core | str | None = None
+
+
+def resolve(machine: Machine) -> Core:
+    """The process's core, chosen now for this machine if none is loaded yet."""
+    global _outcome
+    with _lock:
+        if not isinstance(_outcome, Core):
+            try:
+                _outcome = Core(locate(machine))
+            except OSError as error:
+                raise CoreError(f"the core could not be built ({error})") from error
+        return _outcome
 
 
 def load_core() -> Core:
@@ -139,9 +204,14 @@ def load_core() -> Core:
     with _lock:
         if _outcome is None:
             try:
-                _outcome = Core(locate(this_machine()))
-            except (CoreError, OSError) as error:
+                resolve(this_machine())
+            except CoreError as error:
                 _outcome = str(error)
-        if isinstance(_outcome, str):
-            raise CoreError(_outcome)
-        return _outcome
+        if isinstance(_outcome, Core):
+            return _outcome
+        raise CoreError(_outcome)
+
+
+def outcome() -> Core | str | None:
+    """What `load_core` has come to so far: the core, the reason that there is none, or nothing yet."""
+    return _outcome

@@ -1,6 +1,7 @@
 """GPU architectures: which ones to compile for, and which GPUs the result serves."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gemcut.errors import CoreError
@@ -24,12 +25,19 @@ class Targets:
             if not match:
                 raise CoreError(f"{text!r} is not a list of GPU architectures; write it like '8.0;9.0+PTX'")
             plain = match[1] + match[2]
-            archs.add(
-                "90a" if plain == "90" else plain + match[3]
-            )  # 9.0 is the only 9.x, so "a" loses no GPU
+            archs.add(plain + _suffix(plain, match[3]))
             if match[4]:
                 ptx.add(plain)
-        return cls(tuple(sorted(archs, key=capability)), tuple(sorted(ptx, key=capability)))
+        return cls(_in_order(archs), _in_order(ptx))
+
+    def for_cuda(self, version: Version) -> "Targets":
+        """As this release of nvcc can build them: families came with 12.9."""
+        if version >= (12, 9):
+            return self
+        return Targets(_in_order({arch.replace("f", "a") for arch in self.archs}), self.ptx)
+
+    def where(self, keeps: Callable[[str], bool]) -> "Targets":
+        return Targets(tuple(filter(keeps, self.archs)), tuple(filter(keeps, self.ptx)))
 
     def flags(self) -> list[str]:
         machine = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self.archs]
@@ -42,7 +50,11 @@ class Targets:
         )
 
     def has_ptx(self, gpu: Version) -> bool:
-        return any(capability(arch) <= gpu for arch in self.ptx)
+        portable = (arch for arch in self.ptx if arch.isdigit())
+        return any(capability(arch) <= gpu for arch in portable) or Targets(self.ptx).has_machine_code(gpu)
+
+    def __bool__(self) -> bool:
+        return bool(self.archs or self.ptx)
 
     def __str__(self) -> str:
         return ", ".join([f"sm_{arch}" for arch in self.archs] + [f"PTX {arch}" for arch in self.ptx])
@@ -50,3 +62,14 @@ class Targets:
 
 def capability(arch: str) -> Version:
     return divmod(int(arch.rstrip("af")), 10)
+
+
+def _suffix(plain: str, asked: str) -> str:
+    """From Hopper on, a suffix admits the generation's own instructions. The one added here loses no GPU."""
+    if plain == "90":
+        return "a"
+    return asked or ("f" if capability(plain) >= (10, 0) else "")
+
+
+def _in_order(archs: set[str]) -> tuple[str, ...]:
+    return tuple(sorted(archs, key=lambda arch: (capability(arch), arch)))

@@ -39,13 +39,13 @@ ARGUMENTS = {
 
 def compiled(core: Core, module: str) -> bool:
     """Whether the core was built with a CUTLASS source, such as "dense_sm90"."""
-    return hasattr(core._library, f"gemcut_cutlass_{module}")
+    return hasattr(core.library, f"gemcut_cutlass_{module}")
 
 
 @cache
 def _function(core: Core, name: str) -> Callable[..., int]:
     try:
-        function = getattr(core._library, f"gemcut_{name}")
+        function = getattr(core.library, f"gemcut_{name}")
     except AttributeError:
         raise CoreError(
             f"{core.path} was built without the {name} kernel; rebuild it for a GPU that can run it, "

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from gemcut.backend.torch.binding import bound_core, compiled_shortcut
 from gemcut.core import abi
-from gemcut.core.locate import load_core
 from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
 
 TYPE_CODES = {getattr(torch, name): code for name, code in abi.TYPE_CODES.items()}
@@ -53,7 +53,7 @@ class NativeWeight:
 
     def __init__(self, packed: Packed) -> None:
         self.packed = packed
-        self.core = load_core()
+        self.core = bound_core()
         self.struct = weight_struct(packed)
         self.index = packed.codes.get_device()
         self.n, self.k = packed.layout.n, packed.layout.k
@@ -127,6 +127,8 @@ class NativeWeight:
             return None
         call = self._call(like.new_empty((like.numel() // self.k, self.k), device="meta"), bias, invariant)
         shape, dtype, index = (*like.shape[:-1], self.n), like.dtype, self.index
+        if compiled := compiled_shortcut(kernel, call, shape):
+            return compiled
         strides = torch.empty(shape, device="meta").stride()
         launch, fail, call_address = getattr(self.core, kernel), self.core.fail, call.address
 

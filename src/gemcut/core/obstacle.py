@@ -1,0 +1,14 @@
+"""An error that `gemcut doctor` can take apart."""
+
+from gemcut.errors import CoreError
+
+
+class Obstacle(CoreError):
+    """Something that keeps the core from being used, and the command that removes it."""
+
+    def __init__(self, problem: str, command: str) -> None:
+        super().__init__(problem, command)
+        self.problem, self.command = problem, command
+
+    def __str__(self) -> str:
+        return f"{self.problem}; run `{self.command}`"
