@@ -4,7 +4,7 @@ BIN := .venv/bin
 # A GPU needs nvcc once, to build the core.
 EXTRAS := dev$(if $(shell command -v nvidia-smi),$(shell echo ,nvcc))
 
-.PHONY: demo test lint
+.PHONY: demo test lint wheel
 
 demo: .venv/ready
 	$(BIN)/gemcut generate HuggingFaceTB/SmolLM2-135M-Instruct --format int4 --prompt "Why is the sky blue?"
@@ -16,9 +16,13 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find src/gemcut/kernels -name '*.cu' -o -name '*.cuh' -o -name '*.h' | xargs $(BIN)/clang-format --dry-run --Werror
+	find src -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp' | xargs $(BIN)/clang-format --dry-run --Werror
+
+wheel:
+	PYTHON=$(PYTHON) tools/release.sh
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --no-deps 'nvidia-cutlass==4.2.*' # only its headers are used
 	touch $@
