@@ -1,0 +1,132 @@
+"""The core's kernels, called through `jax.ffi`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+
+from gemcut import formats
+from gemcut.backend.jax.weight import Weight, from_packed
+from gemcut.backend.torch import selfcheck
+from gemcut.backend.torch.native import weight_struct
+from gemcut.core import abi, xla
+from gemcut.core.locate import load_core
+from gemcut.core.manifest import Manifest
+from gemcut.errors import CoreError
+from gemcut.formats.tiles import TILE, Packed, ceil_div
+from gemcut.routing.devices import CPU, CUBLASLT, CUTLASS, Device, present_gpu
+from gemcut.routing.policy import Policy
+from gemcut.routing.rules import Route
+
+PLATFORM = "cuda"
+KERNELS = ("decode", "tiled", "wgmma", "w8a8")
+
+_TARGET = "gemcut_matmul"
+_LACKS = tuple((library, "the JAX backend has no such route") for library in (CUBLASLT, CUTLASS))
+
+
+def first_gpu() -> Any:
+    try:
+        return jax.local_devices(backend=PLATFORM)[0]
+    except RuntimeError:
+        return None
+
+
+@cache
+def describe(use_core: bool) -> Device:
+    """JAX's first GPU, since a trace does not know where it will run. This loads the core."""
+    if (gpu := first_gpu()) is None:
+        return CPU if jax.default_backend() == "cpu" else Device(jax.default_backend())
+    major, minor = map(int, gpu.compute_capability.split("."))
+    code: int | str = "the core is not in use"
+    archs: tuple[str, ...] = ()
+    if use_core:
+        try:
+            core = load_core()
+            register(xla.matmul_handler(core.path))
+            code = core.architecture(gpu.local_hardware_id)
+        except CoreError as error:
+            code = str(error)
+        else:
+            with suppress(CoreError):
+                archs = Manifest.read(core.path.parent).targets.archs
+    return replace(present_gpu(gpu.device_kind, (major, minor), code, archs), lacks=_LACKS)
+
+
+def register(handler: Any) -> None:
+    """Call it once the backend has started: before that, a handler that XLA refuses would stop JAX."""
+    try:
+        platform = "CUDA" if PLATFORM == "cuda" else PLATFORM
+        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=platform)
+    except RuntimeError as error:
+        raise CoreError(
+            f"JAX {jax.__version__} refuses the core's handler ({error}); build a core against this "
+            "jaxlib with `python -m gemcut.build --core`"
+        ) from error
+
+
+def multiply(chosen: Route, x: Array, weight: Weight, bias: Array | None) -> Array:
+    """x is a matrix with at least one row."""
+    x, buffers, nothing = _arrange(x, weight), weight.buffers, np.zeros(0, np.uint8)
+    (rows, columns), options = x.shape, dict(chosen.options)
+    shapes: Any = {name: torch.empty(buffer.shape, device="meta") for name, buffer in buffers.items()}
+    # No overlap: in a traced program the kernel just before may be the one that writes these weights.
+    call = abi.Matmul(
+        weight=weight_struct(Packed(weight.layout, **shapes)),
+        m=rows,
+        x_stride=columns,
+        x_columns=columns,
+        type=abi.TYPE_CODES[x.dtype.name],
+        bias_type=0 if bias is None else abi.TYPE_CODES[bias.dtype.name],
+        invariant=options.get("invariant", False),
+    )
+    tiles = ceil_div(columns, TILE) if chosen.kernel == "w8a8" else 0  # of x in FP8
+    results = (
+        jax.ShapeDtypeStruct((rows, weight.layout.n), x.dtype),
+        jax.ShapeDtypeStruct((rows, tiles * TILE), jnp.uint8),
+        jax.ShapeDtypeStruct((tiles, ceil_div(rows, 4) * 4), jnp.float32),
+    )
+    return jax.ffi.ffi_call(_TARGET, results)(
+        x,
+        buffers["codes"],
+        buffers["scales"],
+        buffers.get("row_scales", nothing),
+        nothing if bias is None else bias,
+        kernel=chosen.kernel,
+        fields=np.frombuffer(bytes(call), np.uint8),
+        abi=np.int32(abi.ABI),
+        row_scale=options.get("row_scale", False),
+    )[0]
+
+
+def _arrange(x: Array, weight: Weight) -> Array:
+    """x with aligned rows, and its columns in the weight's order."""
+    if (order := weight.buffers.get("order")) is None:
+        return jnp.pad(x, ((0, 0), (0, -x.shape[1] % 8)))
+    return jnp.where(order >= 0, x[:, order], 0)
+
+
+@cache
+def check_kernel(chosen: Route, format: str, dtype: str) -> None:
+    """Compares a kernel with the reference, before its first use on a GPU that it has never run on."""
+    plain = formats.quantize(selfcheck._sample(), format)
+    weight, run = (
+        from_packed(formats.pack(plain), Policy()),
+        jax.jit(partial(multiply, chosen)),
+    )
+    for rows in selfcheck._ROWS:
+        x = selfcheck.exact_inputs(rows, plain.shape[1])
+        expected = (x.double() @ plain.dequantize().double().T).numpy()
+        with jax.ensure_compile_time_eval():
+            y = np.asarray(run(jnp.asarray(x.numpy(), dtype), weight, None), np.float64)
+        if not (error := np.linalg.norm(y - expected) / np.linalg.norm(expected)) < selfcheck._TOLERANCE:
+            raise CoreError(
+                f"the {format} kernel `{chosen.kernel}` is wrong on {describe(True).name} (relative error "
+                f'{error:.2g} with {rows} rows); please report it. impl="eager" does without the kernels'
+            )
