@@ -2,13 +2,14 @@
 
     python bench/vendor.py --shapes llama-3-8b --rows 4096,1
 
-The FP8 routes' times include quantising x and copying the packed weight into rows.
+The quantised routes' times include quantising x and copying the packed weight into rows. "torch fp8" is the
+bare product of two matrices that are FP8 already, with one scale each: a floor, not a rival.
 """
 
 import argparse
 import statistics
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from timing import Layer, capture, cold_copies, host_us, parse_shapes, replay_us
@@ -19,6 +20,16 @@ from gemcut import formats
 from gemcut.backend.torch import vendor
 from gemcut.backend.torch.native import NativeWeight
 from gemcut.core import cublaslt
+
+
+@cache
+def as_fp8(x: Tensor) -> Tensor:
+    return x.to(torch.float8_e4m3fn)
+
+
+def bare_fp8(weight: Tensor) -> Layer:
+    codes, one = (weight * 50).to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    return lambda x: torch._scaled_mm(as_fp8(x), codes.T, one, one, out_dtype=x.dtype)
 
 
 def routes(n: int, k: int) -> dict[str, list[Layer]]:
@@ -40,6 +51,7 @@ def routes(n: int, k: int) -> dict[str, list[Layer]]:
         for name, kernel in dense.items()
     }
     if capability >= (8, 9):
+        found["torch fp8"] = [bare_fp8(weight) for weight in 2 * weights]
         found["fp8 channel"] = quantized(vendor.cublaslt_fp8, formats.Fp8Weight.quantize(weights[0], (1, k)))
     if capability == (9, 0):
         found["fp8 block"] = quantized(vendor.cublaslt_fp8, formats.Fp8Weight.quantize(weights[0]))
