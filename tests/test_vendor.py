@@ -280,7 +280,7 @@ def test_fp8_edges(kind, dtype):
 def test_fp8_where_cublaslt_takes_no_vector_of_scales(kind, monkeypatch):
     require(kind)
     monkeypatch.setattr(vendor, "_has_vector_scales", lambda device: False)
-    monkeypatch.setattr("gemcut.backend.torch.native.SCRATCH_BYTES", 1 << 18)
+    monkeypatch.setattr(vendor, "SCRATCH_BYTES", 1 << 18)
     for n, k, rows, bias in with_biases(ALIGNED + ODD, FP16):
         weight, x = KINDS[kind](n, k), inputs(rows, k, FP16)
         assert_matches_w8a8(vendor.cublaslt_fp8(on_gpu(weight), x, bias), x, weight, bias)
@@ -290,7 +290,7 @@ def test_fp8_where_cublaslt_takes_no_vector_of_scales(kind, monkeypatch):
 @pytest.mark.parametrize("kind", FP8_KINDS)
 def test_a_large_fp8_weight_goes_in_pieces(kind, monkeypatch):
     require(kind)
-    monkeypatch.setattr("gemcut.backend.torch.native.SCRATCH_BYTES", 1 << 16)
+    monkeypatch.setattr(vendor, "SCRATCH_BYTES", 1 << 16)
     weight, x, bias = KINDS[kind](600, 330), inputs(50, 330), inputs(1, 600)[0]
     assert_matches_w8a8(vendor.cublaslt_fp8(on_gpu(weight), x, bias), x, weight, bias)
 
@@ -342,7 +342,7 @@ def test_nvfp4_weights_keep_every_code_and_scale(kind):
 @gpu
 @pytest.mark.parametrize(("dtype", "scratch_bytes"), [(BF16, 1 << 28), (FP16, 1 << 14)])
 def test_nvfp4_edges(w4a4, dtype, scratch_bytes, monkeypatch):
-    monkeypatch.setattr("gemcut.backend.torch.native.SCRATCH_BYTES", scratch_bytes)
+    monkeypatch.setattr(vendor, "SCRATCH_BYTES", scratch_bytes)
     for n, k, rows, bias in with_biases(ALIGNED + ODD, dtype):
         weight, x = KINDS["nvfp4"](n, k), inputs(rows, k, dtype)
         assert_matches_w4a4(w4a4(on_gpu(weight), x, bias), x, weight, bias)

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gemcut.backend.torch import native as natives
-from gemcut.backend.torch.native import TYPE_CODES, NativeWeight, address, current_stream
+from gemcut.backend.torch.native import SCRATCH_BYTES, TYPE_CODES, NativeWeight, address, current_stream
 from gemcut.core import abi, vendor
 from gemcut.core import cublaslt as lt
 from gemcut.core.cublaslt import Scaling
@@ -229,7 +228,7 @@ def _padded_result(
 
 def _pieces(native: NativeWeight, bytes_per_output: int) -> Iterator[slice]:
     """Runs of outputs that fit the scratch limit. Each starts a block of scales and ends a strip."""
-    step = max(1, natives.SCRATCH_BYTES // (bytes_per_output * BLOCK)) * BLOCK
+    step = max(1, SCRATCH_BYTES // (bytes_per_output * BLOCK)) * BLOCK
     end = len(native.packed.codes) * STRIP
     return (slice(first, min(first + step, end)) for first in range(0, end, step))
 
