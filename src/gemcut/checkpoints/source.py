@@ -27,7 +27,10 @@ class Source:
             if revision is not None:
                 raise ArgumentError(f"{path} is a folder and has no revisions; leave `revision` out")
             if not os.path.isfile(path / CONFIG):  # noqa: PTH113
-                raise CheckpointError(f"{path} has no {CONFIG}; name the folder that holds the model")
+                remedy = "name the folder that holds the model"
+                if os.path.isfile(path / "adapter_config.json"):  # noqa: PTH113
+                    remedy = "it is an adapter, so load its base model and call PeftModel.from_pretrained"
+                raise CheckpointError(f"{path} has no {CONFIG}; {remedy}")
             return cls(path.resolve())
         if os.path.exists(path):  # noqa: PTH110
             raise CheckpointError(f"{path} is a file; name the folder that holds it and its {CONFIG}")

@@ -39,7 +39,8 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+    """Whether it is a plain linear layer, which a packed one could replace."""
+    return (isinstance(module, nn.Linear) and not isinstance(module, Linear)) or is_conv1d(module)
 
 
 def pretrained_models(root: nn.Module) -> list[Any]:
@@ -92,6 +93,8 @@ def survey(root: nn.Module, head: bool, skip: Iterable[str] | str) -> dict[str, 
         if not is_linear(module):
             unknown = Reason(f"gemcut does not know how {type(module).__name__} lays out its experts", False)
             return None if can_unstack(module) else unknown
+        if _is_adapter(name, modules):
+            return Reason("it belongs to an adapter")
         if _is_router(name, modules):
             return Reason("it routes tokens to experts, where a small error changes the choice")
         if name.endswith(".dt_proj"):
@@ -113,14 +116,14 @@ def record(root: nn.Module, reasons: dict[str, Reason]) -> None:
         leave_alone(root.get_submodule(name), reason.text, expected=reason.expected)
 
 
-def warn(reasons: dict[str, Reason]) -> None:
+def warn(reasons: dict[str, Reason], stacklevel: int = 3) -> None:
     names = [name for name, reason in reasons.items() if not reason.expected]
     if names:
         others = f" and {len(names) - 1} more are" if names[1:] else " is"
         warnings.warn(
             f"{names[0]}{others} not packed: {reasons[names[0]].text}. `gemcut.explain` lists every layer.",
             SlowPathWarning,
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 
@@ -151,6 +154,12 @@ def _heads(root: nn.Module) -> set[nn.Module | None]:
         heads.add(model.get_output_embeddings())
         heads.update(getattr(model, name, None) for name in ("score", "classifier", "qa_outputs"))
     return heads
+
+
+def _is_adapter(name: str, modules: dict[str, nn.Module]) -> bool:
+    """PEFT keeps the layer that it wraps as a child of its own module, and what it trains one level down."""
+    holder, owner = (modules[".".join(name.split(".")[:-up])] for up in (1, 2))
+    return isinstance(holder, nn.ModuleDict) and type(owner).__module__.startswith("peft.")
 
 
 def _is_router(name: str, modules: dict[str, nn.Module]) -> bool:

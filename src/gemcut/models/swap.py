@@ -1,5 +1,6 @@
 """Putting quantised layers in the place of plain ones."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -71,7 +72,7 @@ def settle(root: nn.Module) -> None:
     """Tells the transformers models within `root` that some of their layers are now packed."""
     for model in pretrained_models(root):
         if any(isinstance(module, Linear) for module in model.modules()):
-            model.save_pretrained = _refuse_save_pretrained
+            model.save_pretrained = _SavePretrained(model)
         # transformers ties weights again at many points, which would overwrite a head of its own.
         state = dict(model.named_parameters(remove_duplicate=False))
         state.update(model.named_buffers(remove_duplicate=False))
@@ -81,7 +82,23 @@ def settle(root: nn.Module) -> None:
             model.all_tied_weights_keys, model._tied_weights_keys = kept, dict(kept)
 
 
-def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
+class _SavePretrained:
+    """Stands in for the method, which is of use only where it writes an adapter and no weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)  # a cycle would keep a deleted model on the GPU
+
+    def __reduce__(self) -> tuple:
+        return _SavePretrained, (self._model(),)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        if not getattr(model, "_hf_peft_config_loaded", False):
+            _refuse_save_pretrained()
+        return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:  # users' pickles name it
     raise CheckpointError(
         "save_pretrained cannot write this model's quantised layers in a form that anything reads; "
         "call gemcut.save(model, folder) instead"

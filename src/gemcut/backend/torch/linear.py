@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gemcut import formats
 from gemcut.backend.torch import op, state
 from gemcut.backend.torch.dense import DENSE, DenseLinear, refuse_settings
-from gemcut.backend.torch.stand_in import WeightStandIn
+from gemcut.backend.torch.stand_in import WeightStandIn, refuse_write
 from gemcut.errors import ArgumentError
 from gemcut.formats import QuantizedWeight
 from gemcut.formats.base import FLOATS, expect, expect_finite
@@ -24,16 +24,18 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _any_autocast = torch._C._is_any_autocast_enabled
 
 
-class Linear(nn.Module):
+class Linear(nn.Linear):
     """`y = x W^T + bias` with W in int4, FP8 or NVFP4. Make one with `from_float`.
 
     The weight is frozen; gradients reach x and the bias. Casting the layer changes its bias and never
-    its scales, and it takes bfloat16, float16 or float32 whatever it was cast to.
+    its scales, and it takes bfloat16, float16 or float32 whatever it was cast to. It is an
+    `nn.Linear` because that is what PEFT adapts.
     """
 
+    _is_hf_initialized = True  # or transformers would try to give the weight random values
     codes: Tensor
     policy = Policy()
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class Linear(nn.Module):
         dtype: torch.dtype = torch.bfloat16,
         name: str = "",
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if not isinstance(weight, QuantizedWeight):
             raise ArgumentError("make a layer with gemcut.Linear.from_float(weight, format)")
         self.name, self.dtype = name, dtype
@@ -130,7 +132,7 @@ class Linear(nn.Module):
         return self._layout.format
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         return WeightStandIn(self)
 
     @property
@@ -186,6 +188,12 @@ class Linear(nn.Module):
         if self.codes is not self.matmul.packed.codes:
             self.set_packed(self.packed)
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not (isinstance(value, WeightStandIn) and value.layer is self):  # PEFT's unload hands it back
+            refuse_write()
 
     def __deepcopy__(self, memo: dict) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))

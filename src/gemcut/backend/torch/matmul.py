@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gemcut import formats
+from gemcut.backend.torch import backward
 from gemcut.backend.torch.native import NativeWeight, Shortcut
 from gemcut.backend.torch.routes import announce, device_for, dtype_name, function
 from gemcut.backend.torch.selfcheck import check_matmul
@@ -100,8 +101,16 @@ class Matmul:
 
     def transposed(self, y: Tensor) -> Tensor:
         """y W, which is how a gradient goes back."""
-        weight = self.eager.expanded(y.dtype)
-        return (y.to(weight.dtype) @ weight).to(y.dtype)
+        packed, shape = self.packed, (*y.shape[:-1], self.packed.layout.k)
+        if y.numel() == 0:
+            return y.new_empty(shape)
+        if y.is_cpu:
+            weight = self.eager.expanded(y.dtype)
+            return (y.to(weight.dtype) @ weight).to(y.dtype)
+        y = y.reshape(-1, packed.layout.n)
+        if backward.takes_kernel(packed, y, self.policy):
+            return backward.by_kernel(self.native, y).view(shape)
+        return backward.in_float32(packed, y).view(shape)
 
     def _resolve(self, rows: int, dtype: torch.dtype) -> tuple[Kernel, Route | None]:
         """The kernel, and its route if later calls may take a shortcut to it."""

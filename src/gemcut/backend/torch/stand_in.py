@@ -1,6 +1,6 @@
 """`layer.weight`, for code that asks a linear layer for its dtype, device or shape."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,10 +13,18 @@ if TYPE_CHECKING:
     from gemcut.backend.torch.linear import Linear
 
 
+def refuse_write() -> NoReturn:
+    raise ArgumentError(
+        "a quantised weight cannot be changed in place, tied to another, or have an adapter merged into it; "
+        "make that change in the unquantised model, or in `layer.dequantize()`, and quantise the result"
+    )
+
+
 class WeightStandIn(Tensor):
     """Holds no values. Computing with it expands the weight, with a warning; writing to it raises."""
 
     layer: "Linear"
+    _is_hf_initialized = True  # transformers' initialisers pass over it
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, layer: "Linear") -> "WeightStandIn":
@@ -24,6 +32,14 @@ class WeightStandIn(Tensor):
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.dtype, device=layer.codes.device)
         self.layer = layer
         return self
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        refuse_write()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -33,7 +49,7 @@ class WeightStandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if op is torch.ops.aten.detach.default:  # `.data` too, which people write through
+        if op is torch.ops.aten.detach.default:
             return cls(args[0].layer)
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
         for argument in op._schema.arguments:
@@ -42,10 +58,7 @@ class WeightStandIn(Tensor):
                 and argument.alias_info.is_write
                 and isinstance(given.get(argument.name), cls)
             ):
-                raise ArgumentError(
-                    "a quantised weight cannot be changed in place; change `layer.dequantize()` and make a "
-                    "new layer from it with `gemcut.Linear.from_float`"
-                )
+                refuse_write()
         warn_once("code computes with a quantised layer's `.weight`, which expands it at every use")
         args, kwargs = tree_map_only(
             cls, lambda one: one.layer.quantized().dequantize(one.dtype), (args, kwargs)

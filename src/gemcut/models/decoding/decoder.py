@@ -21,6 +21,7 @@ from gemcut.models.routes import loop_obstacles
 from gemcut.routing.devices import Device
 
 _SCALARS = (bool, int, float, str, type(None))
+_ADAPTER_SETTINGS = ("_active_adapter", "merged_adapters", "scaling")
 _OUTPUT_CACHE = next(
     name for name in obstacles.CACHE_NAMES if name in GenerateDecoderOnlyOutput.__dataclass_fields__
 )
@@ -165,6 +166,8 @@ def _fingerprint(model: Any) -> list:
         found.append((id(module), type(module).forward, id(vars(module).get("matmul"))))
         found.append([(tensor.data_ptr(), tensor.dtype) for tensor in tensors if tensor is not None])
         found.append([value for value in vars(module).values() if type(value) in _SCALARS])
+        if type(module).__module__.startswith("peft."):  # which adapters are on, and how strongly
+            found.append([repr(vars(module).get(name)) for name in _ADAPTER_SETTINGS])
     return found
 
 

@@ -44,6 +44,8 @@ def read(model: Any) -> Llama:
     if _parts(model) != {"model", "lm_head"} or _parts(trunk) != _TRUNK:
         raise Unsupported("it is not built like Llama")
     assert trunk is not None
+    if any(type(module).__module__.startswith("peft.") for module in trunk.modules()):
+        raise Unsupported("it has adapters")
     width = trunk.embed_tokens.embedding_dim
     if width % fused.WIDTH_MULTIPLE:
         raise Unsupported(f"its hidden size is not a multiple of {fused.WIDTH_MULTIPLE}")
