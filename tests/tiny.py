@@ -33,6 +33,7 @@ _MOE = {**_LLAMA, "num_experts_per_tok": 2, "initializer_range": 0.1}
 ARCHITECTURES = {
     "llama": _LLAMA,
     "qwen2": {**_LLAMA, "tie_word_embeddings": True},  # biases
+    "qwen3": {**_LLAMA, "head_dim": 16},  # a norm over each head
     "phi3": _LLAMA,  # fused projections
     "gpt2": _BASE,  # Conv1D
     "gpt_neox": {**_BASE, "intermediate_size": 96},  # a renamed head

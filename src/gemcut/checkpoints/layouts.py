@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gemcut.checkpoints.reader import SCALARS, StoredLayer, StoredWeight
 from gemcut.checkpoints.shards import StoredTensor
-from gemcut.checkpoints.window import Window, length, units
+from gemcut.checkpoints.window import Window, fp8_weight, length, units
 from gemcut.errors import ArgumentError
 from gemcut.formats import Fp8Weight, Nvfp4Weight
 from gemcut.formats.base import FLOATS
@@ -77,12 +77,10 @@ def describe_fp8(layer: StoredLayer, scale_name: str, block: tuple[int, int] | s
 
     def read(device: torch.device, window: Window) -> Fp8Weight:
         values = scales.read(dtype=scales.dtype if scales.dtype in FLOATS else torch.float32)
-        values = values.reshape(ceil_div(n, rows), -1)[
-            units(window.rows, rows), units(window.columns, columns)
-        ]
-        return Fp8Weight(codes.read(device, part=window), values.contiguous().to(device), rows, columns)
+        values = values.reshape(ceil_div(n, rows), -1)
+        return fp8_weight(lambda part: codes.read(device, part=part), values, (rows, columns), window)
 
-    return layer.weight("fp8", n, k, (rows if rows < n else 1, columns if columns < k else 1), read)
+    return layer.weight("fp8", n, k, (1, 1), read)
 
 
 def describe_nvfp4(layer: StoredLayer, codes_name: str, global_name: str, divides: bool) -> StoredWeight:

@@ -36,6 +36,8 @@ class StoredWeight:
         window = window or Window.whole(*self.shape)
         wide = window.widened(self.grain, self.shape)
         weight, inner = self.read_aligned(device, wide), window.within(wide)
+        if wide == window:
+            return weight
         return weight[inner] if isinstance(weight, Tensor) else cut(weight, inner)
 
 

@@ -74,4 +74,4 @@ def _replace(path: Path, draft: Path) -> None:
     finally:
         if previous.exists() and not path.exists():
             previous.rename(path)
-    shutil.rmtree(previous, ignore_errors=True)
+        shutil.rmtree(previous, ignore_errors=True)

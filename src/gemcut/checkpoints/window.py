@@ -1,6 +1,7 @@
 """A rectangle of a weight, and that part of a quantised one with no value changed."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -57,7 +58,8 @@ def cut(weight: QuantizedWeight, window: Window) -> QuantizedWeight:
     if isinstance(weight, Int4Weight):
         return _cut_int4(weight, *window)
     if isinstance(weight, Fp8Weight):
-        return _cut_fp8(weight, *window)
+        block = weight.block_rows, weight.block_columns
+        return fp8_weight(lambda part: weight.codes[part].contiguous(), weight.scales, block, window)
     assert isinstance(weight, Nvfp4Weight)
     rows, columns = window.rows, _starting_on(window.columns, GROUP)
     codes, scales = _nibbles(weight.codes[rows], columns), weight.scales[rows, units(columns, GROUP)]
@@ -88,6 +90,16 @@ def int4_weight(codes: Tensor, scales: Tensor, zeros: Tensor | None, index: Tens
     return made(groups, min(GROUP_SIZES[-1], k // len(groups)), index.int())
 
 
+def fp8_weight(
+    read_codes: Callable[[Window], Tensor], scales: Tensor, block: tuple[int, int], window: Window
+) -> Fp8Weight:
+    """What `cut` gives, from all the scales and only the codes that are needed."""
+    columns, width, along_k = _blocks(window.columns, block[1], TILE)
+    rows, height, along_n = _blocks(window.rows, block[0], STRIP if along_k[1:] else 1)
+    codes = read_codes(Window(rows, columns))
+    return Fp8Weight(codes, scales[along_n][:, along_k].to(codes.device), height, width)
+
+
 def _cut_int4(weight: Int4Weight, rows: slice, columns: slice) -> Int4Weight:
     index = weight.group_index
     if index is None:
@@ -97,18 +109,10 @@ def _cut_int4(weight: Int4Weight, rows: slice, columns: slice) -> Int4Weight:
     return int4_weight(codes, weight.scales[rows], zeros, index[columns], weight.group_size)
 
 
-def _cut_fp8(weight: Fp8Weight, rows: slice, columns: slice) -> Fp8Weight:
-    columns, width, along_k = _blocks(columns, weight.block_columns, TILE)
-    rows, height, along_n = _blocks(rows, weight.block_rows, STRIP if along_k[1:] else 1)
-    return Fp8Weight(
-        weight.codes[rows, columns].contiguous(), weight.scales[along_n][:, along_k], height, width
-    )
-
-
 def _blocks(span: slice, size: int, multiple: int) -> tuple[slice, int, list[int]]:
     """A span that can be stored, the size of its blocks, and the old block that each of them lies in."""
     if length(units(span, size)) == 1:
-        return span, length(span), [span.start // size]
+        return span, size, [span.start // size]
     span = _starting_on(span, multiple)
     step = math.gcd(size, span.start)
     return span, step, [start // size for start in range(span.start, span.stop, step)]

@@ -8,12 +8,17 @@ from transformers import PreTrainedModel
 
 from gemcut.checkpoints import Stored, StoredTensor, StoredWeight
 from gemcut.checkpoints.rows import take_rows
+from gemcut.checkpoints.window import Window, cut
 from gemcut.errors import ArgumentError, CheckpointError
-from gemcut.formats import FORMATS, QuantizedWeight
+from gemcut.formats import FORMATS, QuantizedWeight, quantize
 from gemcut.formats.base import expect_finite
+from gemcut.formats.fp8 import BLOCK
+from gemcut.formats.int4 import GROUP_SIZES, WHOLE_ROW
 from gemcut.formats.tiles import row_chunks
 from gemcut.models.layers import Reason, is_conv1d, is_linear, obstacle
 from gemcut.models.naming import convert, moves_whole_rows
+from gemcut.models.parallel.placement import Placement
+from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.plan import Step
 from gemcut.models.progress import track
 from gemcut.models.swap import Recipe, replacement
@@ -22,7 +27,8 @@ from gemcut.models.swap import Recipe, replacement
 @dataclass
 class Filler:
     model: PreTrainedModel
-    device: torch.device
+    placement: Placement
+    sharding: Sharding | None
     recipe: Recipe | None
     chosen: set[str]  # the modules that the recipe applies to
     may_round: bool
@@ -50,25 +56,36 @@ class Filler:
                 self._take(step)
             except ArgumentError as error:
                 raise CheckpointError(f"{step.origin}: {error}") from None
-        self.model.to(self.device)  # the tables that were computed, not read
+        self.placement.finish(self.model)
 
     def _take(self, step: Step) -> None:
+        layers = [_layer(name) for names in step.targets.values() for name in names]
+        sharding = self.sharding if self.blanks[step.first].dim() > 1 else None
+        if sharding and (share := sharding.shares.get(layers[0])) and self._is_stored_as_used(step):
+            sharding.install(layers[0], self._read_part(step, share.window))
+            return
         for first, value in (
             self._read_quantized(step) if step.quantized else self._read_plain(step)
         ).items():
             if isinstance(value, QuantizedWeight):
                 for name in step.targets[first]:
-                    layer = _layer(name)
-                    self.model.set_submodule(layer, replacement(self.owners[name], value, layer))
+                    layer, weight = _layer(name), value.to(self.placement.of(name))
+                    self.model.set_submodule(layer, replacement(self.owners[name], weight, layer))
             else:
                 self._place(value, step.targets[first])
+        if sharding:
+            for layer in layers:
+                sharding.cut_down(layer)
 
-    def _place(self, tensor: Tensor, names: list[str]) -> None:
+    def _place(self, values: Tensor, names: list[str]) -> None:
         blank = self.blanks[names[0]]
+        # Tied names share one tensor on each device.
+        copies = {device: values.to(device) for device in {self.placement.of(name) for name in names}}
         if isinstance(blank, nn.Parameter):
-            tensor = nn.Parameter(tensor.contiguous(), blank.requires_grad)
+            copies = {at: nn.Parameter(copy.contiguous(), blank.requires_grad) for at, copy in copies.items()}
         for name in names:
             owner, (layer, _, part) = self.owners[name], name.rpartition(".")
+            tensor = copies[self.placement.of(name)]
             if self.recipe and layer in self.chosen and is_linear(owner) and part == "weight":
                 self.model.set_submodule(layer, self.recipe.apply(owner, tensor, layer))
                 continue
@@ -77,27 +94,44 @@ class Filler:
                 self.model.set_submodule(layer, self.recipe.apply_to_experts(self.model, layer))
                 owner.to("meta")  # frees the stack
 
+    def _is_stored_as_used(self, step: Step) -> bool:
+        return step.rule is None and not (step.quantized and self._why_not_packed(step))
+
+    def _read_part(self, step: Step, window: Window) -> QuantizedWeight | Tensor:
+        stored = step.sources[0][1]
+        if isinstance(stored, StoredWeight):
+            return stored.read(self.placement.of(step.first), window)
+        if not self.recipe or _layer(step.first) not in self.chosen:
+            return self._read_values(step, stored, window)
+        # All that shares a scale with the part is read too, so the values are those of the whole model.
+        size, grain = _scale_extent(self.recipe, *stored.shape)
+        wide = window.widened(grain, stored.shape)
+        values = self._read_values(step, stored, wide)
+        return cut(quantize(values, self.recipe.format, size, self.recipe.symmetric), window.within(wide))
+
     def _read_plain(self, step: Step) -> dict[str, Tensor]:
-        dtype = self.blanks[step.first].dtype
-        inputs = [(pattern, self._read_values(stored, dtype)) for pattern, stored in step.sources]
+        inputs = [(pattern, self._read_values(step, stored)) for pattern, stored in step.sources]
         if step.rule is None:
             return {step.first: inputs[0][1]}
         return convert(self.model, step.rule, step.first, inputs)
 
-    def _read_values(self, stored: Stored, dtype: torch.dtype) -> Tensor:
+    def _read_values(self, step: Step, stored: Stored, part: tuple[slice, ...] = ()) -> Tensor:
         assert isinstance(stored, StoredTensor)
-        values = stored.read(self.device, dtype)
+        dtype = self.blanks[step.first].dtype
+        values = stored.read(self.placement.of(step.first), dtype, part=part)
         narrowed = dtype == torch.float16 != stored.dtype and values.numel()
-        if narrowed and _is_infinite(values) and not _is_infinite(stored.read(dtype=torch.float32)):
+        if (
+            narrowed
+            and _is_infinite(values)
+            and not _is_infinite(stored.read(dtype=torch.float32, part=part))
+        ):
             raise ArgumentError("its values are too large for float16; load with dtype=torch.bfloat16")
         return values
 
     def _read_quantized(self, step: Step) -> dict[str, QuantizedWeight | Tensor]:
-        cause = self._why_not_packed(step)
+        cause, device = self._why_not_packed(step), self.placement.of(step.first)
         parts = [
-            stored.read(self.device)
-            if isinstance(stored, StoredWeight)
-            else stored.read(self.device, torch.float32)
+            stored.read(device) if isinstance(stored, StoredWeight) else stored.read(device, torch.float32)
             for _, stored in step.sources
         ]
         weights = [part for part in parts if isinstance(part, QuantizedWeight)]
@@ -153,6 +187,18 @@ class Filler:
             f"it was expanded to {values.dtype}, since {cause}", expected=False
         )
         return values.T if is_conv1d(self.owners[name]) else values
+
+
+def _scale_extent(recipe: Recipe, n: int, k: int) -> tuple[int | None, tuple[int, int]]:
+    """The group size that the whole weight would get, and the outputs x inputs that settle one scale."""
+    if recipe.format == "nvfp4":
+        return None, (n, k)
+    if recipe.group_size in (WHOLE_ROW, k):
+        return WHOLE_ROW, (1, k)
+    if recipe.format == "fp8":
+        return None, (BLOCK, BLOCK)
+    size = recipe.group_size or next((size for size in GROUP_SIZES if k % size == 0), GROUP_SIZES[-1])
+    return size, (1, size)
 
 
 def _layer(name: str) -> str:

@@ -1,6 +1,7 @@
 """`gemcut.load`: a checkpoint becomes an ordinary transformers model with packed layers."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 
@@ -8,25 +9,38 @@ import torch
 from transformers import GenerationMixin, PreTrainedModel
 
 from gemcut.checkpoints import Checkpoint, Stored, StoredTensor, StoredWeight
-from gemcut.errors import ArgumentError
+from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
 from gemcut.formats.base import FLOATS
 from gemcut.models.architecture import Architecture
 from gemcut.models.decoding.switch import set_fast_generate
 from gemcut.models.explain import require_fast
 from gemcut.models.fill import Filler
 from gemcut.models.layers import Reason, record, survey, warn
-from gemcut.models.plan import make_plan
+from gemcut.models.parallel import ranks
+from gemcut.models.parallel.placement import (
+    Budgets,
+    DeviceLike,
+    DeviceMap,
+    Placement,
+    choose_device,
+    parse_device_map,
+    share_out,
+)
+from gemcut.models.parallel.sharding import Sharding
+from gemcut.models.plan import Step, make_plan
+from gemcut.models.recovery import freeing_on_failure
 from gemcut.models.routes import DECLARATIONS, assign, with_declarations
 from gemcut.models.swap import Recipe, settle
 from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
 
 
+@freeing_on_failure("Choose a smaller format, or spread the model with device_map or tp_plan.")
 def load(
     source: str | os.PathLike[str],
     format: str | None = None,
     *,
-    device: torch.device | str | int | None = None,
+    device: DeviceLike | None = None,
     dtype: torch.dtype | str | None = None,
     group_size: int | None = None,
     symmetric: bool | None = None,
@@ -39,6 +53,9 @@ def load(
     fast_generate: bool = True,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    device_map: DeviceMap | None = None,
+    max_memory: Budgets | None = None,
+    tp_plan: str | None = None,
 ) -> PreTrainedModel:
     """Loads a quantised checkpoint as it is stored, or quantises a plain one layer by layer.
 
@@ -58,8 +75,11 @@ def load(
         fast_generate: Let `generate` decode through a static cache and CUDA graphs where it can.
         revision: A branch, tag or commit on Hugging Face.
         trust_remote_code: Run the Python code that comes with the checkpoint.
+        device_map: "auto", or devices by module name, to place the layers across devices.
+        max_memory: The most that an automatic `device_map` may put on each, such as `{0: "20GiB"}`.
+        tp_plan: "auto", under torchrun, to give each process a part of every layer.
     """
-    device, dtype = choose_device(device), parse_dtype(dtype)
+    devices, dtype = _devices(device, device_map, max_memory, tp_plan), parse_dtype(dtype)
     customised = group_size is not None or symmetric is not None or head or bool(skip)
     if format is None and customised:
         raise ArgumentError("group_size, symmetric, head and skip say how to quantise; give a `format` too")
@@ -82,13 +102,24 @@ def load(
     dtype = dtype or _stored_dtype(architecture, contents)
 
     # The first plan proves that the sizes in the config are those of the files, before they are trusted.
-    make_plan(architecture.outline(dtype), checkpoint, contents)
+    outline = architecture.outline(dtype)
+    make_plan(outline, checkpoint, contents)
     model = architecture.without_weights(dtype)
     plan = make_plan(model, checkpoint, contents)
 
     reasons = survey(model, head or (format is not None and recipe is None), skip)
     chosen = {name for name, reason in reasons.items() if reason is None and recipe}
-    filler = Filler(model, device, recipe, chosen, may_round=expand)
+    automatic = isinstance(devices, str)
+    if isinstance(devices, str):
+        devices = share_out(outline, _packed_formats(model, plan, recipe, chosen), devices, max_memory)
+    placement = Placement.checked(model, devices)
+    sharding = Sharding(model) if tp_plan and ranks.count() > 1 else None
+    for problem in (placement.spill() if automatic else None, sharding and sharding.slowness()):
+        if problem and strict:
+            raise SlowPathError(f"{problem}. Pass strict=False to accept that")
+        if problem:
+            warnings.warn(problem, SlowPathWarning, stacklevel=3)
+    filler = Filler(model, placement, sharding, recipe, chosen, may_round=expand)
     filler.run(plan)
 
     if format:
@@ -102,35 +133,46 @@ def load(
     if strict or impl == "c":
         require_fast(model, strict)
     if recipe or stored_formats:
-        warn(left)
+        warn(left, stacklevel=4)
+    placement.connect(model)
+    if sharding:
+        sharding.connect()
     if fast_generate and isinstance(model, GenerationMixin):
         set_fast_generate(model)
     return model
+
+
+def _devices(
+    device: DeviceLike | None, device_map: DeviceMap | None, max_memory: Budgets | None, tp_plan: str | None
+) -> dict[str, torch.device] | str:
+    if device_map is not None and (device is not None or tp_plan is not None):
+        raise ArgumentError("device_map says where every layer goes; leave out `device` and `tp_plan`")
+    if tp_plan not in (None, "auto"):
+        raise ArgumentError(f'tp_plan must be "auto", which is the architecture\'s own, not {tp_plan!r:.80}')
+    if device_map is None:
+        device_map = ranks.join(device) if tp_plan else choose_device(device)
+    return parse_device_map(device_map, max_memory)
+
+
+def _packed_formats(
+    model: PreTrainedModel, plan: list[Step], recipe: Recipe | None, chosen: set[str]
+) -> dict[str, str]:
+    """The format of each weight that will be packed."""
+    if recipe:
+        matrices = (name for name, tensor in model.named_parameters() if tensor.dim() > 1)
+        return {name: recipe.format for name in matrices if name.rpartition(".")[0] in chosen}
+    return {
+        name: stored.format
+        for step in plan
+        for name in step.targets
+        if isinstance(stored := step.sources[0][1], StoredWeight)
+    }
 
 
 def _stored_plain(among_quantized: bool) -> Reason:
     if among_quantized:
         return Reason("the checkpoint stores it unquantised")
     return Reason("the checkpoint is not quantised, and no `format` was given", expected=False)
-
-
-def choose_device(device: torch.device | str | int | None) -> torch.device:
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError):
-        chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise ArgumentError(f'the device must be "cpu", "cuda" or "cuda:N", not {device!r:.80}')
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    if (chosen.index or 0) >= torch.cuda.device_count():
-        raise ArgumentError(
-            f'there is no device {chosen}: torch sees {torch.cuda.device_count()} CUDA GPUs; use "cpu", '
-            "or check the driver and that torch is a CUDA build"
-        )
-    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
 def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -20,6 +20,7 @@ from gemcut.errors import ArgumentError, CheckpointError, GemcutError
 from gemcut.models.architecture import Architecture
 from gemcut.models.layers import is_linear
 from gemcut.models.naming import as_stored
+from gemcut.models.parallel.sharding import rank_count
 from gemcut.models.plan import make_plan
 from gemcut.models.progress import track
 from gemcut.models.stock import why_stock_fails, why_stock_fails_on_mixed_formats
@@ -58,6 +59,13 @@ def save(
         tokenizer: By default, the tokenizer files of the checkpoint that the model came from are copied.
         overwrite: Replace the checkpoint that is there, with everything else in its folder.
     """
+    if isinstance(model, nn.Module) and any(
+        type(part).__module__.startswith("peft.") for part in model.modules()
+    ):
+        raise CheckpointError(
+            "the model has adapters, which a checkpoint cannot hold; its save_pretrained writes them alone, "
+            "and gemcut.save takes the model without them"
+        )
     if not isinstance(model, PreTrainedModel):
         raise ArgumentError(
             f"save takes a transformers model, not {type(model).__name__}; for any other module, "
@@ -65,6 +73,10 @@ def save(
         )
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ArgumentError(f"`tokenizer` must be a transformers tokenizer, not {type(tokenizer).__name__}")
+    if rank_count(model) > 1:
+        raise ArgumentError(
+            "this process holds only its part of each layer; save a model loaded without tp_plan"
+        )
     modules = dict(model.named_modules(remove_duplicate=False))
     packed = {name: module for name, module in modules.items() if isinstance(module, Linear)}
     if not packed:
@@ -158,7 +170,7 @@ def _source_of(model: PreTrainedModel) -> Source | None:
 
 
 def _check_that_it_loads(model: PreTrainedModel, folder: Path) -> None:
-    """Catches a model that no longer matches its config, such as one with adapters added."""
+    """Catches a model that no longer matches its config, such as one with layers removed."""
     if not type(model).__module__.startswith("transformers.models."):
         return
     try:
@@ -168,5 +180,5 @@ def _check_that_it_loads(model: PreTrainedModel, folder: Path) -> None:
         fault = str(error).replace(f"{folder}{os.sep}", "").partition(";")[0]
         raise CheckpointError(
             f"nothing was saved, since it could not be loaded again ({fault}); "
-            "make the model and its config agree, and remove any adapters"
+            "make the model and its config agree"
         ) from error

@@ -11,7 +11,8 @@ from gemcut.formats.base import FLOATS
 from gemcut.models.architecture import Architecture
 from gemcut.models.decoding.switch import set_fast_generate
 from gemcut.models.layers import is_linear, record, survey
-from gemcut.models.load import choose_device, parse_dtype
+from gemcut.models.load import parse_dtype
+from gemcut.models.parallel.placement import choose_device
 from gemcut.models.progress import track
 from gemcut.models.routes import assign
 from gemcut.models.swap import Recipe, settle

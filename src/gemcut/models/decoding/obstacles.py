@@ -8,15 +8,18 @@ from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin
 
 from gemcut.models.decoding.loop import Request
+from gemcut.models.parallel.sharding import rank_count
 
 # A graph replays kernels and no Python, so only modules known to keep no state in Python can be in one.
-_KNOWN_CODE = ("torch.nn.", "transformers.", "gemcut.")
+_KNOWN_CODE = ("torch.nn.", "transformers.", "gemcut.", "peft.tuners.lora.layer", "peft.utils.other")
 _LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 CACHE_NAMES = ("cache", "past_key_values")
 _SERVED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
 
 
 def in_model(model: Any, stock_class: type) -> str | None:
+    if rank_count(model) > 1:
+        return f"it is sharded over {rank_count(model)} processes"
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
     methods = {name: getattr(getattr(model, name, None), "__func__", None) for name in _LOOP_METHODS}
@@ -30,13 +33,14 @@ def in_model(model: Any, stock_class: type) -> str | None:
     for name, module in model.named_modules():
         name = name or "the model"
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        # transformers leaves its own behind after a call that asked for hidden states. They do nothing.
-        if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
+        if not all(map(_is_idle, hooks)):
             return f"{name} has a forward hook"
         if "forward" in vars(module) or module._compiled_call_impl is not None:
             return f"the forward of {name} has been replaced or compiled"
         if not type(module).__module__.startswith(_KNOWN_CODE):
             return f"{name} is a {type(module).__name__} from {type(module).__module__}"
+        if vars(module).get("lora_variant"):
+            return f"{name} has an adapter that is not plain LoRA"
         if module.training:
             return f"{name} is in training mode; call model.eval()"
     return None
@@ -80,6 +84,13 @@ def left_padding(request: Request) -> Tensor | None:
     on_the_left = (mask != 0) == (torch.arange(length, device=mask.device) >= starts[:, None])
     counted_from_there = positions[:, -1].to(mask.device) == length - 1 - starts
     return starts if (on_the_left.all(1) & counted_from_there).all() else None
+
+
+def _is_idle(hook: Any) -> bool:
+    """transformers leaves these behind after a call that asked for hidden states, and after training."""
+    home, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    marks_inputs = (home, name) == ("transformers.modeling_utils", "make_inputs_require_grads")
+    return marks_inputs or home == "transformers.utils.output_capturing"
 
 
 def _fixed_rotary_length(module: Any) -> float:

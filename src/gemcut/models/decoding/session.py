@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from gemcut.formats.tiles import ceil_div
+from gemcut.models.recovery import uninterrupted
 
 CAPACITY_STEP = 256  # tokens
 HEADROOM = 512  # tokens; a request's limit is often far beyond what it goes on to generate
@@ -154,11 +155,12 @@ def capture(
         with torch.cuda.stream(stream):
             warm_up()  # libraries set themselves up on first use, which a capture forbids
             gc.disable()  # so does it forbid freeing some other graph
-            graph.capture_begin(old.pool() if old else None, capture_error_mode="thread_local")
-            try:
-                output = run()
-            finally:
-                graph.capture_end()
+            with uninterrupted():  # a capture that is left open blocks all later work
+                graph.capture_begin(old.pool() if old else None, capture_error_mode="thread_local")
+                try:
+                    output = run()
+                finally:
+                    graph.capture_end()
     finally:
         caller.wait_stream(stream)
         if collecting:

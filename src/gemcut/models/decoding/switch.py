@@ -18,6 +18,7 @@ from gemcut.models.decoding import llama
 from gemcut.models.decoding.decoder import BUSY, Decoder, Loop, on_gpu
 from gemcut.models.decoding.loop import Request
 from gemcut.models.decoding.session import Session, Unsupported
+from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.devices import Device
 
 _DECODER = "_gemcut_decoder"
@@ -32,7 +33,7 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
     if enabled:
         stock: Any = type(model)
         vars(model)[_DECODER], model.__class__ = Decoder(stock), _fast_class(stock)
-        if on_gpu(model):
+        if on_gpu(model) and len({buffer.device for buffer in model.buffers()}) <= 1:
             _join_layers(model)
             loops(model, 1, None)  # checks the model now, so that the first answer does not wait for that
 
@@ -82,6 +83,11 @@ def _fast_class(stock: Any) -> type:
             return result
         return stock._sample(self, *request[:-1], **inputs)
 
+    @wraps(stock.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with freeing_on_failure("Try a smaller batch or fewer tokens."):
+            return stock.generate(self, *args, **kwargs)
+
     def stock_only(name: str, reason: str) -> Any:
         @wraps(getattr(stock, name))  # transformers reads the signature
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +111,7 @@ def _fast_class(stock: Any) -> type:
         "__qualname__": stock.__qualname__,
         "__doc__": stock.__doc__,
         "__reduce_ex__": __reduce_ex__,
+        "generate": generate,
         "_apply": _apply,
         "_sample": _sample,
         "_beam_search": stock_only("_beam_search", "it is a beam search"),
