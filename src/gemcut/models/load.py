@@ -35,7 +35,9 @@ from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
 
 
-@freeing_on_failure("Choose a smaller format, or spread the model with device_map or tp_plan.")
+@freeing_on_failure(
+    "Choose a smaller format, or spread the model with device_map or tp_plan.", KeyboardInterrupt
+)
 def load(
     source: str | os.PathLike[str],
     format: str | None = None,

@@ -4,24 +4,40 @@ import gc
 import signal
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any, TypeVar
 
 import torch
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-@contextmanager
-def freeing_on_failure(remedy: str) -> Iterator[None]:
-    """Frees what the calls inside were holding, which a notebook would keep with its last traceback."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, KeyboardInterrupt) as error:
-        traceback.clear_frames(error.__traceback__)
-        gc.collect()
-        torch.cuda.empty_cache()
-        if isinstance(error, torch.OutOfMemoryError):
-            error.add_note(f"gemcut has freed what this call took. {remedy}")
-        raise
+
+def freeing_on_failure(remedy: str, *also: type[BaseException]) -> Callable[[Function], Function]:
+    """Makes a function give back what it took when it runs out of GPU memory, or meets one of `also`.
+
+    A traceback keeps the variables of its frames alive, and a notebook keeps its last traceback. So the
+    frames are dropped, and listed in a note.
+    """
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def freeing(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except (torch.OutOfMemoryError, *also) as error:
+                frames = "".join(traceback.format_tb(error.__traceback__))
+                advice = remedy if isinstance(error, torch.OutOfMemoryError) else ""
+                error.add_note(f"It came from:\n{frames}gemcut has freed what this call took. {advice}")
+                error.__traceback__ = error.__context__ = None
+                gc.collect()
+                torch.cuda.empty_cache()
+                raise
+
+        return freeing
+
+    return decorate
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from gemcut.models.naming import as_stored
 from gemcut.models.parallel.sharding import rank_count
 from gemcut.models.plan import make_plan
 from gemcut.models.progress import track
+from gemcut.models.recovery import freeing_on_failure
 from gemcut.models.stock import why_stock_fails, why_stock_fails_on_mixed_formats
 
 TOKENIZER_FILES = (
@@ -50,6 +51,7 @@ OTHER_FILES = (
 )
 
 
+@freeing_on_failure("Nothing was written; free some memory, or move the model to the CPU, and save again.")
 def save(
     model: PreTrainedModel, folder: str | os.PathLike[str], *, tokenizer: Any = None, overwrite: bool = False
 ) -> None:
@@ -103,7 +105,7 @@ def save(
         _copy_companions(model, tokenizer, draft)
         _check_that_it_loads(model, draft)
         if caveat:
-            warnings.warn(f"gemcut can load {folder}, but stock transformers cannot: {caveat}", stacklevel=2)
+            warnings.warn(f"gemcut can load {folder}, but stock transformers cannot: {caveat}", stacklevel=3)
 
 
 def _plain_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -165,7 +167,7 @@ def _source_of(model: PreTrainedModel) -> Source | None:
             model.name_or_path, None if is_folder else getattr(model.config, "_commit_hash", None)
         )
     except GemcutError as error:
-        warnings.warn(f"no tokenizer is saved ({error}); pass `tokenizer=` to save one", stacklevel=4)
+        warnings.warn(f"no tokenizer is saved ({error}); pass `tokenizer=` to save one", stacklevel=5)
         return None
 
 

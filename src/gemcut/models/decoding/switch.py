@@ -83,11 +83,6 @@ def _fast_class(stock: Any) -> type:
             return result
         return stock._sample(self, *request[:-1], **inputs)
 
-    @wraps(stock.generate)
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with freeing_on_failure("Try a smaller batch or fewer tokens."):
-            return stock.generate(self, *args, **kwargs)
-
     def stock_only(name: str, reason: str) -> Any:
         @wraps(getattr(stock, name))  # transformers reads the signature
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +106,7 @@ def _fast_class(stock: Any) -> type:
         "__qualname__": stock.__qualname__,
         "__doc__": stock.__doc__,
         "__reduce_ex__": __reduce_ex__,
-        "generate": generate,
+        "generate": freeing_on_failure("Try a smaller batch or fewer tokens.")(stock.generate),
         "_apply": _apply,
         "_sample": _sample,
         "_beam_search": stock_only("_beam_search", "it is a beam search"),

@@ -72,7 +72,7 @@ class Shared(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return summed(grad)
 
 
@@ -82,7 +82,7 @@ class Sum(torch.autograd.Function):
         return summed(part)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
 
 
@@ -100,5 +100,5 @@ class Gather(torch.autograd.Function):
         return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad[..., ctx.span], None

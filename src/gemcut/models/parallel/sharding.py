@@ -65,7 +65,7 @@ class Share:
         return whole._replace(rows=self.span) if self.axis == OUTPUTS else whole._replace(columns=self.span)
 
     def before(self, layer: Any, args: tuple[Tensor]) -> Tensor:
-        if self.parent._modules[self.name.rpartition(".")[2]] is not layer:
+        if layer not in self.parent.children():
             raise ArgumentError(
                 f"{self.name} is sharded, and an adapter around it would see only this rank's part; "
                 "load the model with device_map in place of tp_plan"
