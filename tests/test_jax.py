@@ -318,6 +318,15 @@ def test_a_core_without_the_handler_is_slow_and_says_why(pretend):
         matmul(to_jax(x), replace(weight, policy=Policy(strict=True)))
 
 
+def test_a_handler_that_xla_refuses_leaves_jax_working(pretend, monkeypatch):
+    def refuse(*arguments, **options):
+        raise jax.errors.JaxRuntimeError("its API version is incompatible")
+
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", refuse)
+    with pytest.warns(SlowPathWarning, match="refuses the core's handler .its API version"):
+        assert matmul(jnp.ones(200, jnp.bfloat16), make("int4")[1]).shape == (40,)
+
+
 def test_impl_eager_never_loads_the_core(pretend, monkeypatch):
     monkeypatch.setattr(native, "load_core", pytest.fail)
     (layer, weight, _), x = make("int4", impl="eager"), torch.randn(2, 200).bfloat16()

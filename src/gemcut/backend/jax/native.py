@@ -67,7 +67,7 @@ def register(handler: Any) -> None:
     except RuntimeError as error:
         raise CoreError(
             f"JAX {jax.__version__} refuses the core's handler ({error}); build a core against this "
-            "jaxlib with `python -m gemcut.build --core`"
+            "jaxlib with `python -m gemcut.build --core --out DIR`, and name it in GEMCUT_CORE"
         ) from error
 
 

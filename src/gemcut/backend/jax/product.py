@@ -63,12 +63,12 @@ def _route(weight: Weight, rows: int, dtype: str) -> tuple[Route, Device]:
     return chosen, device
 
 
-def _plain(x: Array, weight: Weight, bias: Array | None) -> Array:
+def _plain(x: Array, weight: Weight, bias: Array | None, sums: DTypeLike | None = jnp.float32) -> Array:
     dtype = jnp.float32 if x.dtype == jnp.float16 and not weight.layout.fits_float16 else x.dtype
     # Without HIGHEST a GPU would round float32 operands to TF32.
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
     operands = x.astype(dtype), weight.dequantize().astype(dtype).T
-    y = jnp.matmul(*operands, precision=precision, preferred_element_type=jnp.float32)
+    y = jnp.matmul(*operands, precision=precision, preferred_element_type=sums)
     return (y if bias is None else y + bias.astype(jnp.float32)[(None,) * (y.ndim - 1)]).astype(x.dtype)
 
 
@@ -114,7 +114,8 @@ def _differentiable(x: Array, weight: Weight, bias: Array | None) -> Array:
 def _tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The checkpoint makes the backward pass expand the weight when it needs it. Otherwise the forward
     # pass would, and every layer's copy would be alive at once.
-    return _differentiable(*primals), jax.checkpoint(_plain)(tangents[0], primals[1], tangents[2])
+    linear = jax.checkpoint(partial(_plain, sums=None))  # float32 sums would transpose to a float32 GEMM
+    return _differentiable(*primals), linear(tangents[0], primals[1], tangents[2])
 
 
 _compiled = jax.jit(_differentiable)
