@@ -293,6 +293,25 @@ def test_vmap_and_grad_make_one_launch_for_all_rows(pretend):
     assert pretend.calls == [(explain(weight, 300).kernel, 300, False)]
 
 
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_the_kernels_run_on_a_mesh(pretend, axis_type):
+    (pretend.layer, weight, bias), x = make("int4"), torch.randn(4, 200).bfloat16()
+    devices, types = np.array(jax.devices("cpu")[:2]), (jax.sharding.AxisType[axis_type],)
+    mesh, rows, whole = (
+        jax.sharding.Mesh(devices, ("rows",), axis_types=types),
+        jax.sharding.PartitionSpec("rows"),
+        jax.sharding.PartitionSpec(),
+    )
+    arguments = [
+        jax.device_put(value, jax.NamedSharding(mesh, spec))
+        for value, spec in ((to_jax(x), rows), (weight, whole), (bias, whole))
+    ]
+    for run in (matmul, jax.shard_map(matmul, mesh=mesh, in_specs=(rows, whole, whole), out_specs=rows)):
+        pretend.calls.clear()
+        assert_matches(to_torch(jax.jit(run)(*arguments)), x, pretend.layer.dequantize(), pretend.layer.bias)
+        assert pretend.calls
+
+
 def test_a_failed_launch_raises(pretend):
     (pretend.layer, weight, _), pretend.status = make("int4"), 1
     with pytest.raises(Exception, match="the decode kernel failed: as the test wished"):

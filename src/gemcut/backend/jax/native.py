@@ -12,6 +12,7 @@ import torch
 from jax import Array
 
 from gemcut import formats
+from gemcut.backend.jax import plain
 from gemcut.backend.jax.weight import Weight, from_packed
 from gemcut.backend.torch import selfcheck
 from gemcut.backend.torch.native import weight_struct
@@ -73,6 +74,7 @@ def register(handler: Any) -> None:
 
 def multiply(chosen: Route, x: Array, weight: Weight, bias: Array | None) -> Array:
     """x is a matrix with at least one row."""
+    y = jax.eval_shape(plain.multiply, x, weight, bias)  # on a mesh, its type also says how it is sharded
     x, buffers, nothing = _arrange(x, weight), weight.buffers, np.zeros(0, np.uint8)
     (rows, columns), options = x.shape, dict(chosen.options)
     shapes: Any = {name: torch.empty(buffer.shape, device="meta") for name, buffer in buffers.items()}
@@ -88,7 +90,7 @@ def multiply(chosen: Route, x: Array, weight: Weight, bias: Array | None) -> Arr
     )
     tiles = ceil_div(columns, TILE) if chosen.kernel == "w8a8" else 0  # of x in FP8
     results = (
-        jax.ShapeDtypeStruct((rows, weight.layout.n), x.dtype),
+        y,
         jax.ShapeDtypeStruct((rows, tiles * TILE), jnp.uint8),
         jax.ShapeDtypeStruct((tiles, ceil_div(rows, 4) * 4), jnp.float32),
     )
@@ -115,14 +117,14 @@ def _arrange(x: Array, weight: Weight) -> Array:
 @cache
 def check_kernel(chosen: Route, format: str, dtype: str) -> None:
     """Compares a kernel with the reference, before its first use on a GPU that it has never run on."""
-    plain = formats.quantize(selfcheck._sample(), format)
+    sample = formats.quantize(selfcheck._sample(), format)
     weight, run = (
-        from_packed(formats.pack(plain), Policy()),
+        from_packed(formats.pack(sample), Policy()),
         jax.jit(partial(multiply, chosen)),
     )
     for rows in selfcheck._ROWS:
-        x = selfcheck.exact_inputs(rows, plain.shape[1])
-        expected = (x.double() @ plain.dequantize().double().T).numpy()
+        x = selfcheck.exact_inputs(rows, sample.shape[1])
+        expected = (x.double() @ sample.dequantize().double().T).numpy()
         with jax.ensure_compile_time_eval():
             y = np.asarray(run(jnp.asarray(x.numpy(), dtype), weight, None), np.float64)
         if not (error := np.linalg.norm(y - expected) / np.linalg.norm(expected)) < selfcheck._TOLERANCE:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike, DTypeLike
 
-from gemcut.backend.jax import native
+from gemcut.backend.jax import native, plain
 from gemcut.backend.jax.weight import FLOATS, Weight, check_buffers
 from gemcut.backend.torch.routes import announce
 from gemcut.errors import ArgumentError
@@ -63,15 +63,6 @@ def _route(weight: Weight, rows: int, dtype: str) -> tuple[Route, Device]:
     return chosen, device
 
 
-def _plain(x: Array, weight: Weight, bias: Array | None, sums: DTypeLike | None = jnp.float32) -> Array:
-    dtype = jnp.float32 if x.dtype == jnp.float16 and not weight.layout.fits_float16 else x.dtype
-    # Without HIGHEST a GPU would round float32 operands to TF32.
-    precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
-    operands = x.astype(dtype), weight.dequantize().astype(dtype).T
-    y = jnp.matmul(*operands, precision=precision, preferred_element_type=sums)
-    return (y if bias is None else y + bias.astype(jnp.float32)[(None,) * (y.ndim - 1)]).astype(x.dtype)
-
-
 @custom_vmap
 def _routed(x: Array, weight: Weight, bias: Array | None) -> Array:
     (n, k), rows = weight.shape, prod(x.shape[:-1])
@@ -80,13 +71,13 @@ def _routed(x: Array, weight: Weight, bias: Array | None) -> Array:
     chosen, device = _route(weight, rows, x.dtype.name)
     announce(chosen, device, weight.policy)
     if chosen.kernel not in native.KERNELS:
-        return _plain(x, weight, bias)
+        return plain.multiply(x, weight, bias)
 
     if not device.tested:
         native.check_kernel(chosen, weight.format, x.dtype.name)
     branches: Any = {native.PLATFORM: partial(native.multiply, chosen)}
     if weight.policy.impl != "c":
-        branches["default"] = _plain
+        branches["default"] = plain.multiply
     return lax.platform_dependent(x.reshape(rows, k), weight, bias, **branches).reshape(*x.shape[:-1], n)
 
 
@@ -114,7 +105,9 @@ def _differentiable(x: Array, weight: Weight, bias: Array | None) -> Array:
 def _tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The checkpoint makes the backward pass expand the weight when it needs it. Otherwise the forward
     # pass would, and every layer's copy would be alive at once.
-    linear = jax.checkpoint(partial(_plain, sums=None))  # float32 sums would transpose to a float32 GEMM
+    linear = jax.checkpoint(
+        partial(plain.multiply, sums=None)
+    )  # float32 sums would transpose to a float32 GEMM
     return _differentiable(*primals), linear(tangents[0], primals[1], tangents[2])
 
 
