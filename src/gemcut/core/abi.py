@@ -74,6 +74,10 @@ _ARGUMENTS = {
     "decode": (c_void_p,) * 4,  # plain integers are the quickest to pass
     "decode_schedule": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Schedule)),
     "dequantize": (Queue, POINTER(Weight), c_int, c_int, c_int, c_void_p),
+    "hopper_tiling": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Tiling)),
+    "quantize_rows": (Queue, c_void_p, c_int, c_int64, c_int64, c_int, c_int, c_void_p, c_void_p),
+    "w8a8": (c_void_p,) * 5,
+    "wgmma": (c_void_p,) * 4,
     "gather": (Queue, c_void_p, c_int64, c_int64, c_int, c_void_p, c_void_p, c_int64, c_int),
     "tiled": (c_void_p,) * 4,
 }

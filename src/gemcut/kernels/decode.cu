@@ -55,16 +55,6 @@ struct Header {
 };
 static_assert(sizeof(Header) <= kHeaderBytes, "the header outgrew its place");
 
-// A place in a ring, and the parity of the lap.
-struct Cursor {
-  int index = 0;
-  uint32_t lap = 0;
-
-  GEMCUT_DEVICE void advance(int size) {
-    if (++index == size) index = 0, lap ^= 1;
-  }
-};
-
 template <typename Format, int kRowTiles>
 class Block {
   using T = typename Format::Value;
@@ -341,7 +331,7 @@ class Block {
       float4 sum = reinterpret_cast<const float4*>(partial_row(0, row))[lane_];
 #pragma unroll
       for (int i = 1; i < kWarpsAlongK; ++i)
-        add(sum, reinterpret_cast<const float4*>(partial_row(i, row))[lane_]);
+        sum = sum + reinterpret_cast<const float4*>(partial_row(i, row))[lane_];
       return sum;
     };
     auto inbox = [&](int row) {
@@ -356,15 +346,11 @@ class Block {
       float4 sum = total(row);
       if (is_split()) {
         header_.inbox_full.wait(0);
-        add(sum, *inbox(row));
+        sum = sum + *inbox(row);
       }
       epilogue_.write(sum, row, pass, strips, reinterpret_cast<T*>(p_.y));
     }
     sync_first(kPassThreads);  // the x warp may fill that place again
-  }
-
-  static GEMCUT_DEVICE void add(float4& a, const float4& b) {
-    a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
   }
 
   GEMCUT_DEVICE uint8_t* slot_strip(int slot, int i) const {
@@ -404,8 +390,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 
 bool is_valid(const gemcut_matmul& call, const void* x) {
   const gemcut_fusion& fusion = call.fusion;
-  return uintptr_t(x) % 16 == 0 && (call.m == 1 || call.x_stride % 8 == 0) && call.x_columns % 8 == 0 &&
-         call.x_columns <= call.weight.k && call.x_columns > call.weight.k - kTile / 2 &&
+  return is_valid_input(call, x) &&
          (!fusion.gated || (call.weight.n % (2 * kStrip) == 0 && !fusion.residual)) &&
          (!fusion.x_squares || fusion.x_width % (4 * kStrip) == 0) &&
          (!fusion.residual || (call.weight.n % kStrip == 0 && fusion.gain && fusion.y_squares));

@@ -101,16 +101,7 @@ class Epilogue {
       values[2] = high.x * gain.z, values[3] = high.y * gain.w;
     }
 
-    if (!mine) return;
-    if (n % 4 == 0) {
-      *reinterpret_cast<uint2*>(y + at) = {Pair<T>::round(values[0], values[1]),
-                                           Pair<T>::round(values[2], values[3])};
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (output + i < n) y[at + i] = T(values[i]);
-      }
-    }
+    if (mine) store_four(y + int64_t(row) * n, output, n, values);
   }
 
  private:

@@ -12,6 +12,8 @@ using bfloat16 = __nv_bfloat16;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+__host__ __device__ constexpr int at_most(int limit, int value) { return value < limit ? value : limit; }
+
 template <typename To, typename From>
 GEMCUT_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From), "bit_cast keeps the size");
@@ -77,6 +79,24 @@ struct Pair {
 
 GEMCUT_DEVICE uint32_t word(const uint4& words, int i) {
   return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
+
+GEMCUT_DEVICE float4 operator+(const float4& a, const float4& b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+// Rounds four values into a row of n, from `at` on, a multiple of 4. Drops those past its end.
+template <typename T>
+GEMCUT_DEVICE void store_four(T* row, int at, int n, const float (&values)[4]) {
+  if (n % 4 == 0) {
+    *reinterpret_cast<uint2*>(row + at) = {Pair<T>::round(values[0], values[1]),
+                                           Pair<T>::round(values[2], values[3])};
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (at + i < n) row[at + i] = T(values[i]);
+    }
+  }
 }
 
 // The sum over each run of kLanes lanes, in every one of them.

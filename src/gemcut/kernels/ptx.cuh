@@ -134,12 +134,21 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-#if __CUDA_ARCH__ >= 900
+  // Hopper and later.
   GEMCUT_DEVICE void arrive_and_expect(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-#endif
+};
+
+// A place in a ring, and the parity of the lap.
+struct Cursor {
+  int index = 0;
+  uint32_t lap = 0;
+
+  GEMCUT_DEVICE void advance(int size) {
+    if (++index == size) index = 0, lap ^= 1;
+  }
 };
 
 // Writes zeros, and reads nothing, where `present` is false.

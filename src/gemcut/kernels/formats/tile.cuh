@@ -20,6 +20,12 @@ constexpr int kStrip = 16;
 constexpr int kTile = 128;
 constexpr int kTileSteps = kTile / 16;
 
+// Whether x is as gemcut_matmul asks.
+inline bool is_valid_input(const gemcut_matmul& call, const void* x) {
+  return uintptr_t(x) % 16 == 0 && (call.m == 1 || call.x_stride % 8 == 0) && call.x_columns % 8 == 0 &&
+         call.x_columns <= call.weight.k && call.x_columns > call.weight.k - kTile / 2;
+}
+
 struct Tile {
   const uint8_t* halves[2];  // codes of the first and the last 64 inputs
   const uint8_t* record;

@@ -1,0 +1,300 @@
+// What the two Hopper kernels share: a block that loads slices of K into a ring and writes patches of y,
+// around a `Math` class that multiplies.
+//
+//   math warpgroups   each has a part of the patch, and takes every stage of the ring
+//   the weight warp   loads codes and scales, and does not wait for the previous kernel
+//   the x warp        waits for the previous kernel, then loads x
+//
+// A block stays on its multiprocessor, and takes one patch after another. Each leaves through shared
+// memory, by tensor copies that run on while the next patch begins. Two blocks may form a pair, each of
+// which loads half of their x for both.
+//
+// Where there are too few patches, a cluster takes one only, splits K, and adds up through distributed
+// shared memory. Every sum has a fixed order, and there is no scratch memory.
+//
+// A Math has
+//   Value             the type of y
+//   kPart             its share of a patch
+//   kOutputScale      a power of two that its sums lack
+//   multiply(sums, ring, first_slice, end_slice)
+#pragma once
+
+#include "problem.cuh"
+#include "ring.cuh"
+
+namespace gemcut::hopper {
+
+struct Header {
+  float scales[kMaxOutputs], biases[kMaxOutputs];  // the factors: what the patch's outputs get last
+  Barrier factors_full, factors_free;
+  RingBarriers ring;
+};
+static_assert(sizeof(Header) <= kHeaderBytes, "the header outgrew its place");
+
+template <typename Math>
+class Block {
+  using T = typename Math::Value;
+  static constexpr Part kPart = Math::kPart;
+  static constexpr bool kW8a8 = kPart.w8a8;
+  // A thread's sums come in eights: its share of one 16 x 16 square of its warp.
+  static constexpr int kSquares = kPart.tokens * kPart.outputs / (8 * kGroupThreads);
+  using Sums = float[8 * kSquares];
+
+  struct Place {
+    int token, output;
+  };
+
+ public:
+  GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)
+      : p_(problem),
+        t_(problem.call.tiling),
+        g_(problem.geometry),
+        header_(*reinterpret_cast<Header*>(shared)),
+        stages_(shared + kHeaderBytes) {}
+
+  GEMCUT_DEVICE void run() {
+    init_barriers();
+    if (const int loader = warp_ - 4 * t_.groups; loader >= 0) {
+      if constexpr (kPart.moves_registers()) shrink_registers<kPart.most_groups() == 2 ? 40 : 32>();
+      if (loader == 0) load_weights();
+      if (loader == 1 && StreamingCopy::takes_part()) load_inputs();
+    } else {
+      if constexpr (kPart.moves_registers()) grow_registers<kPart.registers()>();
+      multiply();
+    }
+  }
+
+ private:
+  GEMCUT_DEVICE void init_barriers() {
+    if (threadIdx.x < kMaxStages) header_.ring.init(threadIdx.x, t_);
+    if (threadIdx.x == kWarp) {
+      header_.factors_full.init(kWarp), header_.factors_free.init(math_threads());
+      prefetch_map(p_.codes), prefetch_map(p_.records), prefetch_map(p_.x);
+      if (kW8a8) prefetch_map(p_.x_scales);
+      if (g_.streams) prefetch_map(p_.y);
+    }
+    publish_barriers();
+    __syncthreads();
+    if (t_.pair == 2) {  // nothing may be sent to a block whose barriers are not ready
+      cluster_arrive();
+      cluster_wait();
+    }
+  }
+
+  GEMCUT_DEVICE void load_weights() {
+    const gemcut_weight& weight = p_.call.weight;
+    // Weights that are read once should not push x, or a key-value cache, out of L2.
+    const uint64_t policy = g_.patch_rows == 1 ? kEvictFirst : kEvictNormal;
+    const int slice_words = kPart.depth() * (weight.format == GEMCUT_FP8 ? 2 : 1);  // of 8 bytes, in a strip
+    Ring ring(header_.ring, stages_, p_);
+    uint32_t lap = 0;
+    for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z, lap ^= 1) {
+      const Place origin = patch_origin(patch);
+      const int strip = origin.output / kStrip;
+      const bool is_last = patch + gridDim.y * gridDim.z >= g_.patches();
+      const int hand_over = is_last ? max(end_slice_ - 1 - t_.lead, first_slice_) : -1;
+#pragma unroll 1
+      for (int slice = first_slice_; slice < end_slice_; ++slice, ring.advance()) {
+        ring.wait_until_free();
+        if (!StreamingCopy::takes_part()) continue;
+        const int3 codes = kW8a8 ? int3{0, strip, slice * kTileSteps} : int3{slice * slice_words, strip, 0};
+        load_box(ring.stage() + g_.codes, p_.codes, codes, ring.full(), policy);
+        const unsigned record = unsigned(slice) / (kTile / kPart.depth()) * weight.record_bytes;
+        const int3 records = {int(record / 16 * 4), strip, 0};  // a box starts on 16 bytes
+        load_box(ring.stage() + g_.records, p_.records, records, ring.full(), kEvictNormal);
+        ring.full().arrive_and_expect(g_.weight_load_bytes);
+        if (slice == hand_over) let_next_kernel_start();
+      }
+      header_.factors_free.wait(lap ^ 1);
+      load_factors(origin.output);
+      header_.factors_full.arrive();
+    }
+  }
+
+  GEMCUT_DEVICE void load_factors(int first) const {
+    const gemcut_matmul& call = p_.call;
+    if (call.bias != nullptr) wait_for_previous_kernel();
+#pragma unroll 2
+    for (int i = lane_; i < t_.outputs; i += kWarp) {
+      const bool has_bias = call.bias != nullptr && first + i < call.weight.n;
+      // Adding -0 changes nothing, not even the sign of a zero.
+      header_.biases[i] = has_bias ? load_as_float(call.bias, call.bias_type, first + i) : -0.f;
+      header_.scales[i] = output_scale<Math>(call.weight, first + i);
+    }
+  }
+
+  GEMCUT_DEVICE void load_inputs() {
+    constexpr int kBoxInputs = kSwizzleBytes / (kW8a8 ? 1 : 2), kBoxes = kPart.depth() / kBoxInputs;
+    const int own_rows = t_.pair == 2 ? rank() * t_.tokens / 2 : 0;
+    Ring ring(header_.ring, stages_, p_);
+    for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z) {
+      const int token = patch_origin(patch).token;
+      wait_for_previous_kernel();
+#pragma unroll 1
+      for (int slice = first_slice_; slice < end_slice_; ++slice, ring.advance()) {
+        ring.wait_until_free();
+#pragma unroll
+        for (int box = 0; box < kBoxes; ++box) {
+          uint8_t* to = ring.stage() + (box * t_.tokens + own_rows) * kSwizzleBytes;
+          const int3 at = {slice * kPart.depth() + box * kBoxInputs, token + own_rows, 0};
+          t_.pair == 2 ? load_box_for_pair(to, p_.x, at, ring.full())
+                       : load_box(to, p_.x, at, ring.full(), kEvictNormal);
+        }
+        if (kW8a8)
+          load_box(ring.stage() + g_.x_scales, p_.x_scales, {token, slice, 0}, ring.full(), kEvictNormal);
+        ring.full().arrive_and_expect(g_.x_load_bytes);
+      }
+    }
+  }
+
+  GEMCUT_DEVICE void multiply() {
+    RingReader ring(header_.ring, stages_, p_, lane_);
+    const Math math(p_, warp_, lane_);
+    uint32_t lap = 0;
+    for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z, lap ^= 1) {
+      Sums sums = {};
+      math.multiply(sums, ring, first_slice_, end_slice_);
+      header_.factors_full.wait(lap);
+      if (!g_.streams) return add_up_and_write(sums, patch_origin(patch));
+      stream_out(sums, patch_origin(patch));
+    }
+    wait_until_stores_have_read();
+    if (t_.pair == 2) sync_cluster();  // the other block may still arrive on this one's barriers
+  }
+
+  GEMCUT_DEVICE void stream_out(Sums& sums, Place origin) const {
+    constexpr int kRowBytes = kPart.box_outputs() * 2, kBoxBytes = kPart.tokens * kRowBytes;
+    const int group = warp_ / 4;
+    const Place part = part_origin();
+    uint8_t* boxes = stages_ + g_.y + group * kPart.y_bytes();
+    // The row that this lane points at. Weights as the A operand give sums that must be transposed.
+    const int near = lane_ / 8 % 2 * 8, far = lane_ / 16 * 8;
+    const Place row = {lane_ % 8 + (kW8a8 ? near : far), kW8a8 ? far : near};
+    const int swizzle = row.token * kRowBytes / 128 % (kRowBytes / 16) * 16;
+
+    // A loop of its own: no load moves across the stores below.
+#pragma unroll
+    for (int i = 0; i < 8 * kSquares; ++i) {
+      const int output = part.output + place_of_sum(i).output;
+      sums[i] = sums[i] * header_.scales[output] + header_.biases[output];
+    }
+    header_.factors_free.arrive();
+    wait_until_stores_have_read();
+    g_.y == 0 ? sync_first(math_threads()) : sync_group(group);
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      auto pair = [&](int i) {
+        return Pair<T>::round(sums[8 * square + 2 * i], sums[8 * square + 2 * i + 1]);
+      };
+      const Place at = square_origin(square);
+      uint8_t* line = boxes + at.output * 2 / kRowBytes * kBoxBytes + (at.token + row.token) * kRowBytes;
+      store_matrices<!kW8a8>(line + ((at.output * 2 % kRowBytes + row.output * 2) ^ swizzle),
+                             {pair(0), pair(1), pair(2), pair(3)});
+    }
+    publish_shared();
+    sync_group(group);
+    if (warp_ % 4 != 0 || lane_ != 0) return;
+#pragma unroll 1
+    for (int box = 0; box < kPart.outputs / kPart.box_outputs(); ++box) {
+      const int output = origin.output + part.output + box * kPart.box_outputs();
+      store_box(boxes + box * kBoxBytes, p_.y, {output, origin.token + part.token, 0});
+    }
+  }
+
+  // Each block of the cluster lays its sums out in the ring's place, and finishes a share of them.
+  GEMCUT_DEVICE void add_up_and_write(const Sums& sums, Place origin) const {
+    const int pitch = g_.sum_pitch(t_.outputs), n = p_.call.weight.n;
+    float* const table = reinterpret_cast<float*>(stages_);
+    const Place part = part_origin();
+    sync_first(math_threads());
+#pragma unroll
+    for (int i = 0; i < 8 * kSquares; ++i) {
+      const Place at = place_of_sum(i);
+      table[(part.token + at.token) * pitch + part.output + at.output] = sums[i];
+    }
+    // A thread keeps to four outputs.
+    const int quads = t_.outputs / 4, token_lanes = math_threads() / quads;
+    const int column = threadIdx.x % quads * 4, output = origin.output + column;
+    const bool works = threadIdx.x < token_lanes * quads && output < n;
+    const int tokens = works ? min(int(p_.call.m) - origin.token, t_.tokens) : 0,
+              step = token_lanes * t_.split;
+    const float4 scale = *reinterpret_cast<const float4*>(header_.scales + column);
+    const float4 bias = *reinterpret_cast<const float4*>(header_.biases + column);
+    sync_cluster();
+
+    constexpr int kAtOnce = at_most(4, kSquares);  // tokens whose loads are in flight together
+#pragma unroll 1
+    for (int first = threadIdx.x / quads * t_.split + rank(); first < tokens; first += kAtOnce * step) {
+      float4 totals[kAtOnce] = {};
+#pragma unroll 1
+      for (int block = 0; block < t_.split; block += 2) {
+        float4 terms[kAtOnce][2] = {};
+#pragma unroll
+        for (int i = 0; i < 2 * kAtOnce; ++i) {
+          const int token = first + i / 2 * step, from = block + i % 2;
+          if (token < tokens && from < t_.split)
+            terms[i / 2][i % 2] = load_from_block(from, table + token * pitch + column);
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) totals[i] = totals[i] + (terms[i][0] + terms[i][1]);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float4 sum = totals[i];
+        const float values[4] = {sum.x * scale.x + bias.x, sum.y * scale.y + bias.y, sum.z * scale.z + bias.z,
+                                 sum.w * scale.w + bias.w};
+        const int token = first + i * step;
+        if (token < tokens)
+          store_four(static_cast<T*>(p_.y_values) + int64_t(origin.token + token) * n, output, n, values);
+      }
+    }
+    cluster_arrive();  // a block's shared memory must outlive the others' reads
+    cluster_wait();
+  }
+
+  // Patches go down a band of rows, then along it, so that blocks running together share x and weights.
+  GEMCUT_DEVICE Place patch_origin(unsigned patch) const {
+    unsigned row = 0, column = patch;
+    if (g_.patch_rows > 1) {
+      const unsigned band_patches = t_.band * g_.patch_columns, first_row = patch / band_patches * t_.band;
+      const unsigned rows = min(t_.band, g_.patch_rows - first_row), inside = patch % band_patches;
+      row = first_row + inside % rows, column = inside / rows;
+    }
+    return {int(row) * t_.tokens, int(t_.pair == 2 ? 2 * column + rank() : column) * t_.outputs};
+  }
+
+  // Of this warpgroup's part, in the patch.
+  GEMCUT_DEVICE Place part_origin() const {
+    return kW8a8 ? Place{warp_ / 4 * kPart.tokens, 0} : Place{0, warp_ / 4 * kPart.outputs};
+  }
+
+  // Of one of this warp's squares, in the part.
+  GEMCUT_DEVICE Place square_origin(int square) const {
+    constexpr int kAcross = kPart.outputs / 16;
+    return kW8a8 ? Place{square / kAcross * kGroupRows + warp_ % 4 * 16, square % kAcross * 16}
+                 : Place{square * 16, warp_ % 4 * 16};
+  }
+
+  // Of one of this thread's sums, in the part.
+  GEMCUT_DEVICE Place place_of_sum(int i) const {
+    const int row = lane_ / 4 + i / 2 % 2 * 8, column = lane_ % 4 * 2 + i % 2 + i / 4 % 2 * 8;
+    const Place at = square_origin(i / 8);
+    return kW8a8 ? Place{at.token + row, at.output + column} : Place{at.token + column, at.output + row};
+  }
+
+  GEMCUT_DEVICE int math_threads() const { return t_.groups * kGroupThreads; }
+  static GEMCUT_DEVICE int rank() { return blockIdx.x; }
+  static GEMCUT_DEVICE int first_patch() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
+  const Problem& p_;
+  const gemcut_tiling& t_;
+  const Geometry& g_;
+  Header& header_;
+  uint8_t* const stages_;
+  const int lane_ = threadIdx.x % kWarp;
+  const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
+  const int first_slice_ = p_.first_slices[t_.pair == 2 ? 0 : rank()];
+  const int end_slice_ = p_.first_slices[t_.pair == 2 ? 1 : rank() + 1];
+};
+
+}  // namespace gemcut::hopper

@@ -1,0 +1,132 @@
+// A call as a Hopper kernel gets it, with a tensor map for each buffer, and its launch.
+#pragma once
+
+#include <cuda.h>
+
+#include <iterator>
+#include <utility>
+
+#include "tiling.cuh"
+
+namespace gemcut::hopper {
+
+struct Problem {
+  CUtensorMap x, x_scales, codes, records, y;
+  gemcut_matmul call;  // with its tiling filled in
+  Geometry geometry;
+  void* y_values;
+  int first_slices[kMaxSplit + 1];  // of each block in a split
+};
+
+// An axis of a tensor, and the extent of a box along it.
+struct Axis {
+  int64_t size = 1;
+  int box = 1;
+  int64_t stride_bytes = 16;  // unused for the fastest axis
+};
+
+inline auto find_encoder() {
+  void* found = nullptr;
+#if CUDART_VERSION >= 12050
+  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#else
+  cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
+#endif
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(found);
+}
+
+// A swizzle spans the box's rows, which are then of 32, 64 or 128 bytes.
+inline bool encode(CUtensorMap& map, const void* data, int element_bytes, bool swizzled, Axis a, Axis b,
+                   Axis c = {}) {
+  static const auto encoder = find_encoder();
+  const cuuint64_t sizes[] = {cuuint64_t(a.size), cuuint64_t(b.size), cuuint64_t(c.size)};
+  const cuuint64_t strides[] = {cuuint64_t(b.stride_bytes), cuuint64_t(c.stride_bytes)};
+  const cuuint32_t box[] = {cuuint32_t(a.box), cuuint32_t(b.box), cuuint32_t(c.box)}, steps[] = {1, 1, 1};
+  const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                    : element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                         : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  const auto swizzle = !swizzled                      ? CU_TENSOR_MAP_SWIZZLE_NONE
+                       : a.box * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : a.box * element_bytes == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                      : CU_TENSOR_MAP_SWIZZLE_32B;
+  return encoder != nullptr &&
+         encoder(&map, type, 3, const_cast<void*>(data), sizes, strides, box, steps,
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+inline bool encode_maps(Problem& p, const void* x, const float* x_scales) {
+  const gemcut_weight& weight = p.call.weight;
+  const gemcut_tiling& t = p.call.tiling;
+  const Geometry& g = p.geometry;
+  const int64_t m = p.call.m, strip_bytes = int64_t(weight.k) * (weight.format == GEMCUT_FP8 ? 16 : 8);
+  auto strips = [&](int64_t bytes) { return Axis{ceil_div(weight.n, kStrip), t.outputs / kStrip, bytes}; };
+  auto tokens = [&](int64_t bytes) { return Axis{m, t.tokens / t.pair, bytes}; };
+
+  bool done = encode(p.records, weight.scales, 4, false, {weight.strip_scale_bytes / 4, g.record_pitch / 4},
+                     strips(weight.strip_scale_bytes));
+  if (g.part.w8a8) {
+    // A strip's steps are pulled apart, so that the cores of each 16 inputs land evenly spaced.
+    constexpr int kStepBytes = kStrip * 16;
+    const int64_t columns = g.slices * kTile, padded_m = (m + 3) / 4 * 4;
+    done &= encode(p.codes, weight.codes, 8, false, {kStepBytes / 8, kStepBytes / 8}, strips(strip_bytes),
+                   {weight.k / 16, kTileSteps, kStepBytes});
+    done &= encode(p.x, x, 1, true, {columns, kTile}, tokens(columns));
+    done &= encode(p.x_scales, x_scales, 4, false, {m, t.tokens}, {g.slices, 1, padded_m * 4});
+  } else {
+    const int slice_bytes = (g.records - g.codes) / (t.outputs / kStrip);
+    done &= encode(p.codes, weight.codes, 8, false, {strip_bytes / 8, slice_bytes / 8}, strips(strip_bytes));
+    done &= encode(p.x, x, 2, true, {p.call.x_columns, kTile / 2},
+                   tokens(2 * (m == 1 ? p.call.x_columns : p.call.x_stride)));
+  }
+  return done && (!g.streams || encode(p.y, p.y_values, 2, true, {weight.n, g.part.box_outputs()},
+                                       {m, g.part.tokens, 2 * int64_t(weight.n)}));
+}
+
+// Calls body(std::integral_constant<int, i>()) for the index i of `part` in kParts.
+template <const auto& kParts, int kIndex = 0, typename Body>
+int with_part(const Part& part, Body body) {
+  if constexpr (kIndex == int(std::size(kParts))) {
+    return GEMCUT_BAD_ARGUMENT;
+  } else if (kParts[kIndex].tokens == part.tokens && kParts[kIndex].outputs == part.outputs) {
+    return body(std::integral_constant<int, kIndex>());
+  } else {
+    return with_part<kParts, kIndex + 1>(part, body);
+  }
+}
+
+template <auto kKernel>
+int run(const Launcher& launcher, const Problem& problem) {
+  const gemcut_tiling& t = problem.call.tiling;
+  const int cluster = t.split * t.pair, layers = ceil_div(t.clusters, 65535);  // the most along y
+  return launcher.run<kKernel>(dim3(cluster, ceil_div(t.clusters, layers), layers),
+                               problem.geometry.part.threads(t.groups), problem.geometry.shared_bytes,
+                               cluster, problem);
+}
+
+// Checks a call, completes it and hands it to run_kernel(launcher, problem).
+template <typename RunKernel>
+int launch(gemcut_matmul call, const void* x, const float* x_scales, void* y, void* stream,
+           RunKernel run_kernel) {
+  const bool w8a8 = x_scales != nullptr;
+  if (!is_valid_input(call, x) || uintptr_t(y) % 16 != 0 || call.m < 1 || call.m > 1 << 30) {
+    return GEMCUT_BAD_ARGUMENT;
+  }
+  const Launcher launcher({stream, call.device, call.overlap});
+  if (launcher.status() != 0) return launcher.status();
+  if (launcher.device().code != 90) return GEMCUT_UNSUPPORTED_DEVICE;
+  if (call.tiling.tokens == 0) call.tiling = choose_tiling(call, w8a8, launcher.device());
+  if (!fits(call.tiling, call, w8a8, launcher.device())) return GEMCUT_BAD_ARGUMENT;
+
+  Problem problem{{}, {}, {}, {}, {}, call, Geometry(call, call.tiling, w8a8), y, {}};
+  for (int i = 0; i <= call.tiling.split; ++i) {
+    problem.first_slices[i] = problem.geometry.slices * i / call.tiling.split;
+  }
+  // The driver's encoder wants a context, which a new thread gets only with its first real call.
+  const bool encoded = encode_maps(problem, x, x_scales) ||
+                       (cudaSetDevice(call.device) == 0 && encode_maps(problem, x, x_scales));
+  return encoded ? run_kernel(launcher, problem) : GEMCUT_BAD_ARGUMENT;
+}
+
+}  // namespace gemcut::hopper

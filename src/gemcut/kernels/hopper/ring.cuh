@@ -1,0 +1,69 @@
+// The ring of stages between a Hopper block's two loading warps and its math warps.
+#pragma once
+
+#include "instructions.cuh"
+#include "problem.cuh"
+
+namespace gemcut::hopper {
+
+struct RingBarriers {
+  Barrier full[kMaxStages], free[kMaxStages];
+
+  GEMCUT_DEVICE void init(int stage, const gemcut_tiling& tiling) {
+    full[stage].init(2);
+    // Every math thread of this block, and a lane of each math warp of the other one in a pair.
+    free[stage].init(tiling.groups * (kGroupThreads + (tiling.pair - 1) * 4));
+  }
+};
+
+class Ring {
+ public:
+  GEMCUT_DEVICE Ring(RingBarriers& barriers, uint8_t* stages, const Problem& problem)
+      : barriers_(barriers),
+        stages_(stages),
+        size_(problem.call.tiling.stages),
+        stage_bytes_(problem.geometry.stage_bytes) {}
+
+  GEMCUT_DEVICE void wait_until_free() const { barriers_.free[next_.index].wait(next_.lap ^ 1); }
+  GEMCUT_DEVICE uint8_t* stage() const { return stages_ + next_.index * stage_bytes_; }
+  GEMCUT_DEVICE Barrier& full() const { return barriers_.full[next_.index]; }
+  GEMCUT_DEVICE void advance() { next_.advance(size_); }
+
+ protected:
+  RingBarriers& barriers_;
+  uint8_t* const stages_;
+  const int size_, stage_bytes_;
+  Cursor next_;
+};
+
+// The math warps' side. They hold one stage, or two while the older one's last wgmmas run.
+class RingReader : Ring {
+ public:
+  GEMCUT_DEVICE RingReader(RingBarriers& barriers, uint8_t* stages, const Problem& problem, int lane)
+      : Ring(barriers, stages, problem),
+        other_free_(pin(
+            problem.call.tiling.pair == 2 && lane == 0 ? address_in_block(blockIdx.x ^ 1, barriers.free) : 0,
+            lane)) {}
+
+  GEMCUT_DEVICE const uint8_t* take() {
+    const uint8_t* taken = stage();
+    full().wait(next_.lap);
+    older_ = newer_, newer_ = next_.index;
+    advance();
+    return taken;
+  }
+
+  GEMCUT_DEVICE void release_older() const { release(older_); }
+  GEMCUT_DEVICE void release() const { release(newer_); }
+
+ private:
+  GEMCUT_DEVICE void release(int index) const {
+    barriers_.free[index].arrive();
+    if (other_free_ != 0) arrive_in_cluster(other_free_ + index * sizeof(Barrier));
+  }
+
+  const uint32_t other_free_;  // the other block's barriers, if this lane arrives on them
+  int older_ = 0, newer_ = 0;
+};
+
+}  // namespace gemcut::hopper
