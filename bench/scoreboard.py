@@ -9,6 +9,8 @@ One that is missing or fails is reported and left out.
 """
 
 import argparse
+import contextlib
+import copy
 import json
 import statistics
 import sys
@@ -94,6 +96,16 @@ def humming(w: torch.Tensor, fmt: str) -> Layer:
     return layer
 
 
+def compile_humming_for(rows: list[int]) -> None:
+    """Humming compiles a kernel for every range of rows. This keeps its own choices for those timed."""
+    from humming.kernel import humming as kernels
+
+    every_range = kernels.get_heuristics_config
+    kernels.get_heuristics_config = lambda *args, **options: [
+        entry for entry in every_range(*args, **options) if any(entry[0] < m <= entry[1] for m in rows)
+    ]
+
+
 def humming_a16(w: torch.Tensor, fmt: str) -> Layer:
     from humming.layer import HummingLayer
 
@@ -152,7 +164,10 @@ def measure(n: int, k: int, args: argparse.Namespace, times: dict) -> None:
             if args.only and make.__name__ not in args.only.split(","):
                 continue
             try:
-                pools[fmt, make.__name__] = [make(w, fmt) for _ in range(copies)]
+                first = make(w, fmt)
+                ours = make.__name__.startswith("gemcut")  # whose quantiser searches, which takes a while
+                others = (copy.deepcopy(first) if ours else make(w, fmt) for _ in range(copies - 1))
+                pools[fmt, make.__name__] = [first, *others]
             except Exception as error:
                 print(f"left out: {fmt}/{make.__name__}: {error!r:.200}", file=sys.stderr)
     for rows in args.rows:
@@ -167,6 +182,8 @@ def measure(n: int, k: int, args: argparse.Namespace, times: dict) -> None:
                 if not error < SANE_ERROR[fmt]:
                     raise ArithmeticError(f"relative error {error:.3f}")
                 timed = layers if rows < 1024 else layers[:4]
+                for layer in timed:
+                    layer(x)
                 graphs[f"{fmt}/{name}"] = capture(timed, x), len(timed)
                 if rows == 1:
                     times.setdefault(f"{fmt}/{name}", {}).setdefault("host", {})[f"{n}x{k}"] = host_us(
@@ -181,6 +198,9 @@ def measure(n: int, k: int, args: argparse.Namespace, times: dict) -> None:
                 samples[key].append(replay_us(graph) / calls)
         for key, values in samples.items():
             times.setdefault(key, {}).setdefault(str(rows), {})[f"{n}x{k}"] = statistics.median(values)
+        del graphs
+        if rows >= 1024:
+            torch.cuda.empty_cache()
 
 
 def report(times: dict, columns: list[str], shapes: int) -> None:
@@ -216,6 +236,9 @@ def main() -> None:
     args = parser.parse_args()
     shapes = parse_shapes(args.shapes)
     times: dict = {}
+    torch.cuda.set_stream(torch.cuda.Stream())
+    with contextlib.suppress(ImportError):  # `measure` reports that
+        compile_humming_for(args.rows)
     with torch.no_grad():
         for n, k in shapes:
             measure(n, k, args, times)

@@ -30,12 +30,14 @@ def cold_copies(n: int, k: int, format: str) -> int:
 
 
 def capture(layers: list[Layer], x: torch.Tensor) -> torch.cuda.CUDAGraph:
-    for layer in layers:
-        layer(x)
+    """Needs a current stream other than the default one."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph.capture_begin()  # torch.cuda.graph would spend most of the time emptying caches
+    try:
         for layer in layers:
             layer(x)
+    finally:
+        graph.capture_end()
     return graph
 
 

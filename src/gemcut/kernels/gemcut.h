@@ -140,7 +140,8 @@ GEMCUT_API int gemcut_quantize_rows(gemcut_queue queue, const void* x, int type,
 GEMCUT_API int gemcut_w8a8(const gemcut_matmul* call, const uint8_t* codes, const float* scales, void* y,
                            void* stream);
 
-// The tiling that gemcut_wgmma or gemcut_w8a8 takes on the device described. Needs no GPU.
+// The tiling that gemcut_wgmma or gemcut_w8a8 takes on the device described. If the call has one, it is
+// checked instead, and if that has 0 stages it gets as many as fit. Needs no GPU.
 GEMCUT_API int gemcut_hopper_tiling(const gemcut_matmul* call, int w8a8, int multiprocessors,
                                     int shared_bytes, gemcut_tiling* tiling);
 

@@ -22,6 +22,8 @@ struct Part {
   bool w8a8;  // groups are stacked along tokens; otherwise they stand side by side along outputs
   int tokens, outputs;
 
+  bool operator==(const Part& other) const { return tokens == other.tokens && outputs == other.outputs; }
+
   // What a math thread needs, as one of the few counts that share a multiprocessor out evenly.
   __host__ __device__ constexpr int registers() const {
     const int sums = tokens * outputs / kGroupThreads, needed = w8a8 ? sums + outputs / 2 + 30 : sums + 48;
@@ -44,6 +46,11 @@ constexpr Part kWgmmaParts[] = {{false, 16, 64},  {false, 32, 64},  {false, 64, 
                                 {false, 128, 64}, {false, 192, 64}, {false, 256, 64}};
 constexpr Part kW8a8Parts[] = {{true, 64, 64},  {true, 64, 96},  {true, 64, 112},  {true, 64, 128},
                                {true, 64, 192}, {true, 128, 96}, {true, 128, 112}, {true, 128, 128}};
+
+template <int kCount>
+bool is_one_of(const Part (&parts)[kCount], const Part& part) {
+  return std::find(parts, parts + kCount, part) != parts + kCount;
+}
 
 // Up to here the wgmma kernel scales the float32 sums, and above it the weights.
 constexpr int kMostTokensScaledLate = 32;
@@ -107,6 +114,7 @@ inline bool fits(const gemcut_tiling& t, const gemcut_matmul& call, bool w8a8, c
     return false;
   const Geometry g(call, t, w8a8);
   if (!w8a8 && t.tokens > kMostTokensScaledLate && must_scale_late(call)) return false;
+  if (!(w8a8 ? is_one_of(kW8a8Parts, g.part) : is_one_of(kWgmmaParts, g.part))) return false;
   if (t.groups > g.part.most_groups() || g.shared_bytes > device.shared_bytes) return false;
   if (t.stages < 2 || t.stages > kMaxStages) return false;
   if (g.streams) return t.clusters >= 1 && t.clusters <= g.patches();

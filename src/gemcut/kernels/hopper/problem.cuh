@@ -89,7 +89,7 @@ template <const auto& kParts, int kIndex = 0, typename Body>
 int with_part(const Part& part, Body body) {
   if constexpr (kIndex == int(std::size(kParts))) {
     return GEMCUT_BAD_ARGUMENT;
-  } else if (kParts[kIndex].tokens == part.tokens && kParts[kIndex].outputs == part.outputs) {
+  } else if (kParts[kIndex] == part) {
     return body(std::integral_constant<int, kIndex>());
   } else {
     return with_part<kParts, kIndex + 1>(part, body);

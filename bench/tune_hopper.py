@@ -1,0 +1,134 @@
+"""Times the wgmma and w8a8 kernels over a grid of tilings, beside the one that they choose for themselves.
+
+kernels/hopper/tiling.cuh is fitted to this. A tiling prints as tokens, outputs, groups, split, pair,
+stages, clusters, band, lead.
+"""
+
+import argparse
+import copy
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from timing import capture, cold_copies, parse_shapes, replay_us
+
+import gemcut
+from gemcut.backend.torch.native import NativeWeight
+from gemcut.core.abi import Matmul, Tiling
+from gemcut.formats.tiles import ceil_div
+
+WGMMA_PATCHES = [(t, 64 * g, g) for t in (16, 32, 64, 96, 128, 192, 256) for g in (1, 2, 3, 4)]
+W8A8_PATCHES = [
+    (t * g, o, g) for t in (64, 128) for o in (64, 96, 112, 128, 192) for g in (1, 2, 3, 4) if t * g <= 256
+]
+
+
+def complete(
+    weight: NativeWeight, rows: int, kernel: str, tiling: Tiling, shared_bytes: int
+) -> Tiling | None:
+    """The tiling with the deepest ring that fits, or for an empty one the kernel's own choice."""
+    call = Matmul(weight=weight.struct, tiling=tiling, m=rows, type=1)
+    blocks, result = torch.cuda.get_device_properties().multi_processor_count, Tiling()
+    return None if weight.core.hopper_tiling(call, kernel == "w8a8", blocks, shared_bytes, result) else result
+
+
+def candidates(weight: NativeWeight, rows: int, kernel: str, leads: list[int]) -> Iterator[Tiling]:
+    gpu = torch.cuda.get_device_properties()
+    whole, blocks = gpu.shared_memory_per_block_optin - 2048, gpu.multi_processor_count
+    for tokens, outputs, groups in W8A8_PATCHES if kernel == "w8a8" else WGMMA_PATCHES:
+        patch_rows = ceil_div(rows, tokens)
+        if tokens * patch_rows > max(1.5 * rows, 64 if kernel == "w8a8" else 16):
+            continue
+        if tokens < min(rows / 4, 128) or (rows >= 1024 and tokens * outputs < 128 * 96):
+            continue
+        # A block that takes a half or a quarter of a multiprocessor leaves room for the next kernel's.
+        shares = [1] if rows > 128 or groups > 2 else [1, 2] if groups == 2 else [2, 4]
+        for share, split, pair in itertools.product(shares, [1, 2, 3, 4, 6, 8], [1, 2]):
+            patches = patch_rows * ceil_div(weight.n, outputs * pair)
+            room = blocks * share // (split * pair)
+            if (
+                patches * split * pair < blocks / 2
+                or (split > 1 and patches > room)
+                or (pair == 2 and rows < 64)
+            ):
+                continue
+            for band, lead in itertools.product(
+                [4, 16] if patch_rows > 8 else [4], leads if rows <= 256 else [8]
+            ):
+                clusters = ceil_div(patches, ceil_div(patches, room))
+                wanted = Tiling(tokens, outputs, groups, split, pair, 0, clusters, band, lead)
+                if tiling := complete(weight, rows, kernel, wanted, whole // share):
+                    yield tiling
+
+
+def time_us(
+    weights: list[NativeWeight], x: torch.Tensor, kernel: str, tiling: Tiling, exact: torch.Tensor
+) -> float:
+    for weight in weights:
+        weight.tiling = tiling
+    layers = [partial(getattr(weight, kernel), bias=None) for weight in weights]
+    error = torch.linalg.vector_norm(layers[0](x) - exact) / torch.linalg.vector_norm(exact)
+    if not error < (0.04 if kernel == "w8a8" else 0.008):
+        raise ArithmeticError(f"relative error {error:.3g} with {values(tiling)}")
+    graph = capture(layers, x)
+    if len(x) < 1024:
+        return min(replay_us(graph) for _ in range(2)) / len(layers)
+    return statistics.mean(time.sleep(0.01) or replay_us(graph) for _ in range(2)) / len(layers)
+
+
+def values(tiling: Tiling) -> list[int]:
+    return [getattr(tiling, name) for name, *_ in tiling._fields_]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", default="llama-3-8b")
+    parser.add_argument("--kinds", default="int4,nvfp4,fp8,w8a8")
+    parser.add_argument("--rows", default=[16, 32, 64, 128, 256, 1024, 4096], type=int, nargs="+")
+    parser.add_argument("--leads", default=[8], type=int, nargs="+")
+    parser.add_argument("--json", type=Path, help="file to which a line is added for each problem")
+    options = parser.parse_args()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    for kind, (n, k) in itertools.product(options.kinds.split(","), parse_shapes(options.shapes)):
+        format, kernel = ("fp8", "w8a8") if kind == "w8a8" else (kind, "wgmma")
+        layer = gemcut.Linear.from_float(torch.randn(n, k, device="cuda", dtype=torch.bfloat16) / 50, format)
+        dense = layer.dequantize().bfloat16()
+        pool = [NativeWeight(copy.deepcopy(layer.packed)) for _ in range(cold_copies(n, k, format))]
+        for weight in pool:
+            weight.queue()  # the first launch would not overlap
+        for rows in options.rows:
+            x = torch.randn(rows, k, device="cuda", dtype=torch.bfloat16)
+            run = partial(time_us, pool if rows < 1024 else pool[:3], x, kernel, exact=x @ dense.T)
+            chosen = complete(
+                pool[0],
+                rows,
+                kernel,
+                Tiling(),
+                torch.cuda.get_device_properties().shared_memory_per_block_optin,
+            )
+            own = run(chosen), values(chosen)
+            times = sorted(
+                [own, *((run(t), values(t)) for t in candidates(pool[0], rows, kernel, options.leads))]
+            )
+            print(
+                f"{kind:6}{n:6}x{k:<6}{rows:5}: chosen {own[0]:7.2f} us, best {times[0][0]:7.2f} {times[0][1]}",
+                flush=True,
+            )
+            if options.json:
+                with options.json.open("a") as file:
+                    print(
+                        json.dumps(
+                            {"kind": kind, "n": n, "k": k, "rows": rows, "chosen": own, "times": times}
+                        ),
+                        file=file,
+                    )
+            torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

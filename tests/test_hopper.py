@@ -1,0 +1,96 @@
+"""The wgmma and w8a8 kernels in every shape of tiling, and the rules that choose one."""
+
+import itertools
+
+import pytest
+import torch
+from reference import BF16, E4M3, FP16, KINDS, assert_matches
+
+from gemcut import formats
+from gemcut.backend.torch.native import NativeWeight
+from gemcut.core.abi import Tiling
+from gemcut.formats.tiles import ceil_div, pad_to
+
+# tokens, outputs, groups: every instantiation, and every count of groups.
+WGMMA = [
+    (16, 64, 1),
+    (16, 192, 3),
+    (32, 128, 2),
+    (64, 256, 4),
+    (96, 128, 2),
+    (128, 256, 4),
+    (192, 192, 3),
+    (256, 128, 2),
+]
+W8A8 = [
+    (64, 64, 1),
+    (256, 64, 4),
+    (128, 96, 2),
+    (192, 112, 3),
+    (128, 128, 2),
+    (128, 192, 2),
+    (256, 96, 2),
+    (256, 112, 2),
+    (256, 128, 2),
+]
+
+
+def on_hopper(weight):
+    native = NativeWeight(formats.pack(weight.to("cuda")))
+    if native.core.architecture(0) != 90:
+        pytest.skip("needs Hopper's own code")
+    return native
+
+
+def tilings(patches, rows, n):
+    """Few clusters and shallow rings, so that patches repeat and the ring wraps; then pairs and splits."""
+    for tokens, outputs, groups in patches:
+        for split, pair, stages, clusters in [
+            (1, 1, 2, 2),
+            (1, 2, 2, 1),
+            (1, 2, 3, 0),
+            (1, 1, 3, 0),
+            (2, 1, 3, 0),
+            (5, 1, 2, 0),
+        ]:
+            if n % 8 == 0 or (pair == 1 and not clusters):
+                count = ceil_div(rows, tokens) * ceil_div(n, outputs * pair)
+                yield Tiling(tokens, outputs, groups, split, pair, stages, clusters or count, band=2, lead=1)
+
+
+def rounded_to_e4m3(x, row_scale=False):
+    groups = pad_to(x.float(), 1, 128).unflatten(1, (-1, 128))
+    peaks = groups.abs().amax((1, 2) if row_scale else 2, keepdim=True).clamp(min=2.0**-110)
+    codes = (groups * (448 / peaks)).clamp(-448, 448).to(E4M3)
+    return (codes.float() * (peaks / 448)).flatten(1)[:, : x.shape[1]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(
+    "kind", ["int4", "int4-g64-zeros", "int4-g32-zeros-fp32", "int4-row-zeros", "fp8-block", "nvfp4"]
+)
+def test_every_wgmma_tiling_is_right(kind, dtype):
+    for rows, n, k in [(530, 600, 1216), (21, 331, 1000)]:
+        weight, bias = KINDS[kind](n, k), torch.randn(n, device="cuda")
+        native, values, x = (
+            on_hopper(weight),
+            weight.dequantize().cuda(),
+            torch.randn(rows, k, device="cuda").to(dtype),
+        )
+        for native.tiling in tilings(WGMMA, rows, n):
+            assert_matches(native.wgmma(x, bias), x, values, bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("kind", ["fp8-block", "fp8-block-32x256", "fp8-channel"])
+def test_every_w8a8_tiling_is_right(kind, dtype):
+    for (rows, n, k), row_scale in itertools.product([(530, 600, 1216), (21, 331, 1000)], [False, True]):
+        weight, bias = KINDS[kind](n, k), torch.randn(n, device="cuda")
+        native, x = on_hopper(weight), torch.randn(rows, k, device="cuda").to(dtype)
+        exact = rounded_to_e4m3(x, row_scale).double() @ weight.dequantize().cuda().double().T + bias
+        for native.tiling in tilings(W8A8, rows, n):
+            error = native.w8a8(x, bias, row_scale) - exact
+            assert error.norm() < 5e-3 * exact.norm()
+            assert (error.abs() < 5e-3 * (exact.abs() + 4 * exact.std(0))).all()
