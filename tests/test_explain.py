@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gemcut
-from gemcut.backend.torch import devices, routes
+from gemcut.backend.torch import routes
 from gemcut.errors import SlowPathError
 from gemcut.models import explain as explaining
 from gemcut.routing.devices import Device
@@ -54,8 +54,8 @@ def test_without_a_core_a_layer_warns_and_is_still_right(monkeypatch):
 
     layer = gemcut.Linear.from_float(torch.randn(64, 128, device="cuda"), "nvfp4")
     x = torch.randn(2, 128, device="cuda").bfloat16()
-    monkeypatch.setattr(devices, "load_core", refuse)
-    monkeypatch.setattr(routes, "describe", devices.describe.__wrapped__)
+    monkeypatch.setattr("gemcut.backend.routes.load_core", refuse)
+    monkeypatch.setattr(routes, "describe", routes.describe.__wrapped__)
     with pytest.warns(gemcut.SlowPathWarning, match="for another GPU"):
         assert torch.equal(layer(x), (x.float() @ layer.dequantize().T).bfloat16())
 

@@ -253,11 +253,14 @@ def pretend(handler_library, forgetful, monkeypatch):
     ctypes.c_void_p.in_dll(state.library, "pretend_kernel").value = ctypes.cast(kernel, ctypes.c_void_p).value
     state.gpu = SimpleNamespace(device_kind="H100", compute_capability="9.0", local_hardware_id=0)
     state.core = SimpleNamespace(
-        path=handler_library, architecture=lambda index: int(state.gpu.compute_capability.replace(".", ""))
+        library=None,
+        path=handler_library,
+        architecture=lambda index: int(state.gpu.compute_capability.replace(".", "")),
     )
     monkeypatch.setattr(native, "PLATFORM", "cpu")
     monkeypatch.setattr(native, "first_gpu", lambda: state.gpu)
-    monkeypatch.setattr(native, "load_core", lambda: state.core)
+    for module in ("jax.native", "routes"):
+        monkeypatch.setattr(f"gemcut.backend.{module}.load_core", lambda: state.core)
     with jax.default_device(jax.devices("cpu")[0]):
         yield state
 
@@ -347,7 +350,8 @@ def test_a_handler_that_xla_refuses_leaves_jax_working(pretend, monkeypatch):
 
 
 def test_impl_eager_never_loads_the_core(pretend, monkeypatch):
-    monkeypatch.setattr(native, "load_core", pytest.fail)
+    for module in ("jax.native", "routes"):
+        monkeypatch.setattr(f"gemcut.backend.{module}.load_core", pytest.fail)
     (layer, weight, _), x = make("int4", impl="eager"), torch.randn(2, 200).bfloat16()
     assert_matches(to_torch(matmul(to_jax(x), weight)), x, layer.dequantize())
 
@@ -355,7 +359,7 @@ def test_impl_eager_never_loads_the_core(pretend, monkeypatch):
 @pytest.mark.parametrize("right", [True, False])
 def test_on_an_untested_gpu_a_kernel_is_checked_first(pretend, monkeypatch, right):
     pretend.gpu.compute_capability, multiply = "8.0", native.multiply
-    pretend.layer = gemcut.Linear.from_float(native.selfcheck._sample(), "fp8")
+    pretend.layer = gemcut.Linear.from_float(native.selfcheck.sample(), "fp8")
     if not right:
         monkeypatch.setattr(native, "multiply", lambda *arguments: multiply(*arguments) * 1.1)
     weight, x = from_torch(pretend.layer)[0], jnp.ones((5, pretend.layer.in_features), jnp.bfloat16)

@@ -12,7 +12,7 @@ from reference import BF16, E4M3, FP16, FP32, KINDS, assert_matches, int4, nvfp4
 
 import gemcut
 from gemcut import GemcutError, Linear, SlowPathWarning
-from gemcut.backend.torch import routes
+from gemcut.backend import routes
 from gemcut.formats import Int4Weight, Nvfp4Weight
 
 FORMATS = ["int4", "fp8", "nvfp4"]

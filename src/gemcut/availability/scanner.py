@@ -136,9 +136,10 @@ def _expand(code: str, macros: Mapping[str, _Macro]) -> str:
         return code
     arguments, end = _arguments(code, call.end())
     values = dict(zip(macros[call[1]].parameters, arguments, strict=False))
-    body = re.sub(_START + _NAME, lambda word: values.get(word[0], word[0]), macros[call[1]].body)
+    body = re.sub(r"\s*##\s*", "##", macros[call[1]].body)
+    body = re.sub(_START + _NAME, lambda word: values.get(word[0], word[0]), body).replace("##", "")
     others = {name: macro for name, macro in macros.items() if name != call[1]}  # none expands within itself
-    return code[: call.start()] + _expand(re.sub(r"\s*##\s*", "", body), others) + _expand(code[end:], macros)
+    return code[: call.start()] + _expand(body, others) + _expand(code[end:], macros)
 
 
 def _arguments(code: str, start: int) -> tuple[list[str], int]:

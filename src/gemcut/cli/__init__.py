@@ -10,14 +10,19 @@ import typer
 import gemcut
 from gemcut.cli.bench import bench
 from gemcut.cli.doctor import doctor
+from gemcut.cli.explain import explain, listing
 from gemcut.cli.generate import generate
 from gemcut.cli.quantize import quantize
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 app.command()(generate)
 app.command()(quantize)
+app.command()(explain)
 app.command()(bench)
 app.command()(doctor)
+app.add_typer(listing, name="list")
 
 
 def _show_version(asked: bool) -> None:

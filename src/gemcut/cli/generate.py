@@ -21,6 +21,7 @@ def generate(
     head: options.Head = False,
     skip: options.Skip = None,
     expand: options.Expand = False,
+    strict: options.Strict = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
@@ -46,6 +47,7 @@ def generate(
         head=head,
         skip=skip or (),
         expand=expand,
+        strict=strict,
         revision=revision,
         trust_remote_code=trust_remote_code,
     )

@@ -7,7 +7,9 @@ from typer import Argument, Option
 import gemcut
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, or a model id on Hugging Face.")]
-Format = Annotated[str | None, Option(help="Quantise a plain model to int4, fp8 or nvfp4.")]
+Format = Annotated[
+    str | None, Option(help="Quantise a plain model to int4, fp8 or nvfp4; dense only routes it.")
+]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="the GPU if there is one")]
 Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32.", show_default="the checkpoint's")]
 GroupSize = Annotated[
@@ -20,6 +22,7 @@ Symmetric = Annotated[
 Head = Annotated[bool, Option("--head", help="Quantise the output head too.")]
 Skip = Annotated[list[str] | None, Option(help="Leave layers of this name plain. May be repeated.")]
 Expand = Annotated[bool, Option("--expand", help="Round stored weights that cannot stay packed to 16 bits.")]
+Strict = Annotated[bool, Option("--strict", help="Fail if a layer would take a slow path.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on Hugging Face.")]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the code that comes with the model.")

@@ -26,6 +26,9 @@ def quantize(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Quantise a model and save it as a compressed-tensors checkpoint."""
+    if format.lower() == "dense":
+        raise ArgumentError("dense layers are not quantised; choose int4, fp8 or nvfp4")
+
     from gemcut.checkpoints.staging import check_destination
 
     folder = check_destination(out, overwrite)

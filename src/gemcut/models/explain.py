@@ -15,7 +15,7 @@ from gemcut.errors import ArgumentError, CoreError, SlowPathError
 from gemcut.formats.tiles import Packed
 from gemcut.models.experts import Experts
 from gemcut.models.report import Explanation, LayerReport
-from gemcut.routing.devices import Device, named_gpu
+from gemcut.routing.devices import CPU, Device, named_gpu
 from gemcut.routing.fp4 import lacking_fp4
 from gemcut.routing.roles import role_of
 from gemcut.routing.rules import MANY_ROWS, REFUSED, Route
@@ -97,7 +97,7 @@ def _loops(model: nn.Module, rows: int, elsewhere: Device | None) -> "tuple[Loop
         return None, None
     from gemcut.models.decoding.switch import loops
 
-    return loops(model, rows, elsewhere)
+    return loops(model, rows, None if elsewhere == CPU else elsewhere)
 
 
 def _named(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -1,6 +1,5 @@
 """The core's kernels, called through `jax.ffi`."""
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -14,14 +13,14 @@ from jax import Array
 from gemcut import formats
 from gemcut.backend.jax import plain
 from gemcut.backend.jax.weight import Weight, from_packed
+from gemcut.backend.routes import describe_gpu
 from gemcut.backend.torch import selfcheck
 from gemcut.backend.torch.native import weight_struct
 from gemcut.core import abi, xla
 from gemcut.core.locate import load_core
-from gemcut.core.manifest import Manifest
 from gemcut.errors import CoreError
 from gemcut.formats.tiles import TILE, Packed, ceil_div
-from gemcut.routing.devices import CPU, CUBLASLT, CUTLASS, Device, present_gpu
+from gemcut.routing.devices import CPU, CUBLASLT, CUTLASS, Device
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import Route
 
@@ -45,19 +44,13 @@ def describe(use_core: bool) -> Device:
     if (gpu := first_gpu()) is None:
         return CPU if jax.default_backend() == "cpu" else Device(jax.default_backend())
     major, minor = map(int, gpu.compute_capability.split("."))
-    code: int | str = "the core is not in use"
-    archs: tuple[str, ...] = ()
-    if use_core:
+    found = describe_gpu(gpu.device_kind, (major, minor), gpu.local_hardware_id, use_core)
+    if found.no_core is None:
         try:
-            core = load_core()
-            register(xla.matmul_handler(core.path))
-            code = core.architecture(gpu.local_hardware_id)
+            register(xla.matmul_handler(load_core().path))
         except CoreError as error:
-            code = str(error)
-        else:
-            with suppress(CoreError):
-                archs = Manifest.read(core.path.parent).targets.archs
-    return replace(present_gpu(gpu.device_kind, (major, minor), code, archs), lacks=_LACKS)
+            found = replace(found, no_core=str(error))
+    return replace(found, lacks=_LACKS)
 
 
 def register(handler: Any) -> None:
@@ -117,18 +110,14 @@ def _arrange(x: Array, weight: Weight) -> Array:
 @cache
 def check_kernel(chosen: Route, format: str, dtype: str) -> None:
     """Compares a kernel with the reference, before its first use on a GPU that it has never run on."""
-    sample = formats.quantize(selfcheck._sample(), format)
+    sample = formats.quantize(selfcheck.sample(), format)
     weight, run = (
         from_packed(formats.pack(sample), Policy()),
         jax.jit(partial(multiply, chosen)),
     )
-    for rows in selfcheck._ROWS:
-        x = selfcheck.exact_inputs(rows, sample.shape[1])
-        expected = (x.double() @ sample.dequantize().double().T).numpy()
+
+    def on_gpu(x: torch.Tensor) -> torch.Tensor:
         with jax.ensure_compile_time_eval():
-            y = np.asarray(run(jnp.asarray(x.numpy(), dtype), weight, None), np.float64)
-        if not (error := np.linalg.norm(y - expected) / np.linalg.norm(expected)) < selfcheck._TOLERANCE:
-            raise CoreError(
-                f"the {format} kernel `{chosen.kernel}` is wrong on {describe(True).name} (relative error "
-                f'{error:.2g} with {rows} rows); please report it. impl="eager" does without the kernels'
-            )
+            return torch.from_numpy(np.array(run(jnp.asarray(x.numpy(), dtype), weight, None), np.float64))
+
+    selfcheck.compare(chosen.kernel, format, on_gpu, sample.dequantize(), torch.float32, describe(True).name)

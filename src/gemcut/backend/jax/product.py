@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from gemcut.backend.jax import native, plain
 from gemcut.backend.jax.weight import FLOATS, Weight, check_buffers
-from gemcut.backend.torch.routes import announce
+from gemcut.backend.routes import announce, problem_for
 from gemcut.errors import ArgumentError
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
@@ -52,10 +52,7 @@ def explain(weight: Weight, rows: int = 1, dtype: DTypeLike = jnp.bfloat16) -> E
 def _route(weight: Weight, rows: int, dtype: str) -> tuple[Route, Device]:
     """The rules' own choice, except that every way of expanding the weight is plain JAX here."""
     layout, device = weight.layout, native.describe(weight.policy.impl != "eager")
-    traits = layout.fits_float16, layout.block[1] < layout.k
-    chosen = route(
-        methods.Problem(layout.format, layout.n, layout.k, rows, dtype, *traits), device, weight.policy
-    )
+    chosen = route(problem_for(layout, rows, dtype), device, weight.policy)
     if chosen.kernel not in (*native.KERNELS, REFUSED):
         cause = dict(chosen.passed_over).get(methods.TILED.name, "JAX has no GPU")
         reason = f"expands the weights in plain JAX on every call, because {cause}"

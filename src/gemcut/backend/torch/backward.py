@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gemcut import formats
-from gemcut.backend.torch.devices import describe
+from gemcut.backend.routes import warn_once
 from gemcut.backend.torch.native import SCRATCH_BYTES, NativeWeight
-from gemcut.backend.torch.routes import warn_once
+from gemcut.backend.torch.routes import describe
 from gemcut.errors import SlowPathError
 from gemcut.formats.tiles import Packed
 from gemcut.routing.policy import Policy

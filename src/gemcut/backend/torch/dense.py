@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from gemcut.backend.torch.routes import announce, device_for, dtype_name, function
+from gemcut.backend.routes import announce
+from gemcut.backend.torch.routes import device_for, dtype_name, function
 from gemcut.backend.torch.selfcheck import check_dense
 from gemcut.errors import ArgumentError
 from gemcut.formats.base import FLOATS, expect

@@ -207,14 +207,14 @@ class Linear(nn.Linear):
         for name in ("matmul", "_layout", "description"):
             del values[name]
         others = {name: buffer for name, buffer in self._buffers.items() if name not in op.BUFFERS}
-        weight = state.to_state(self.quantized())
+        weight = state.for_pickle(self.quantized())
         return values | {"_buffers": others, "weight": weight, "policy": self.policy.as_dict()}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in values.items() if name != "weight"})
         saved = values.get("policy")  # the first release's pickles have none
         self.policy = Policy.from_dict(saved) if saved else Policy.make().for_layer(self.name)
-        self.set_packed(formats.pack(state.from_state(values["weight"])))
+        self.set_packed(formats.pack(state.from_pickle(values["weight"])))
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: value for key, value in state.to_state(self.quantized()).items()})

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from gemcut import formats
+from gemcut.backend.routes import announce, problem_for
 from gemcut.backend.torch import backward
 from gemcut.backend.torch.native import NativeWeight, Shortcut
-from gemcut.backend.torch.routes import announce, device_for, dtype_name, function
+from gemcut.backend.torch.routes import device_for, dtype_name, function
 from gemcut.backend.torch.selfcheck import check_matmul
+from gemcut.errors import SlowPathError
 from gemcut.formats.int4 import WHOLE_ROW
 from gemcut.formats.tiles import Layout, Packed
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
-from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import MANY_ROWS, Route, route
 
@@ -47,11 +48,20 @@ class EagerWeight:
 
     def expanded(self, dtype: torch.dtype) -> Tensor:
         if not self.packed.codes.is_cpu:
+            self._refuse_capture()
             return formats.unpack(self.packed).dequantize()
         dtype, kept = expanded_dtype(self.packed.layout, dtype), self._kept
         if kept is None or kept.dtype != dtype:
             kept = self._kept = formats.unpack(self.packed).dequantize(dtype)
         return kept
+
+    def _refuse_capture(self) -> None:
+        needs_host = self.packed.layout.format == "nvfp4" or self.packed.order is not None
+        if needs_host and self.packed.codes.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise SlowPathError(
+                "a CUDA graph cannot capture the eager path of an NVFP4 or act-order weight; use bfloat16 or "
+                "float16 and the compiled kernels, or see `gemcut.explain` for why they are passed over"
+            )
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight = self.expanded(x.dtype)
@@ -89,10 +99,7 @@ class Matmul:
         return y
 
     def route(self, rows: int, dtype: torch.dtype, device: Device) -> Route:
-        layout = self.packed.layout
-        traits = layout.fits_float16, layout.block[1] < layout.k
-        problem = Problem(layout.format, layout.n, layout.k, rows, dtype_name(dtype), *traits)
-        return route(problem, device, self.policy)
+        return route(problem_for(self.packed.layout, rows, dtype_name(dtype)), device, self.policy)
 
     def repeat(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         """The result, if a call just like this one has been checked and routed before."""

@@ -1,27 +1,38 @@
-"""From a route to the function that takes it, with what the user is owed on the way."""
+"""A torch device as the rules see it, and a route as the function that takes it."""
 
-import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from gemcut.backend.torch import vendor
-from gemcut.backend.torch.devices import describe
+from gemcut.backend.routes import describe_gpu
+from gemcut.backend.torch import binding, vendor
 from gemcut.backend.torch.native import NativeWeight
-from gemcut.errors import CoreError, SlowPathError, SlowPathWarning
-from gemcut.routing.devices import Device
+from gemcut.routing.devices import CPU, Device
 from gemcut.routing.policy import Policy
-from gemcut.routing.rules import REFUSED, Route
-
-_warned: set[str] = set()
 
 
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        warnings.warn(message, SlowPathWarning, stacklevel=3)
-        _warned.add(message)
+@cache
+def describe(place: torch.device, use_core: bool = True) -> Device:
+    if place.type == "cpu":
+        return CPU
+    if place.type != "cuda" or torch.version.hip:
+        return Device(place.type)
+    gpu = torch.cuda.get_device_properties(place)
+    found = describe_gpu(gpu.name, (gpu.major, gpu.minor), place.index, use_core)
+    return replace(found, memory=(gpu.total_memory,))
+
+
+def default_device() -> Device:
+    """Where `load` would put a model. A core that is yet to be built is taken to be like a release's."""
+    if not torch.cuda.is_available():
+        return CPU
+    place, state = torch.device("cuda", torch.cuda.current_device()), binding.diagnostics()
+    if state["usable"] and not state["already_compiled"]:
+        return replace(describe(place, False), no_core=None)
+    return describe(place)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -31,19 +42,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 def device_for(place: torch.device, policy: Policy) -> Device:
     """`impl="eager"` must neither load the core nor build it."""
     return describe(place, False) if policy.impl == "eager" else describe(place)
-
-
-def announce(route: Route, device: Device, policy: Policy) -> None:
-    """Raises or warns, if the route is not the one that was asked for."""
-    if route.kernel == REFUSED:
-        raise CoreError(route.reason)
-    for message in route.unhonoured:
-        warn_once(f"{message}; such layers take `{route.kernel}`")
-    slow = f"a slow path on {device.name}: `{route.kernel}` {route.reason}"
-    if route.slow and policy.strict:
-        raise SlowPathError(f"strict mode refuses {slow}. Pass strict=False to accept that")
-    if route.slow and policy.impl != "eager":
-        warn_once(f"gemcut takes {slow}")
 
 
 @cache

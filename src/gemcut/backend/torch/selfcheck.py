@@ -12,6 +12,7 @@ from gemcut.errors import CoreError
 
 _SHAPE = 72, 1216  # ragged for every tile
 _ROWS = 1, 13, 150
+_BY_COLUMNS = 13  # this x lies transposed in memory, so that it has to be gathered
 _TOLERANCE = 1e-2
 
 
@@ -20,7 +21,7 @@ def check_matmul(
     kernel: Callable, format: str, dtype: torch.dtype, device: torch.device, group_size: int | None = None
 ) -> None:
     """`kernel` takes a `NativeWeight`, x and a bias."""
-    weight = formats.quantize(_sample(), format, group_size)
+    weight = formats.quantize(sample(), format, group_size)
     native = NativeWeight(formats.pack(weight).map(lambda tensor: tensor.to(device)))
     _check(kernel, format, lambda x: kernel(native, x, None), weight.dequantize(), dtype, device)
 
@@ -28,7 +29,7 @@ def check_matmul(
 @cache
 def check_dense(kernel: Callable, dtype: torch.dtype, device: torch.device) -> None:
     """`kernel` takes x, a plain weight and a bias."""
-    weight = _sample().to(dtype)
+    weight = sample().to(dtype)
     _check(kernel, "dense", lambda x: kernel(x, weight.to(device), None), weight, dtype, device)
 
 
@@ -46,7 +47,7 @@ def exact_inputs(rows: int, k: int) -> Tensor:
     return (groups * draw((1, 0.5, 0.25), *shape[:2], 1) * draw((1.0, 2.0), rows, 1, 1)).flatten(1)[:, :k]
 
 
-def _sample() -> Tensor:
+def sample() -> Tensor:
     return torch.randn(_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
@@ -58,13 +59,26 @@ def _check(
     dtype: torch.dtype,
     device: torch.device,
 ) -> None:
+    name, gpu = getattr(kernel, "func", kernel).__name__, torch.cuda.get_device_name(device)
+    compare(name, format, lambda x: multiply(x.to(device)).cpu(), weight, dtype, gpu)
+
+
+def compare(
+    kernel: str,
+    format: str,
+    multiply: Callable[[Tensor], Tensor],
+    weight: Tensor,
+    dtype: torch.dtype,
+    gpu: str,
+) -> None:
+    """Raises unless `multiply`, which takes and gives CPU tensors, multiplies by `weight`."""
     for rows in _ROWS:
         x = exact_inputs(rows, _SHAPE[1]).to(dtype)
+        x = x.T.contiguous().T if rows == _BY_COLUMNS else x
         expected = x.double() @ weight.double().T
-        error = (multiply(x.to(device)).cpu() - expected).norm() / expected.norm()
+        error = (multiply(x) - expected).norm() / expected.norm()
         if not error < _TOLERANCE:
             raise CoreError(
-                f"the {format} kernel `{getattr(kernel, 'func', kernel).__name__}` is wrong on "
-                f"{torch.cuda.get_device_name(device)} (relative error {error:.2g} with {rows} rows); "
+                f"the {format} kernel `{kernel}` is wrong on {gpu} (relative error {error:.2g}); "
                 'please report it. impl="eager" does without the kernels'
             )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from gemcut.backend.torch.routes import warn_once
+from gemcut.backend.routes import warn_once
 from gemcut.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class WeightStandIn(Tensor):
         self.layer = layer
         return self
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self
 

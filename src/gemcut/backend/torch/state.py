@@ -1,4 +1,4 @@
-"""A weight in a `state_dict`: its plain fields, under the names that docs/api.md lists."""
+"""A weight in a `state_dict`: its plain fields, under the names that docs/layers.md lists."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -8,9 +8,11 @@ from torch import Tensor
 
 from gemcut.errors import ArgumentError
 from gemcut.formats import FORMATS, QuantizedWeight
+from gemcut.formats.fp8 import E4M3
 
 VERSION = 1
 _FORMAT_IDS = {"int4": 0, "fp8": 1, "nvfp4": 2}  # saved in users' files: add, never renumber
+_AS_BYTES = "_e4m3"
 
 
 def to_state(weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -19,6 +21,19 @@ def to_state(weight: QuantizedWeight) -> dict[str, Tensor]:
     numbers = [VERSION, _FORMAT_IDS[weight.format], *(v for v in values.values() if isinstance(v, int))]
     tensors = {f"weight_{name}": value for name, value in values.items() if isinstance(value, Tensor)}
     return tensors | {"weight_format": torch.tensor(numbers, device=weight.codes.device)}
+
+
+def for_pickle(weight: QuantizedWeight) -> dict[str, Tensor]:
+    """torch.load restores a float8 tensor, but pickle.loads does not, so those go as bytes."""
+    return dict(
+        (key + _AS_BYTES, value.view(torch.uint8)) if value.dtype == E4M3 else (key, value)
+        for key, value in to_state(weight).items()
+    )
+
+
+def from_pickle(state: Mapping[str, Tensor]) -> QuantizedWeight:
+    viewed = {key.removesuffix(_AS_BYTES): state[key].view(E4M3) for key in state if key.endswith(_AS_BYTES)}
+    return from_state({**state, **viewed})
 
 
 def from_state(state: Mapping[str, Tensor]) -> QuantizedWeight:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from gemcut.backend.torch.routes import warn_once
+from gemcut.backend.routes import warn_once
 from gemcut.models.decoding import llama, obstacles
 from gemcut.models.decoding.forward import ForwardStep, check_capturable
 from gemcut.models.decoding.fused import FusedModel

@@ -1,0 +1,80 @@
+"""What every backend tells the rules, and what it owes the user for their answer."""
+
+import warnings
+from dataclasses import replace
+
+from gemcut.core import cublaslt, vendor
+from gemcut.core.abi import Core
+from gemcut.core.locate import load_core
+from gemcut.core.manifest import Manifest
+from gemcut.errors import CoreError, SlowPathError, SlowPathWarning
+from gemcut.formats.tiles import Layout
+from gemcut.routing.devices import CUBLASLT, CUBLASLT_BLOCK_SCALES, CUTLASS, Device, present_gpu
+from gemcut.routing.methods import METHODS, Problem
+from gemcut.routing.policy import Policy
+from gemcut.routing.rules import REFUSED, Route
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        warnings.warn(message, SlowPathWarning, stacklevel=3)
+        _warned.add(message)
+
+
+def announce(route: Route, device: Device, policy: Policy) -> None:
+    """Raises or warns, if the route is not the one that was asked for."""
+    if route.kernel == REFUSED:
+        raise CoreError(route.reason)
+    for message in route.unhonoured:
+        warn_once(f"{message}; such layers take `{route.kernel}`")
+    slow = f"a slow path on {device.name}: `{route.kernel}` {route.reason}"
+    if route.slow and policy.strict:
+        raise SlowPathError(f"strict mode refuses {slow}. Pass strict=False to accept that")
+    if route.slow and policy.impl != "eager":
+        warn_once(f"gemcut takes {slow}")
+
+
+def problem_for(layout: Layout, rows: int, dtype: str) -> Problem:
+    block_scales = layout.block[1] < layout.k
+    return Problem(layout.format, layout.n, layout.k, rows, dtype, layout.fits_float16, block_scales)
+
+
+def describe_gpu(name: str, capability: tuple[int, int], index: int, use_core: bool = True) -> Device:
+    """This loads the core, and builds it if need be, unless `use_core` is false."""
+    if not use_core:
+        return present_gpu(name, capability, "the core is not in use")
+    lacks = _cublaslt_lacks()
+    try:
+        core = load_core()
+        found = present_gpu(name, capability, core.architecture(index), _archs(core))
+        lacks |= _cutlass_lacks(core)
+    except CoreError as error:
+        found = present_gpu(name, capability, str(error))
+    return replace(found, lacks=tuple(lacks.items()))
+
+
+def _archs(core: Core) -> tuple[str, ...]:
+    try:
+        return Manifest.read(core.path.parent).targets.archs
+    except CoreError:  # a custom core need not have a manifest
+        return ()
+
+
+def _cublaslt_lacks() -> dict[str, str]:
+    try:
+        version = cublaslt.version()
+    except CoreError as error:
+        return {CUBLASLT: str(error)}
+    if version < cublaslt.VECTOR_SCALES_VERSION:
+        found = f"{version // 10000}.{version // 100 % 100}"
+        return {CUBLASLT_BLOCK_SCALES: f"FP8 block scales need cuBLAS 12.9 or later, and this is {found}"}
+    return {}
+
+
+def _cutlass_lacks(core: Core) -> dict[str, str]:
+    modules = (method.needs.kernels[0].module for method in METHODS if CUTLASS in method.needs.caps)
+    if any(vendor.compiled(core, module) for module in modules):
+        return {}
+    return {CUTLASS: "the core was built without CUTLASS; install nvidia-cutlass and rebuild it"}

@@ -1,0 +1,96 @@
+"""How a checkpoint stores each layer, going by its config alone. The readers go by its tensors."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+
+from gemcut.checkpoints.awq import AwqReader
+from gemcut.checkpoints.block_fp8 import BlockFp8Reader
+from gemcut.checkpoints.compressed import CompressedTensorsReader, Scheme
+from gemcut.checkpoints.gptq import HEADS, GptqReader
+from gemcut.checkpoints.layouts import group_length
+from gemcut.checkpoints.reader import Reader, StoredLayer
+from gemcut.errors import CheckpointError
+from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight, QuantizedWeight
+from gemcut.formats.fp8 import E4M3
+from gemcut.formats.tiles import STRIP, ceil_div
+
+# GPTQ and AWQ calibrate on text, so they leave these plain without saying so.
+_OTHER_MODALITIES = re.compile(r"vision|visual|audio|projector")
+
+
+@dataclass(frozen=True)
+class Forecast:
+    scheme: Scheme
+    scale_dtype: torch.dtype
+
+    def sample(self, n: int, k: int) -> QuantizedWeight:
+        """One strip of a weight that is stored this way. Its values mean nothing."""
+        scheme, pairs = self.scheme, torch.zeros(STRIP, ceil_div(k, 2), dtype=torch.uint8)
+        if scheme.format == "nvfp4":
+            return Nvfp4Weight.quantize(torch.ones(STRIP, k))
+        if scheme.format == "fp8":
+            block = scheme.block
+            rows, columns = {"tensor": (n, k), "channel": (1, k)}[block] if isinstance(block, str) else block
+            scales = torch.ones(ceil_div(STRIP, rows), ceil_div(k, columns), dtype=self.scale_dtype)
+            return Fp8Weight(torch.zeros(STRIP, k, dtype=E4M3), scales, rows, columns)
+        size = group_length(scheme.group_size, k)
+        scales = torch.ones(STRIP, ceil_div(k, size), dtype=self.scale_dtype)
+        zeros = None if scheme.symmetric else torch.zeros_like(scales, dtype=torch.uint8)
+        index = (torch.arange(k).flip(0) // size).int() if scheme.act_order else None
+        return Int4Weight(pairs, scales, k, size, zeros, index)
+
+
+def forecast(reader: Reader, names: Sequence[str], dtype: torch.dtype) -> Forecast | None:
+    """None for a layer that is not packed. `names` are all that the config may know it by."""
+    try:
+        if isinstance(reader, CompressedTensorsReader):
+            schemes = [reader._scheme_of(StoredLayer(name, {}, reader.settings.file)) for name in names]
+            return Forecast(schemes[0], dtype)
+        scheme = _scheme(reader, names)
+    except CheckpointError:  # the config contradicts a layer that is stored quantised
+        return None
+    return None if scheme is None else Forecast(scheme, torch.float16)
+
+
+def _scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
+    settings, name = reader.settings, names[0]
+    if isinstance(reader, AwqReader | BlockFp8Reader):
+        left = [*settings.names("modules_to_not_convert"), *settings.names("ignored_layers")]
+        if any(f".{part}." in f".{alias}." for part in left for alias in names):
+            return None
+    if isinstance(reader, AwqReader | BlockFp8Reader | GptqReader) and name.rpartition(".")[2] in HEADS:
+        return None  # GPTQ's head, if it is quantised, has 8 bits and is expanded
+    if isinstance(reader, BlockFp8Reader):
+        return Scheme("fp8", block=reader.block)
+    if isinstance(reader, AwqReader | GptqReader) and _OTHER_MODALITIES.search(name):
+        return None
+    if isinstance(reader, AwqReader):
+        return Scheme("int4", reader.group_size, not reader.has_zeros)
+    if isinstance(reader, GptqReader):
+        own = reader._override(StoredLayer(name, {}, settings.file))
+        flags = (own.get(key, bool, settings.get(key, bool, False)) for key in ("sym", "desc_act"))
+        return (
+            Scheme("int4", own.group_size(reader.group_size), *flags)
+            if own.get("bits", int, 4) == 4
+            else None
+        )
+    return _modelopt_scheme(reader, names)
+
+
+def _modelopt_scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
+    settings = reader.settings
+    left = [*settings.names("exclude_modules"), *settings.names("ignore")]
+    if any(fnmatchcase(name, pattern) for pattern in left for name in names):
+        return None
+    if "mixed" in settings.get("quant_algo", str).lower():
+        if (own := settings.section("quantized_layers", {}).section(names[0], {})).values == {}:
+            return None
+        settings = own
+    algorithm = settings.get("quant_algo", str).lower()
+    if "nvfp4" in algorithm:
+        return Scheme("nvfp4")
+    return Scheme("fp8", block="channel" if "channel" in algorithm else "tensor")
