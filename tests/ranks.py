@@ -30,8 +30,9 @@ def load(options, **more):
     global read_bytes
     read_bytes = 0
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = gemcut.load(**options, **more)
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", gemcut.SlowPathWarning)
+        model = gemcut.load(**options, **more, fast_generate=False)
     return model, read_bytes, [str(warning.message) for warning in caught]
 
 

@@ -45,9 +45,11 @@ def test_a_large_weight_is_expanded_in_pieces(monkeypatch, kind, dtype):
     monkeypatch.setattr(native, "SCRATCH_BYTES", 1 << 20)
     weight = reference.KINDS[kind](8200, 1024)
     layer, dy = gemcut.Linear(weight).cuda(), torch.randn(20, 8200, device="cuda").to(dtype)
-    gradient(layer, dy)  # cuBLAS takes its workspace
+    x = torch.zeros(20, 1024, device="cuda", dtype=dtype, requires_grad=True)
+    y = layer(x)
+    torch.autograd.grad(y, x, dy, retain_graph=True)  # cuBLAS takes its workspace
     torch.cuda.reset_peak_memory_stats()
-    before, result = torch.cuda.memory_allocated(), gradient(layer, dy)
+    before, result = torch.cuda.memory_allocated(), torch.autograd.grad(y, x, dy)[0]
     assert torch.cuda.max_memory_allocated() - before < 8200 * 1024  # half of a 16-bit copy
     assert_matches(result, dy, weight.dequantize().T)
 

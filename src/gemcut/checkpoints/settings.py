@@ -1,8 +1,10 @@
 """Config files, read as people save them, with errors that name the file and the key."""
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from gemcut.errors import CheckpointError
 
 MAX_JSON_BYTES = 128 << 20  # the index of a large mixture of experts has tens of megabytes
 MATCH_SECONDS = 1.0
+MAX_PATTERN_SIZE = 1 << 16  # with its repeats written out, which is how it is compiled
 REQUIRED: Any = object()
 _KINDS = {
     bool: "true or false",
@@ -115,11 +118,30 @@ class Settings:
     def matches(self, key: str, pattern: str, name: str) -> bool:
         """Whether a regular expression that the config gives under `key` matches the start of `name`."""
         try:
+            if _written_out(pattern) > MAX_PATTERN_SIZE:
+                raise ValueError("its repeats are too large")
             return regex.match(pattern, name, timeout=MATCH_SECONDS) is not None
-        except (regex.error, TimeoutError, RecursionError, OverflowError) as error:
+        except Exception as error:  # regex refuses a pattern in many ways
             raise self.error(
                 key, f"has the unusable pattern {pattern!r:.80} ({error}); correct it"
             ) from error
+
+
+@lru_cache(1024)
+def _written_out(pattern: str) -> int:
+    """About how long a pattern is once `(ab){2}` has become `abab`."""
+    sizes, last = [0], 0  # of each open group, and of what a repeat would apply to
+    for token in re.finditer(r"\\.|\[[^][]+\]|\{(\d+)[,\d]*\}|.", "".join(pattern.split())):
+        if token[0] == "(":
+            sizes.append(0)
+        elif token[0] == "+" or token[1]:
+            copies = int(token[1] or 1)
+            sizes[-1] += last * copies
+            last *= copies + 1
+        else:
+            last = sizes.pop() if token[0] == ")" and sizes[1:] else 1
+            sizes[-1] += last
+    return sum(sizes)
 
 
 def _spelling(value: Any) -> str:
