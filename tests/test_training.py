@@ -164,7 +164,7 @@ def test_the_fast_loop_follows_the_adapters(device, targets):  # noqa: F811
             "output_logits": True,
         }
         result = model.generate(**inputs, **options)
-        assert last_loop(base).kind != "stock", last_loop(base).reason
+        assert last_loop(model).kind != "stock", last_loop(model).reason
         expected = tiny.output(model, result.sequences[:1, :-1])[0, -6:]
         assert tiny.distance(torch.stack(result.logits)[:, 0].cpu(), expected) < 5e-3
         return result.sequences
@@ -185,8 +185,26 @@ def test_the_fast_loop_follows_the_adapters(device, targets):  # noqa: F811
     check()
     with model.disable_adapter():
         check()
+    gemcut.set_fast_generate(model, False)
+    assert "is off" in gemcut.explain(base).loop.reason
+    gemcut.set_fast_generate(model)
     assert model.unload() is base
     assert torch.equal(base.generate(**inputs, max_new_tokens=6, do_sample=False), plain)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
+def test_adapters_go_around_the_experts(tmp_path, kind):
+    def load():
+        return gemcut.load(tmp_path / "base", "int4", device="cpu")
+
+    tiny.saved(tmp_path / "base", kind)
+    with pytest.raises(ArgumentError, match="exclude_modules") as caught:
+        tiny.output(adapted(load()))
+    model = adapted(load(), exclude_modules=str(caught.value).split("'")[1])
+    model.save_pretrained(tmp_path / "adapter")
+    assert torch.equal(
+        tiny.output(peft.PeftModel.from_pretrained(load(), tmp_path / "adapter")), tiny.output(model)
+    )
 
 
 @pytest.mark.parametrize("safely", [False, True])

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemcut.errors import ArgumentError
+
 # The gate, up and down projections, as checkpoints name them.
 COMMON_NAMES = ("gate_proj", "up_proj", "down_proj")
 MIXTRAL_NAMES = ("w1", "w3", "w2")
+EXPERT_LAYERS = ".*[.]experts[.].*"
 
 
 def holds_experts(module: nn.Module) -> bool:
@@ -54,6 +57,11 @@ class Experts(nn.ModuleList):
         for expert, slots in zip(self, choices.argsort(stable=True).split(counts), strict=False):
             if len(slots):
                 *inner, down = (expert.get_submodule(name) for name in self.names)
+                if any(hasattr(layer, "base_layer") for layer in (*inner, down)):
+                    raise ArgumentError(
+                        "PEFT could not load an adapter of packed experts again, since it expects them "
+                        f"stacked; leave them out with exclude_modules={EXPERT_LAYERS!r}"
+                    )
                 x = hidden_states[slots // top_k]
                 outputs[slots] = down(activate(torch.cat([layer(x) for layer in inner], -1)))
         weighted = outputs.unflatten(0, (tokens, top_k)) * top_k_weights[..., None]

@@ -43,6 +43,10 @@ def is_linear(module: nn.Module) -> bool:
     return (isinstance(module, nn.Linear) and not isinstance(module, Linear)) or is_conv1d(module)
 
 
+def is_peft(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.")
+
+
 def pretrained_models(root: nn.Module) -> list[Any]:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return [module for module in root.modules() if isinstance(module, base)]
@@ -159,7 +163,7 @@ def _heads(root: nn.Module) -> set[nn.Module | None]:
 def _is_adapter(name: str, modules: dict[str, nn.Module]) -> bool:
     """PEFT keeps the layer that it wraps as a child of its own module, and what it trains one level down."""
     holder, owner = (modules[".".join(name.split(".")[:-up])] for up in (1, 2))
-    return isinstance(holder, nn.ModuleDict) and type(owner).__module__.startswith("peft.")
+    return isinstance(holder, nn.ModuleDict) and is_peft(owner)
 
 
 def _is_router(name: str, modules: dict[str, nn.Module]) -> bool:

@@ -18,7 +18,7 @@ from gemcut.checkpoints.staging import staged
 from gemcut.checkpoints.writer import Writer, write_json
 from gemcut.errors import ArgumentError, CheckpointError, GemcutError
 from gemcut.models.architecture import Architecture
-from gemcut.models.layers import is_linear
+from gemcut.models.layers import is_linear, is_peft
 from gemcut.models.naming import as_stored
 from gemcut.models.parallel.sharding import rank_count
 from gemcut.models.plan import make_plan
@@ -61,9 +61,7 @@ def save(
         tokenizer: By default, the tokenizer files of the checkpoint that the model came from are copied.
         overwrite: Replace the checkpoint that is there, with everything else in its folder.
     """
-    if isinstance(model, nn.Module) and any(
-        type(part).__module__.startswith("peft.") for part in model.modules()
-    ):
+    if isinstance(model, nn.Module) and any(map(is_peft, model.modules())):
         raise CheckpointError(
             "the model has adapters, which a checkpoint cannot hold; its save_pretrained writes them alone, "
             "and gemcut.save takes the model without them"

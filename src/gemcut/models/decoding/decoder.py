@@ -17,6 +17,7 @@ from gemcut.models.decoding.fused import FusedModel
 from gemcut.models.decoding.loop import Request, sample
 from gemcut.models.decoding.probe import Probe
 from gemcut.models.decoding.session import MakeStep, Session, Unsupported
+from gemcut.models.layers import is_peft
 from gemcut.models.routes import loop_obstacles
 from gemcut.routing.devices import Device
 
@@ -166,7 +167,7 @@ def _fingerprint(model: Any) -> list:
         found.append((id(module), type(module).forward, id(vars(module).get("matmul"))))
         found.append([(tensor.data_ptr(), tensor.dtype) for tensor in tensors if tensor is not None])
         found.append([value for value in vars(module).values() if type(value) in _SCALARS])
-        if type(module).__module__.startswith("peft."):  # which adapters are on, and how strongly
+        if is_peft(module):  # which adapters are on, and how strongly
             found.append([repr(vars(module).get(name)) for name in _ADAPTER_SETTINGS])
     return found
 

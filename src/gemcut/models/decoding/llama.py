@@ -8,6 +8,7 @@ from torch import nn
 from gemcut.backend.torch import fused
 from gemcut.backend.torch.linear import Linear
 from gemcut.models.decoding.session import Unsupported
+from gemcut.models.layers import is_peft
 
 _BLOCK = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
@@ -44,7 +45,7 @@ def read(model: Any) -> Llama:
     if _parts(model) != {"model", "lm_head"} or _parts(trunk) != _TRUNK:
         raise Unsupported("it is not built like Llama")
     assert trunk is not None
-    if any(type(module).__module__.startswith("peft.") for module in trunk.modules()):
+    if any(map(is_peft, trunk.modules())):
         raise Unsupported("it has adapters")
     width = trunk.embed_tokens.embedding_dim
     if width % fused.WIDTH_MULTIPLE:

@@ -18,6 +18,7 @@ from gemcut.models.decoding import llama
 from gemcut.models.decoding.decoder import BUSY, Decoder, Loop, on_gpu
 from gemcut.models.decoding.loop import Request
 from gemcut.models.decoding.session import Session, Unsupported
+from gemcut.models.layers import is_peft
 from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.devices import Device
 
@@ -26,6 +27,7 @@ _DECODER = "_gemcut_decoder"
 
 def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
     """Makes `model.generate` decode through CUDA graphs where it can, or always take the stock loop."""
+    model = _unwrapped(model)
     if not isinstance(model, GenerationMixin):
         raise ArgumentError(f"{type(model).__name__} has no `generate`; pass a transformers language model")
     if decoder := vars(model).pop(_DECODER, None):
@@ -40,19 +42,25 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
 
 def release_cache(model: nn.Module) -> None:
     """Frees the key-value cache and the graph that `generate` keeps for the next call."""
-    if decoder := vars(model).get(_DECODER):
+    if decoder := vars(_unwrapped(model)).get(_DECODER):
         decoder.session = Session()  # a call that is under way keeps its own
         torch.cuda.empty_cache()
 
 
 def loops(model: nn.Module, rows: int, elsewhere: Device | None) -> tuple[Loop | None, Loop | None]:
     """How `generate` would decode a plain batch of `rows`, and how the latest call did."""
+    model = _unwrapped(model)
     if not isinstance(model, GenerationMixin):
         return None, None
     if not (decoder := vars(model).get(_DECODER)):
         return Loop("stock", "the fast loop is off; gemcut.set_fast_generate(model) turns it on"), None
     with decoder.claim() as free:
         return decoder.choose(model, rows, elsewhere)[0] if free else BUSY, decoder.last
+
+
+def _unwrapped(model: Any) -> Any:
+    """The model inside a `PeftModel`, whose `generate` is the one that runs."""
+    return model.get_base_model() if is_peft(model) and hasattr(model, "get_base_model") else model
 
 
 def _join_layers(model: Any) -> None:
