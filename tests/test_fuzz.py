@@ -159,3 +159,12 @@ def test_only_gemcut_errors_come_out(tmp_path, spoil):
             escaped.append(f"seed {seed}: {error!r:.200} after {change!a:.900}")
     assert not escaped, "\n".join(escaped)
     assert CASES // 10 < refused < CASES  # the damage reaches the readers, and the copies are sound
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors.index.json"])
+def test_deep_nesting_is_refused(tmp_path, name):
+    copy_with_an_index(tiny.SAMPLES / tiny.AWQ, tmp_path / "model")
+    with tiny.edit_json(tmp_path / "model" / name) as values:
+        values["note"] = json.loads("[" * 600 + "]" * 600)
+    with pytest.raises(gemcut.GemcutError, match="nested"):
+        gemcut.load(tmp_path / "model", device="cpu")

@@ -13,6 +13,7 @@ import regex  # type: ignore[import-untyped]
 from gemcut.errors import CheckpointError
 
 MAX_JSON_BYTES = 128 << 20  # the index of a large mixture of experts has tens of megabytes
+MAX_JSON_DEPTH = 100  # configs are copied, compared and printed by recursion
 MATCH_SECONDS = 1.0
 MAX_PATTERN_SIZE = 1 << 16  # with its repeats written out, which is how it is compiled
 REQUIRED: Any = object()
@@ -43,6 +44,8 @@ def read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON ({error}); repair it or fetch it again") from error
+    if _depth(values) > MAX_JSON_DEPTH:
+        raise CheckpointError(f"{path} is nested over {MAX_JSON_DEPTH} deep; repair it or fetch it again")
     if not isinstance(values, dict):
         raise CheckpointError(f"{path} should hold a JSON object; repair it or fetch it again")
     return values
@@ -125,6 +128,14 @@ class Settings:
             raise self.error(
                 key, f"has the unusable pattern {pattern!r:.80} ({error}); correct it"
             ) from error
+
+
+def _depth(values: Any) -> int:
+    depth, level = 0, [values]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [value for item in level for value in (item.values() if isinstance(item, dict) else item)]
+    return depth
 
 
 @lru_cache(1024)
