@@ -19,8 +19,6 @@
 // Only the rows are a template parameter; the rest of the shape costs a few uniform branches a stage.
 // Every sum has a fixed order. Needs sm_80; overlap needs sm_90.
 #include "formats/all.cuh"
-#include "guards.cuh"
-#include "tiled_ptx.cuh"
 #include "tiled_schedule.cuh"
 
 namespace gemcut::tiled {
@@ -37,7 +35,7 @@ struct Problem {
   gemcut_matmul call;
   Schedule schedule;
   const uint16_t* x;
-  uint16_t* y;
+  void* y;
   int64_t x_step;  // from the rows that a warp copies to its next eight
 };
 
@@ -200,7 +198,7 @@ class Block {
     if constexpr (Format::kStepsPerScale == 0) {
       add_steps(sums, 0, kSteps);
     } else {
-      constexpr int kRun = Format::kStepsPerScale < kSteps ? Format::kStepsPerScale : kSteps;
+      constexpr int kRun = at_most(kSteps, Format::kStepsPerScale);
 #pragma unroll
       for (int group = 0; group < kSteps / kRun; ++group) {
         const float2 scales = strip.scales(group);
@@ -247,20 +245,11 @@ class Block {
       float4 sum = part(member_);
 #pragma unroll 1
       for (int warp = member_ + schedule_.team_warps; warp < kWarps; warp += schedule_.team_warps) {
-        const float4 more = part(warp);
-        sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+        sum = sum + part(warp);
       }
-      const uint2 values = {Pair<T>::round(fmaf(sum.x, scale.x, bias.x), fmaf(sum.y, scale.y, bias.y)),
-                            Pair<T>::round(fmaf(sum.z, scale.z, bias.z), fmaf(sum.w, scale.w, bias.w))};
-      uint16_t* to = p_.y + (first_row_ + first + row) * n + output;
-      if (n % 4 == 0) {
-        *reinterpret_cast<uint2*>(to) = values;
-      } else {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (output + i < n) to[i] = (i < 2 ? values.x : values.y) >> i % 2 * 16;
-        }
-      }
+      const float values[4] = {fmaf(sum.x, scale.x, bias.x), fmaf(sum.y, scale.y, bias.y),
+                               fmaf(sum.z, scale.z, bias.z), fmaf(sum.w, scale.w, bias.w)};
+      store_four(static_cast<T*>(p_.y) + (first_row_ + first + row) * n, output, n, values);
     }
   }
 
@@ -310,10 +299,9 @@ int launch(const Launcher& launcher, const Problem& problem) {
 
 bool is_valid(const gemcut_matmul& call, const void* x, const void* y) {
   const gemcut_fusion& fusion = call.fusion;
-  return call.m >= 0 && call.m <= INT32_MAX && uintptr_t(x) % 16 == 0 && uintptr_t(y) % 8 == 0 &&
-         (call.m == 1 || call.x_stride % 8 == 0) && call.x_columns % 8 == 0 &&
-         call.x_columns <= call.weight.k && call.weight.record_bytes <= kMostRecordBytes &&
-         !fusion.residual && !fusion.x_squares && !fusion.gated;
+  return is_valid_input(call, x) && uintptr_t(y) % 8 == 0 && call.m >= 0 && call.m <= INT32_MAX &&
+         call.weight.record_bytes <= kMostRecordBytes && !fusion.residual && !fusion.x_squares &&
+         !fusion.gated;
 }
 
 }  // namespace
@@ -330,7 +318,7 @@ int gemcut_tiled(const gemcut_matmul* call, const void* x, void* y, void* stream
   if (launcher.device().code >= 80) {
     const Schedule schedule = choose_schedule(*call, launcher.device());
     if (!schedule.fits() || schedule.blocks() > INT32_MAX) return GEMCUT_BAD_ARGUMENT;
-    return launch(launcher, {*call, schedule, static_cast<const uint16_t*>(x), static_cast<uint16_t*>(y),
+    return launch(launcher, {*call, schedule, static_cast<const uint16_t*>(x), y,
                              schedule.team_warps * 8 * call->x_stride});
   }
 #endif
