@@ -5,6 +5,7 @@ A failure lists its cases. To repeat one, run its test again: the name holds the
 
 import math
 import random
+import traceback
 from dataclasses import dataclass, replace
 
 import pytest
@@ -62,7 +63,7 @@ def draw_weight(choose, formats, limits):
         [0, choose.randint(-6, 6), 0 if scales.dtype == FP16 else choose.choice([-20, 20])]
     )
     if k < 16:  # else a row may have only weights that are subnormal in float16, and so lose bits
-        exponent = abs(exponent)
+        exponent = max(exponent, 6)
     return replace(weight, **{name: scales * 2.0**exponent}), f"{kind}, n={n}, k={k}, scales x 2^{exponent}"
 
 
@@ -116,7 +117,8 @@ def run_cases(route, seed, weights, limits):
                     x, bias = make_inputs(call, n, k, gain)
                 layer.check(layer(x, bias), x, values, bias)
             except (AssertionError, GemcutError) as error:
-                failures.append(f"{about_weight}, {call}: {str(error).splitlines()[0][:200]}")
+                cause = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+                failures.append(f"{about_weight}, {call}: {cause:.200}")
             except Exception as error:
                 error.add_note("\n".join([f"at {about_weight}, {call}, after these failures:", *failures]))
                 raise

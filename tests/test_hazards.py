@@ -234,6 +234,23 @@ def test_graph_replays_equal_eager_calls(route, format):
             assert torch.equal(y, expected) and all((bytes == 255).all() for bytes in litter)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning", "ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("kind", ["int4", "int4-act-order", "fp8-block", "nvfp4"])
+def test_the_eager_path_is_captured_or_says_that_it_cannot_be(kind):
+    layer, x = gemcut.Linear(KINDS[kind](64, 256).to("cuda")), torch.randn(3, 256, device="cuda")
+    expected, graph = layer(x), torch.cuda.CUDAGraph()
+    if kind in ("int4-act-order", "nvfp4"):
+        with torch.cuda.graph(graph), pytest.raises(gemcut.GemcutError, match="cannot capture"):
+            layer(x)
+        y = layer(x)
+    else:
+        with torch.cuda.graph(graph):
+            y = layer(x)
+        graph.replay()
+    torch.testing.assert_close(y, expected)
+
+
 @every_kernel
 def test_a_chain_of_overlapping_launches_sees_each_result(route, format):
     """Each x is written by the kernel just before, and each y takes the memory of that kernel's x."""
