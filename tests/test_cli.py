@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -141,3 +142,47 @@ def test_bench_times_the_fast_loop_on_a_gpu(run, folder):
         ("int4", "stock"),
         ("bfloat16", "stock"),
     ]
+
+
+def test_eighty_blocks_are_explained_on_one_screen_without_their_weights(run, tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    config = {"model_type": "llama", "dtype": "bfloat16", **sizes, **heads}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, out, _ = run("explain", tmp_path, "--format", "int4", "--gpu", "a100", "--rows", 512)
+    assert status == 0 and len(out.splitlines()) <= 24
+    assert re.search(r"do NOT fit 40 GB and fit 80 GB.*tiled: .*not wgmma: .*up_proj +x80", out, re.DOTALL)
+
+    found = json.loads(run("explain", tmp_path, "--format", "fp8", "--gpu", "t4", "--json")[1])
+    assert (found["fits"], len(found["layers"])) == (False, 7 * 80 + 1)
+    assert found["layers"][0]["bytes"] == 8192 * 8192 + 512 * 64 * 4
+    assert found["layers"][0]["passed_over"][0]["kernel"] == "decode"
+
+
+def test_explain_fails_clearly(run, folder):
+    for arguments, words in [
+        (["--gpu", "z80"], "a100"),
+        (["--head"], "--format"),
+        (["--gpu", "a100", "--format", "int4", "--strict"], "cast the model"),
+    ]:
+        status, _, err = run("explain", folder, *arguments)
+        assert status == 1 and words in err
+
+
+def test_the_list_of_kernels(run):
+    def entries(*arguments):
+        found = json.loads(run("list", "kernels", "--json", *arguments)[1])["kernels"]
+        return {entry["kernel"].rpartition(".")[2]: entry for entry in found}
+
+    t4, h100, b200 = (entries("--gpu", gpu) for gpu in ("t4", "h100", "b200"))
+    assert [on["tiled_kernel"]["runs"] for on in (t4, h100, b200)] == [False, True, True]
+    assert [on["wgmma_kernel"]["runs"] for on in (t4, h100, b200)] == [False, True, False]
+    assert (
+        h100["attention_kernel"]["requires"] == "mma_sync.bf16"
+        and "self-check" in b200["tiled_kernel"]["status"]
+    )
+    assert all("never run on any GPU" in on["cutlass_nvfp4_sm100_kernel"]["status"] for on in (h100, b200))
+    assert entries()["gather_kernel"]["runs"] == torch.cuda.is_available()
+    assert re.search(
+        r"wgmma +wgmma.wgmma_kernel +yes +wgmma.bf16 +runs\n", run("list", "kernels", "--gpu", "9.0")[1]
+    )

@@ -17,8 +17,10 @@ from gemcut.models.experts import Experts
 from gemcut.models.report import Explanation, LayerReport
 from gemcut.routing.devices import CPU, Device, named_gpu
 from gemcut.routing.fp4 import lacking_fp4
+from gemcut.routing.levers import GemmDispatch
+from gemcut.routing.policy import Policy
 from gemcut.routing.roles import role_of
-from gemcut.routing.rules import MANY_ROWS, REFUSED, Route
+from gemcut.routing.rules import MANY_ROWS, REFUSED, Route, is_levered
 
 if TYPE_CHECKING:
     from gemcut.models.decoding.decoder import Loop
@@ -45,29 +47,12 @@ def explain_on(model: nn.Module, rows: int, elsewhere: Device | None) -> Explana
     asked = {name: (layer.format, layer.policy, places[name]) for name, layer in routed.items()}
     lacking = lacking_fp4(asked)
 
-    notes = [
-        f"The kernels have never run on {device.name}. Each checks itself there before its first use."
-        for device in devices
-        if not device.tested
-    ]
-    if any(isinstance(module, Experts) for module in model.modules()):
-        notes.append(
-            "Experts run one after another, and each block waits for its router: there is no grouped kernel."
-        )
-    if lacking:
-        notes.append(
-            f"{len(lacking)} layers ask for W4A4, but have no FP4 kernel here and keep 16-bit inputs."
-        )
-    if any(layer.policy.dispatch.batch_invariant for layer in routed.values()):
-        notes.append(
-            "Batch-invariant mode covers gemcut's kernels, not attention or the layers that torch runs."
-        )
     return Explanation(
         " and ".join(device.name for device in devices) or "No quantised layers",
         rows,
         layers,
         sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
-        tuple(notes),
+        tuple(_notes(model, devices, {(layer.format, layer.policy) for layer in routed.values()}, lacking)),
         *_loops(model, rows, elsewhere),
         memory_bytes=devices[0].memory if len(devices) == 1 else (),
         without_fp4_kernel=lacking,
@@ -90,6 +75,23 @@ def require_fast(model: nn.Module, strict: bool = True) -> None:
             raise SlowPathError(
                 f"{slow[0].name}{others} would be slow: {slow[0].reason}. Pass strict=False to accept that"
             )
+
+
+def _notes(
+    model: nn.Module, devices: list[Device], kinds: set[tuple[str, Policy]], lacking: tuple[str, ...]
+) -> Iterator[str]:
+    for device in devices:
+        if not device.tested:
+            yield f"The kernels have never run on {device.name}. Each checks itself before its first use."
+    if any(isinstance(module, Experts) for module in model.modules()):
+        yield "Experts run one by one, and each block waits for its router; there is no grouped kernel."
+    if lacking:
+        yield f"{len(lacking)} layers ask for W4A4, but have no FP4 kernel here and keep 16-bit inputs."
+    levers = {policy.dispatch for _, policy in kinds} - {GemmDispatch()}
+    if levers and not any(is_levered(*kind) for kind in kinds):
+        yield "Levers are set, but none of them applies to a layer of this model."
+    if any(dispatch.batch_invariant for dispatch in levers):
+        yield "Batch-invariant mode covers gemcut's kernels, not attention or the layers that torch runs."
 
 
 def _loops(model: nn.Module, rows: int, elsewhere: Device | None) -> "tuple[Loop | None, Loop | None]":

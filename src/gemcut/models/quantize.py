@@ -10,7 +10,7 @@ from gemcut.errors import ArgumentError
 from gemcut.models.explain import require_fast
 from gemcut.models.layers import Reason, is_linear, record, survey, warn
 from gemcut.models.progress import track
-from gemcut.models.routes import route_packed, route_plain
+from gemcut.models.routes import DECLARATIONS, route_packed, route_plain, with_declarations
 from gemcut.models.swap import Recipe, settle
 from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
@@ -41,6 +41,10 @@ def quantize(
         )
     recipe = Recipe.make(format, group_size, symmetric)
     policy = Policy.make(dispatch, impl, strict)
+    if (source := getattr(module, "_gemcut_source", None)) and (
+        file := source.folder / DECLARATIONS
+    ).exists():
+        policy = with_declarations(policy, file)  # `load` has fetched it
     reasons = survey(module, head or recipe is None, skip)
     left = {name: reason for name, reason in reasons.items() if reason}
     if len(left) == len(reasons):

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from gemcut.availability import TableError, kernel_sources, kernels_in, parse_model
-from gemcut.backend.torch.dense import DenseLinear, Routed
+from gemcut.backend.torch.dense import DENSE, DenseLinear, Routed
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.routes import device_for
 from gemcut.models.layers import is_conv1d, is_linear, survey
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
 from gemcut.routing.policy import Policy
-from gemcut.routing.rules import FUSED_ROWS, REFUSED, moves_dense
+from gemcut.routing.rules import FUSED_ROWS, REFUSED, is_levered
 
 DECLARATIONS = "MODEL.toml"
 MAX_DECLARATION_BYTES = 1 << 20
@@ -59,7 +59,7 @@ def route_plain(root: nn.Module, policy: Policy, dense: Iterable[str] = ()) -> N
         layer, own = root.get_submodule(name), policy.for_layer(name)
         if reason or not is_linear(layer):
             continue
-        if name in named or moves_dense(own) or isinstance(layer, Routed):
+        if name in named or is_levered(DENSE, own) or isinstance(layer, Routed):
             _make_dense(layer, own)
 
 

@@ -185,9 +185,10 @@ def route(problem: Problem, device: Device, policy: Policy = Policy()) -> Route:
     return Route(kernel, reason, slow, tuple(passed_over.items()), method, options, tuple(unhonoured))
 
 
-def moves_dense(policy: Policy) -> bool:
-    """Whether a lever asks for something other than the framework's GEMM, were the layer dense."""
-    return any(rule.condition(Problem("dense", 1, 1, 1, "bfloat16"), policy) for rule in LEVER_RULES)
+def is_levered(format: str, policy: Policy) -> bool:
+    """Whether a lever asks for something else than the automatic route, for a layer of this format."""
+    problem = Problem(format, 1, 1, MANY_ROWS, "bfloat16")
+    return _prefill(False)(problem, policy) or any(rule.condition(problem, policy) for rule in LEVER_RULES)
 
 
 def _choose(

@@ -17,7 +17,7 @@ from gemcut.formats.base import FLOATS, expect
 from gemcut.routing.devices import Device
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
-from gemcut.routing.rules import Route, moves_dense, route
+from gemcut.routing.rules import Route, is_levered, route
 
 DENSE = "dense"
 
@@ -60,7 +60,7 @@ class Routed(nn.Module):
         return _parse(self._policy_text)
 
     def set_policy(self, policy: Policy) -> None:
-        self._policy_text, self._levered = json.dumps(policy.as_dict()), moves_dense(policy)
+        self._policy_text, self._levered = json.dumps(policy.as_dict()), is_levered(DENSE, policy)
 
     def route(self, rows: int, dtype: torch.dtype, device: Device) -> Route:
         n, k = self.matrix().shape
