@@ -368,7 +368,7 @@ def built_core():
     for line in output_of(tools[0], "--dump-elf-symbols", path).splitlines():
         if found := re.match(r"arch = (sm_\d+)", line):
             arch = found[1]
-        elif "STO_ENTRY" in line:
+        elif re.search(r"\b(STO_)?ENTRY\b", line):
             symbols[arch].add(line.split()[-1])
     return path, symbols
 
