@@ -193,6 +193,13 @@ def test_the_fused_loop_is_predicted_to_stand_aside_for_a_lever():
     assert "up_proj runs cublaslt-fp8" in loop(cublas=CublasScope(ffn=True)).reason
 
 
+def test_experts_are_predicted_to_take_the_stock_loop():
+    model = gemcut.quantize(tiny.model("mixtral", torch.bfloat16).eval(), "int4")
+    gemcut.set_fast_generate(model)
+    loop = gemcut.explain(model, gpu="h100").loop
+    assert loop.kind == "stock" and "router" in loop.reason
+
+
 def assert_same_explanation(outlined, loaded):
     for rows, gpu in [(1, "a100"), (999, "h100")]:
         assert gemcut.explain(outlined, rows, gpu).as_dict() == gemcut.explain(loaded, rows, gpu).as_dict()

@@ -48,18 +48,21 @@ def describe_gpu(name: str, capability: tuple[int, int], index: int, use_core: b
     lacks = _cublaslt_lacks()
     try:
         core = load_core()
-        found = present_gpu(name, capability, core.architecture(index), _archs(core))
-        lacks |= _cutlass_lacks(core)
+        manifest = _manifest(core)
+        found = present_gpu(
+            name, capability, core.architecture(index), manifest.targets.archs if manifest else ()
+        )
+        lacks |= _cutlass_lacks(core, manifest)
     except CoreError as error:
         found = present_gpu(name, capability, str(error))
     return replace(found, lacks=tuple(lacks.items()))
 
 
-def _archs(core: Core) -> tuple[str, ...]:
+def _manifest(core: Core) -> Manifest | None:
     try:
-        return Manifest.read(core.path.parent).targets.archs
-    except CoreError:  # a custom core need not have a manifest
-        return ()
+        return Manifest.read(core.path.parent)
+    except CoreError:  # a custom core need not have one
+        return None
 
 
 def _cublaslt_lacks() -> dict[str, str]:
@@ -73,8 +76,11 @@ def _cublaslt_lacks() -> dict[str, str]:
     return {}
 
 
-def _cutlass_lacks(core: Core) -> dict[str, str]:
+def _cutlass_lacks(core: Core, manifest: Manifest | None) -> dict[str, str]:
     modules = (method.needs.kernels[0].module for method in METHODS if CUTLASS in method.needs.caps)
     if any(vendor.compiled(core, module) for module in modules):
         return {}
-    return {CUTLASS: "the core was built without CUTLASS; install nvidia-cutlass and rebuild it"}
+    cause = manifest.left_out.get(CUTLASS) if manifest else None
+    return {
+        CUTLASS: f"the core has no CUTLASS kernels: {cause or 'rebuild it with nvidia-cutlass installed'}"
+    }

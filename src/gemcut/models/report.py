@@ -71,7 +71,7 @@ class Explanation:
             lines += [f"  not {other}: {objection}" for other, objection in passed_over]
             for (name, format), layers in names.items():
                 size = _size(sum(layer.bytes for layer in layers))
-                lines.append(f"  {name:{width}}  x{len(layers):<4}{size:>10}  {format}")
+                lines.append(f"  {name:{width}}  x{len(layers):<5}{size:>10}  {format}")
         if self.loop:
             lines += ["", f"generate() takes the {self.loop.kind} loop: {self.loop.reason}"]
         if self.last_loop and self.last_loop != self.loop:

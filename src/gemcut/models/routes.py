@@ -11,6 +11,7 @@ from gemcut.availability import TableError, kernel_sources, kernels_in, parse_mo
 from gemcut.backend.torch.dense import DENSE, DenseLinear, Routed
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.routes import device_for
+from gemcut.models.experts import Experts
 from gemcut.models.layers import is_conv1d, is_linear, survey
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
@@ -81,6 +82,9 @@ def loop_obstacles(
 
     That step calls the decode kernel itself, for every layer but the head.
     """
+    # On a GPU that is here, a trial run shows this.
+    if elsewhere and any(isinstance(module, Experts) for module in model.modules()):
+        return "each block reads its router's choice back from the GPU", None
     kinds = {layer.description: layer for layer in model.modules() if isinstance(layer, Linear)}
     unfused = None
     for layer in kinds.values():
