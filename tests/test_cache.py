@@ -9,10 +9,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from toolchain import HOPPER, stub_core
+from toolchain import HOPPER, Toolkit, stub_core
 from toolchain import toolkit as toolkit
 
-from gemcut.core import cache, locate, sources
+import gemcut
+from gemcut.core import cache, locate, nvidia, sources
 
 
 @pytest.fixture
@@ -57,6 +58,25 @@ def test_eight_processes_on_an_empty_cache_build_once(toolkit, start_builder):
         f"{locate.cache_folder()}/{locate.LIBRARY}\n"
     }
     assert toolkit.links() == 1
+
+
+@pytest.mark.gpu
+def test_eight_first_calls_on_an_empty_cache_all_match(tmp_path):
+    """The fake nvcc hands over the real core, so that this takes seconds."""
+    core = gemcut.precompile()
+    toolkit = Toolkit(tmp_path / "cuda", f"{nvidia.wanted_major()}.9")
+    shutil.copy(core, toolkit.file(".library"))
+    code = """
+import warnings, torch, gemcut
+warnings.simplefilter("error", gemcut.SlowPathWarning)
+layer = gemcut.Linear.from_float(torch.randn(512, 512, device="cuda"), "fp8")
+x = torch.randn(16, 512, device="cuda", dtype=torch.float16)
+expected = x.double() @ layer.dequantize().double().T
+assert (layer(x) - expected).norm() < 1e-3 * expected.norm()
+"""
+    changes = {"CUDA_HOME": str(toolkit.home), "TORCH_EXTENSIONS_DIR": str(tmp_path), "GEMCUT_CORE": "none"}
+    callers = [subprocess.Popen([sys.executable, "-c", code], env=os.environ | changes) for _ in range(8)]
+    assert [caller.wait() for caller in callers] == [0] * 8 and toolkit.links() == 1
 
 
 def test_threads_take_turns_too(toolkit):

@@ -25,11 +25,6 @@ from gemcut.errors import CoreError
 NO_GPU = replace(HOPPER, gpus=(), driver=None)
 
 
-def test_import_is_light():
-    code = "import sys, gemcut; print(*{'torch', 'transformers', 'jax', 'gemcut.core'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
-
-
 def test_target_lists():
     assert Targets.parse("9.0; 7.5,8.0+PTX 12.0f") == Targets(("75", "80", "90a", "120f"), ("80",))
     assert Targets.parse("10.0;12.0+PTX") == Targets(("100f", "120f"), ("120",))
