@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -114,8 +115,8 @@ class _Checkup:
         except CoreError as error:
             commands = {
                 "GEMCUT_CORE": "unset GEMCUT_CORE",
-                "shipped": "pip install --force-reinstall --no-deps --no-binary gemcut gemcut",
-                "cached": f"rm -r '{plan.path.parent}'",
+                "shipped": f"export GEMCUT_CORE=$({BUILD} --core --out ~/gemcut-core)",
+                "cached": f"rm -r {shlex.quote(str(plan.path.parent))}",
             }
             self._add_error(error, commands[plan.origin])
         return report
