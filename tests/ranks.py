@@ -110,8 +110,7 @@ def forked(rank, count):
 
 if __name__ == "__main__":
     if sys.argv[3:]:  # a caller's own process group, whose ranks share the seconds that imports take
-        for kind in tiny.ARCHITECTURES:
-            tiny.model(kind)
+        tiny.model()
         count = int(sys.argv[3])
         torch.multiprocessing.start_processes(forked, (count,), count, start_method="fork")
     else:

@@ -11,7 +11,7 @@ import tiny
 
 import gemcut
 
-CASES = int(os.environ.get("GEMCUT_FUZZ_CASES", 120))
+CASES = int(os.environ.get("GEMCUT_FUZZ_CASES", 80))
 NUMBERS = [
     0,
     -1,

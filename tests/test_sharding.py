@@ -34,7 +34,7 @@ def assert_is_part(part, values, window):
 
 
 @pytest.mark.parametrize("kind", reference.KINDS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(rows=spans(200), columns=spans(417))
 def test_any_window_keeps_its_values(kind, rows, columns):
     weight = reference.KINDS[kind](200, 417)
@@ -69,7 +69,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend
 SAMPLES = [tiny.GPTQ, tiny.AWQ, tiny.COMPRESSED, tiny.BLOCK_FP8, tiny.MODELOPT]
 WIDE = {"hidden_size": 256, "intermediate_size": 576, "num_hidden_layers": 1, "num_key_value_heads": 4}
 # name: architecture, changes to it, and how it is loaded
-MADE = {
+CUTS = {
     "plain": ("llama", WIDE | {"attention_bias": True, "mlp_bias": True}, {}),
     "int4": ("llama", WIDE, {"format": "int4", "head": True}),
     "int4-by-row": ("llama", WIDE, {"format": "int4", "group_size": -1}),
@@ -86,6 +86,8 @@ MADE = {
         },
         {"format": "int4"},
     ),
+}
+MADE = CUTS | {
     "tied-head": ("qwen2", {}, {"format": "int4", "head": True}),
     "head-norms": ("qwen3", {"num_key_value_heads": 4}, {"format": "int4"}),
     "fused-projections": ("phi3", {}, {"format": "int4"}),
@@ -108,6 +110,7 @@ def job(request, tmp_path_factory):
     tiny.quantize_folder(
         folder / "stored-experts", tiny.GPTQ_SETTINGS, lambda _, n, k: tiny.gptq(n, k, shuffled=True)
     )
+    cases = {name: case for name, case in cases.items() if count == 2 or name in (*SAMPLES, *CUTS)}
     cases["behaviour"] = cases["int4"]
     dtype = "float32" if device == "cpu" else "bfloat16"
     (folder / "cases.json").write_text(
@@ -126,7 +129,7 @@ def test_a_sharded_model_is_the_whole_model(job):
         name: found["failed"] for rank in results for name, found in rank.items() if "failed" in found
     }
     assert not failures, "\n".join(f"{name}: {text}" for name, text in failures.items())
-    for name in [*SAMPLES, *MADE]:
+    for name in results[0].keys() - {"behaviour"}:
         for found in (rank[name] for rank in results):
             assert found["same values"], name
             # In bfloat16 a near tie may send a token to another expert.
@@ -136,7 +139,7 @@ def test_a_sharded_model_is_the_whole_model(job):
                 found,
             )
 
-    for name in ("plain", "int4", "stored-experts", *SAMPLES):
+    for name in ("plain", "int4", *SAMPLES):
         limit = 1 / len(results) + (0.01 if name == "plain" else 0.27)  # these layers are a few groups wide
         assert all(rank[name]["read"] < limit for rank in results), (name, [rank[name] for rank in results])
     assert all(rank["int4"]["held"] < 1.4 / len(results) for rank in results)

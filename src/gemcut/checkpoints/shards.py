@@ -28,6 +28,7 @@ _DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
+MAX_NAME_LENGTH = 1024
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
@@ -111,6 +112,10 @@ def _open_file(file: Path) -> dict[str, StoredTensor]:
 
     tensors = {}
     for name in handle.keys():  # noqa: SIM118 (not a dict)
+        if len(name) > MAX_NAME_LENGTH:
+            raise CheckpointError(
+                f"{file} has a tensor named {name:.80}..., which is too long; fetch it again"
+            )
         header = handle.get_slice(name)
         if header.get_dtype() not in _DTYPES:
             raise CheckpointError(
