@@ -1,7 +1,7 @@
 """Times the wgmma and w8a8 kernels over a grid of tilings, beside the one that they choose for themselves.
 
-kernels/hopper/tiling.cuh is fitted to this. A tiling prints as tokens, outputs, groups, split, pair,
-stages, clusters, band, lead.
+kernels/hopper/tiling.cuh is fitted to this. A tiling prints as tokens, outputs, groups, teams, split,
+pair, stages, clusters, band, lead.
 """
 
 import argparse
@@ -46,22 +46,21 @@ def candidates(weight: NativeWeight, rows: int, kernel: str, leads: list[int]) -
             continue
         if tokens < min(rows / 4, 128) or (rows >= 1024 and tokens * outputs < 128 * 96):
             continue
-        # A block that takes a half or a quarter of a multiprocessor leaves room for the next kernel's.
-        shares = [1] if rows > 128 or groups > 2 else [1, 2] if groups == 2 else [2, 4]
-        for share, split, pair in itertools.product(shares, [1, 2, 3, 4, 6, 8], [1, 2]):
+        for teams, share, split, pair in itertools.product([1, 2, 3, 4], [1, 2, 4], [1, 2, 3, 4, 6], [1, 2]):
+            # A block that takes a half or a quarter of a multiprocessor leaves room for the next kernel's.
+            if groups * teams * share > 4 or (share > 1 and rows > 256) or (pair == 2 and rows < 1024):
+                continue
             patches = patch_rows * ceil_div(weight.n, outputs * pair)
             room = blocks * share // (split * pair)
-            if (
-                patches * split * pair < blocks / 2
-                or (split > 1 and patches > room)
-                or (pair == 2 and rows < 64)
+            if patches * split * pair < min(blocks / 2, weight.n / 64) or (
+                split * teams > 1 and patches > room
             ):
                 continue
             for band, lead in itertools.product(
                 [4, 16] if patch_rows > 8 else [4], leads if rows <= 256 else [8]
             ):
                 clusters = ceil_div(patches, ceil_div(patches, room))
-                wanted = Tiling(tokens, outputs, groups, split, pair, 0, clusters, band, lead)
+                wanted = Tiling(tokens, outputs, groups, teams, split, pair, 0, clusters, band, lead)
                 if tiling := complete(weight, rows, kernel, wanted, whole // share):
                     yield tiling
 

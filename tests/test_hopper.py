@@ -44,25 +44,20 @@ def on_hopper(weight):
 
 def tilings(patches, rows, n):
     """Few clusters and shallow rings, so that patches repeat and the ring wraps; then pairs and splits."""
+    spreads = [
+        (1, 1, 1, 2, 2),
+        (1, 1, 2, 2, 1),
+        (1, 1, 2, 3, 0),
+        (1, 1, 1, 3, 0),
+        (1, 2, 1, 3, 0),
+        (1, 5, 1, 2, 0),
+    ]
     for tokens, outputs, groups in patches:
-        for split, pair, stages, clusters in [
-            (1, 1, 2, 2),
-            (1, 2, 2, 1),
-            (1, 2, 3, 0),
-            (1, 1, 3, 0),
-            (2, 1, 3, 0),
-            (5, 1, 2, 0),
-        ]:
+        in_teams = [(2, 1, 1, 4, 0), (3, 2, 1, 6, 0)] if groups == 1 else []
+        for teams, split, pair, stages, clusters in spreads + in_teams:
             if n % 8 == 0 or (pair == 1 and not clusters):
-                count = ceil_div(rows, tokens) * ceil_div(n, outputs * pair)
-                yield Tiling(tokens, outputs, groups, split, pair, stages, clusters or count, band=2, lead=1)
-
-
-def rounded_to_e4m3(x, row_scale=False):
-    groups = pad_to(x.float(), 1, 128).unflatten(1, (-1, 128))
-    peaks = groups.abs().amax((1, 2) if row_scale else 2, keepdim=True).clamp(min=2.0**-110)
-    codes = (groups * (448 / peaks)).clamp(-448, 448).to(E4M3)
-    return (codes.float() * (peaks / 448)).flatten(1)[:, : x.shape[1]]
+                count = clusters or ceil_div(rows, tokens) * ceil_div(n, outputs * pair)
+                yield Tiling(tokens, outputs, groups, teams, split, pair, stages, count, band=2, lead=1)
 
 
 @pytest.mark.gpu

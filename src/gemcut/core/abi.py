@@ -33,7 +33,7 @@ class Schedule(Structure):
 
 
 class Tiling(Structure):
-    _fields_ = _fields(c_int32, "tokens outputs groups split pair stages clusters band lead")
+    _fields_ = _fields(c_int32, "tokens outputs groups teams split pair stages clusters band lead")
 
 
 class Fusion(Structure):

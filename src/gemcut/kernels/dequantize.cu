@@ -9,7 +9,7 @@ constexpr int kWarps = 4;
 
 template <typename Format>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    dequantize_kernel(const __grid_constant__ gemcut_weight weight, int first_strip, uint4* out) {
+    dequantize_kernel(const gemcut_weight weight, int first_strip, uint4* out) {
   using Values = Pair<typename Format::Value>;
   __shared__ __align__(16) uint32_t turned[kWarps][kStrip][kTile / 2 + 4];  // + 4 spreads rows over banks
 

@@ -53,6 +53,7 @@ struct gemcut_tiling {
   int32_t tokens;  // of a block's patch of y
   int32_t outputs;
   int32_t groups;  // warpgroups that share the patch
+  int32_t teams;   // sets of that many, which take turns along K
   int32_t split;   // blocks that share a patch, each with a part of K
   int32_t pair;    // 2: two blocks side by side load their x once. Otherwise 1
   int32_t stages;  // depth of the ring

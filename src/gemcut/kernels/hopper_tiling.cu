@@ -6,7 +6,8 @@ int gemcut_hopper_tiling(const gemcut_matmul* call, int w8a8, int multiprocessor
   using namespace gemcut::hopper;
   const gemcut::Device device{multiprocessors, shared_bytes, 90};
   gemcut_tiling& t = *tiling = call->tiling;
-  if (call->m < 1 || (t.tokens != 0 && (t.groups < 1 || t.pair < 1))) return GEMCUT_BAD_ARGUMENT;
+  if (call->m < 1 || (t.tokens != 0 && (t.groups < 1 || t.teams < 1 || t.pair < 1)))
+    return GEMCUT_BAD_ARGUMENT;
   if (t.tokens == 0) t = choose_tiling(*call, w8a8, device);
   if (t.stages == 0 && t.tokens != 0) t.stages = most_stages(t, *call, w8a8, shared_bytes);
   return fits(t, *call, w8a8, device) ? 0 : GEMCUT_UNSUPPORTED_DEVICE;

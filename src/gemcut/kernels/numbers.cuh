@@ -51,6 +51,9 @@ struct Pair {
   static GEMCUT_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
     return bit_cast<uint32_t>(__hmul2(bit_cast<Native>(a), bit_cast<Native>(b)));
   }
+  static GEMCUT_DEVICE uint32_t add(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hadd2(bit_cast<Native>(a), bit_cast<Native>(b)));
+  }
   // The machine does these two for free, as a mode of the operand.
   static GEMCUT_DEVICE uint32_t both_low(uint32_t a) {
     const Native pair = bit_cast<Native>(a);

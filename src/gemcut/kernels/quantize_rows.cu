@@ -59,7 +59,7 @@ struct Sixteen {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarp) quantize_rows_kernel(const __grid_constant__ Rows rows) {
+__global__ void __launch_bounds__(kWarps* kWarp) quantize_rows_kernel(const Rows rows) {
   let_next_kernel_start();
   const int lane = threadIdx.x % kWarp;
   const int64_t row = int64_t(blockIdx.x / rows.runs) * kWarps + threadIdx.x / kWarp,

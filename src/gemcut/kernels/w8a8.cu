@@ -31,7 +31,7 @@ class Math {
   GEMCUT_DEVICE void multiply(float (&sums)[kRounds * kOutputs / 2], RingReader& ring, int first_tile,
                               int end_tile) const {
 #pragma unroll 1
-    for (int tile = first_tile; tile < end_tile; ++tile) {
+    for (int tile = first_tile; tile < end_tile; tile += ring.stride()) {
       const uint8_t* stage = ring.take();
       const Operand x = Operand::swizzled(stage + x_), weights = Operand::cores(stage + g_.codes, kOutputs);
       const float* x_scales = reinterpret_cast<const float*>(stage + x_scales_);

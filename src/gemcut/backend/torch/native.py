@@ -14,6 +14,7 @@ from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
 TYPE_CODES = {getattr(torch, name): code for name, code in abi.TYPE_CODES.items()}
 OVERLAP = os.environ.get("GEMCUT_DEPENDENT_LAUNCH") != "0"
 SCRATCH_BYTES = 1 << 28  # the most of a weight that is expanded at a time
+SMALL_PRODUCT = 1 << 23  # elements of y; more than this fill any GPU with no need to split K
 
 Shortcut = Callable[[Tensor], Tensor | None]
 
@@ -46,6 +47,15 @@ def weight_struct(packed: Packed) -> abi.Weight:
         divides=layout.divides,
         fits_float16=layout.fits_float16,
     )
+
+
+def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """By torch's GEMM, which splits K where y is small, and then adds the parts up in y's own type."""
+    has_float32_form = x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
+    if len(x) * len(weight) > SMALL_PRODUCT or not has_float32_form:
+        return linear(x, weight, None if bias is None else bias.to(x.dtype))
+    y = torch.mm(x, weight.T, out_dtype=torch.float32)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
 class NativeWeight:
@@ -163,15 +173,14 @@ class NativeWeight:
         )
 
     def dequantize_and_multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        shape, x = (*x.shape[:-1], self.n), self.arrange(x)
-        bias = bias if bias is None or bias.dtype == x.dtype else bias.to(x.dtype)
+        shape, x = (*x.shape[:-1], self.n), self.arrange(x).contiguous()  # cuBLAS faults on huge strides
         pieces = self.pieces(x.dtype)
         if len(pieces) == 1:
-            return linear(x, self.dequantize(0, self.n, x.dtype, x.shape[1]), bias).view(shape)
+            return dense_product(x, self.dequantize(0, self.n, x.dtype, x.shape[1]), bias).view(shape)
         y = x.new_empty(len(x), self.n)
         for first, end in pieces:
             weight = self.dequantize(first, end, x.dtype, x.shape[1])
-            y[:, first:end] = linear(x, weight, None if bias is None else bias[first:end])
+            y[:, first:end] = dense_product(x, weight, None if bias is None else bias[first:end])
         return y.view(shape)
 
     def pieces(self, dtype: torch.dtype) -> list[tuple[int, int]]:

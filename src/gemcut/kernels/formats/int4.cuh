@@ -14,41 +14,54 @@ class Int4 {
   static constexpr int kTileBytes = kStrip * kTile / 2;
   static constexpr int kStepsPerScale = kGroup / 16;
   static constexpr float kOutputScale = 1 << (Pair<T>::kMantissaBits - 1);
+  static constexpr int kGroups = kTile / kGroup;
 
   GEMCUT_DEVICE Int4(const gemcut_weight& weight, const Tile& tile, int lane) : codes_(tile, lane) {
-    const bool wide = weight.scale_type == GEMCUT_FLOAT32;
-    const unsigned rows = unsigned(lane) / 4, part_bytes = unsigned(weight.record_bytes) / kGroups;
+    const unsigned rows = unsigned(lane) / 4;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const uint8_t* part = tile.record + (group + tile.second_half * (kGroups / 2)) * part_bytes;
+      const uint8_t* part = group_record(weight, tile, group);
       const uint32_t narrow = reinterpret_cast<const uint32_t*>(part)[rows];
       scales_[group] = Pair<bfloat16>::widen(narrow);
       if (weight.scale_type == GEMCUT_FLOAT16) scales_[group] = Pair<half>::widen(narrow);
-      if (wide) scales_[group] = reinterpret_cast<const float2*>(part)[rows];
-
-      uint32_t zeros = 0x0808;
-      if (weight.zeros_offset != 0)
-        zeros = reinterpret_cast<const uint16_t*>(part + weight.zeros_offset)[rows];
-      zeros_[group] = Pair<T>::multiply(__byte_perm(zeros, 0, 0x4140), kRaise | 0x80008000);
+      if (weight.scale_type == GEMCUT_FLOAT32) scales_[group] = reinterpret_cast<const float2*>(part)[rows];
+      zeros_[group] = raise_negated(zero_points(weight, part, lane));
     }
   }
 
   GEMCUT_DEVICE uint4 fragment(int step) const {
-    const uint32_t zeros = zeros_[step / kStepsPerScale];
-    auto top = [&](uint32_t codes) {
-      return Pair<T>::multiply_add(codes & 0x000f000f, kRaise, Pair<T>::both_low(zeros));
+    return less_zeros(codes_[step], zeros_[step / kStepsPerScale]);
+  }
+  GEMCUT_DEVICE float2 scales(int group) const { return scales_[group]; }
+
+  static GEMCUT_DEVICE const uint8_t* group_record(const gemcut_weight& weight, const Tile& tile, int group) {
+    return tile.record +
+           (group + tile.second_half * (kGroups / 2)) * (unsigned(weight.record_bytes) / kGroups);
+  }
+
+  // Of this lane's two outputs, as a pair of 16-bit integers.
+  static GEMCUT_DEVICE uint32_t zero_points(const gemcut_weight& weight, const uint8_t* part, int lane) {
+    uint32_t zeros = 0x0808;
+    if (weight.zeros_offset != 0)
+      zeros = reinterpret_cast<const uint16_t*>(part + weight.zeros_offset)[unsigned(lane) / 4];
+    return __byte_perm(zeros, 0, 0x4140);
+  }
+
+  static GEMCUT_DEVICE uint32_t raise_negated(uint32_t zeros) {
+    return Pair<T>::multiply(zeros, kRaise | 0x80008000);
+  }
+
+  static GEMCUT_DEVICE uint4 less_zeros(uint32_t codes, uint32_t zeros) {
+    auto top = [&](uint32_t bits) {
+      return Pair<T>::multiply_add(bits & 0x000f000f, kRaise, Pair<T>::both_low(zeros));
     };
-    auto bottom = [&](uint32_t codes) {
-      return Pair<T>::multiply_add(codes & 0x00f000f0, kRaiseOver16, Pair<T>::both_high(zeros));
+    auto bottom = [&](uint32_t bits) {
+      return Pair<T>::multiply_add(bits & 0x00f000f0, kRaiseOver16, Pair<T>::both_high(zeros));
     };
-    const uint32_t codes = codes_[step];
     return {top(codes), bottom(codes), top(codes >> 8), bottom(codes >> 8)};
   }
 
-  GEMCUT_DEVICE float2 scales(int group) const { return scales_[group]; }
-
  private:
-  static constexpr int kGroups = kTile / kGroup;
   // Read as a float, a byte is that many of the smallest subnormal: the spacing stays the same into the
   // first normal exponent, where a bfloat16's bit 7 falls. So either nibble needs only a mask, and one
   // multiply-add raises it and takes the zero point off. That is 9 instructions for 8 weights.

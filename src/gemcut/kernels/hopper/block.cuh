@@ -1,7 +1,7 @@
 // What the two Hopper kernels share: a block that loads slices of K into a ring and writes patches of y,
 // around a `Math` class that multiplies.
 //
-//   math warpgroups   each has a part of the patch, and takes every stage of the ring
+//   math warpgroups   each has a part of the patch
 //   the weight warp   loads codes and scales, and does not wait for the previous kernel
 //   the x warp        waits for the previous kernel, then loads x
 //
@@ -9,8 +9,9 @@
 // memory, by tensor copies that run on while the next patch begins. Two blocks may form a pair, each of
 // which loads half of their x for both.
 //
-// Where there are too few patches, a cluster takes one only, splits K, and adds up through distributed
-// shared memory. Every sum has a fixed order, and there is no scratch memory.
+// Where there are too few patches, a cluster takes one only and splits K between its blocks, and
+// between teams of warpgroups in each. They add up through distributed shared memory. Every sum has a fixed
+// order, and there is no scratch memory.
 //
 // A Math has
 //   Value             the type of y
@@ -54,7 +55,7 @@ class Block {
 
   GEMCUT_DEVICE void run() {
     init_barriers();
-    if (const int loader = warp_ - 4 * t_.groups; loader >= 0) {
+    if (const int loader = warp_ - 4 * t_.groups * t_.teams; loader >= 0) {
       if constexpr (kPart.moves_registers()) shrink_registers<kPart.most_groups() == 2 ? 40 : 32>();
       if (loader == 0) load_weights();
       if (loader == 1 && StreamingCopy::takes_part()) load_inputs();
@@ -148,12 +149,12 @@ class Block {
   }
 
   GEMCUT_DEVICE void multiply() {
-    RingReader ring(header_.ring, stages_, p_, lane_);
-    const Math math(p_, warp_, lane_);
+    RingReader ring(header_.ring, stages_, p_, team_, lane_);
+    const Math math(p_, 4 * group_ + warp_ % 4, lane_);
     uint32_t lap = 0;
     for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z, lap ^= 1) {
       Sums sums = {};
-      math.multiply(sums, ring, first_slice_, end_slice_);
+      math.multiply(sums, ring, first_slice_ + team_, end_slice_);
       header_.factors_full.wait(lap);
       if (!g_.streams) return add_up_and_write(sums, patch_origin(patch));
       stream_out(sums, patch_origin(patch));
@@ -164,9 +165,8 @@ class Block {
 
   GEMCUT_DEVICE void stream_out(Sums& sums, Place origin) const {
     constexpr int kRowBytes = kPart.box_outputs() * 2, kBoxBytes = kPart.tokens * kRowBytes;
-    const int group = warp_ / 4;
     const Place part = part_origin();
-    uint8_t* boxes = stages_ + g_.y + group * kPart.y_bytes();
+    uint8_t* boxes = stages_ + g_.y + group_ * kPart.y_bytes();
     // The row that this lane points at. Weights as the A operand give sums that must be transposed.
     const int near = lane_ / 8 % 2 * 8, far = lane_ / 16 * 8;
     const Place row = {lane_ % 8 + (kW8a8 ? near : far), kW8a8 ? far : near};
@@ -180,7 +180,7 @@ class Block {
     }
     header_.factors_free.arrive();
     wait_until_stores_have_read();
-    g_.y == 0 ? sync_first(math_threads()) : sync_group(group);
+    g_.y == 0 ? sync_first(math_threads()) : sync_group(group_);
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
       auto pair = [&](int i) {
@@ -192,7 +192,7 @@ class Block {
                              {pair(0), pair(1), pair(2), pair(3)});
     }
     publish_shared();
-    sync_group(group);
+    sync_group(group_);
     if (warp_ % 4 != 0 || lane_ != 0) return;
 #pragma unroll 1
     for (int box = 0; box < kPart.outputs / kPart.box_outputs(); ++box) {
@@ -210,7 +210,7 @@ class Block {
 #pragma unroll
     for (int i = 0; i < 8 * kSquares; ++i) {
       const Place at = place_of_sum(i);
-      table[(part.token + at.token) * pitch + part.output + at.output] = sums[i];
+      table[(team_ * t_.tokens + part.token + at.token) * pitch + part.output + at.output] = sums[i];
     }
     // A thread keeps to four outputs.
     const int quads = t_.outputs / 4, token_lanes = math_threads() / quads;
@@ -220,23 +220,26 @@ class Block {
               step = token_lanes * t_.split;
     const float4 scale = *reinterpret_cast<const float4*>(header_.scales + column);
     const float4 bias = *reinterpret_cast<const float4*>(header_.biases + column);
-    sync_cluster();
+    t_.split == 1 ? sync_first(math_threads()) : sync_cluster();
 
     constexpr int kAtOnce = at_most(4, kSquares);  // tokens whose loads are in flight together
 #pragma unroll 1
     for (int first = threadIdx.x / quads * t_.split + rank(); first < tokens; first += kAtOnce * step) {
       float4 totals[kAtOnce] = {};
 #pragma unroll 1
-      for (int block = 0; block < t_.split; block += 2) {
-        float4 terms[kAtOnce][2] = {};
+      for (int team = 0; team < t_.teams; ++team) {
+        const float* own = table + (team * t_.tokens + first) * pitch + column;
+#pragma unroll 1
+        for (int block = 0; block < t_.split; block += 2) {
+          float4 terms[kAtOnce][2] = {};
 #pragma unroll
-        for (int i = 0; i < 2 * kAtOnce; ++i) {
-          const int token = first + i / 2 * step, from = block + i % 2;
-          if (token < tokens && from < t_.split)
-            terms[i / 2][i % 2] = load_from_block(from, table + token * pitch + column);
+          for (int i = 0; i < 2 * kAtOnce; ++i) {
+            if (first + i / 2 * step >= tokens || block + i % 2 >= t_.split) continue;
+            terms[i / 2][i % 2] = load_from_block(block + i % 2, own + i / 2 * step * pitch);
+          }
+#pragma unroll
+          for (int i = 0; i < kAtOnce; ++i) totals[i] = totals[i] + (terms[i][0] + terms[i][1]);
         }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) totals[i] = totals[i] + (terms[i][0] + terms[i][1]);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
@@ -248,6 +251,7 @@ class Block {
           store_four(static_cast<T*>(p_.y_values) + int64_t(origin.token + token) * n, output, n, values);
       }
     }
+    if (t_.split == 1) return;
     cluster_arrive();  // a block's shared memory must outlive the others' reads
     cluster_wait();
   }
@@ -265,7 +269,7 @@ class Block {
 
   // Of this warpgroup's part, in the patch.
   GEMCUT_DEVICE Place part_origin() const {
-    return kW8a8 ? Place{warp_ / 4 * kPart.tokens, 0} : Place{0, warp_ / 4 * kPart.outputs};
+    return kW8a8 ? Place{group_ * kPart.tokens, 0} : Place{0, group_ * kPart.outputs};
   }
 
   // Of one of this warp's squares, in the part.
@@ -282,7 +286,7 @@ class Block {
     return kW8a8 ? Place{at.token + row, at.output + column} : Place{at.token + column, at.output + row};
   }
 
-  GEMCUT_DEVICE int math_threads() const { return t_.groups * kGroupThreads; }
+  GEMCUT_DEVICE int math_threads() const { return t_.groups * t_.teams * kGroupThreads; }
   static GEMCUT_DEVICE int rank() { return blockIdx.x; }
   static GEMCUT_DEVICE int first_patch() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
@@ -293,6 +297,8 @@ class Block {
   uint8_t* const stages_;
   const int lane_ = threadIdx.x % kWarp;
   const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
+  const int team_ = (warp_ >= 4 * t_.groups) + (warp_ >= 8 * t_.groups) + (warp_ >= 12 * t_.groups);
+  const int group_ = warp_ / 4 - team_ * t_.groups;
   const int first_slice_ = p_.first_slices[t_.pair == 2 ? 0 : rank()];
   const int end_slice_ = p_.first_slices[t_.pair == 2 ? 1 : rank() + 1];
 };

@@ -36,7 +36,7 @@ struct Part {
     return groups * kGroupThreads + (moves_registers() ? kGroupThreads : 2 * kWarp);
   }
   // Inputs in a stage. With many tokens, whole tiles would leave room for too few stages.
-  __host__ __device__ constexpr int depth() const { return !w8a8 && tokens > 128 ? kTile / 2 : kTile; }
+  __host__ __device__ constexpr int depth() const { return !w8a8 && tokens >= 128 ? kTile / 2 : kTile; }
   // y leaves in boxes of this many outputs.
   __host__ __device__ constexpr int box_outputs() const { return at_most(64, outputs & -outputs); }
   __host__ __device__ constexpr int y_bytes() const { return tokens * outputs * 2; }
@@ -81,11 +81,12 @@ struct Geometry {
     stage_bytes = aligned(x_scales + x_scale_bytes, kAlignment);
     x_load_bytes = codes + x_scale_bytes, weight_load_bytes = records - codes + strips * record_pitch;
 
-    streams = t.split == 1 && weight.n % 8 == 0;
+    streams = t.teams == 1 && t.split == 1 && weight.n % 8 == 0;
     patch_rows = (call.m + t.tokens - 1) / t.tokens, patch_columns = ceil_div(weight.n, t.outputs * t.pair);
     slices = ceil_div(weight.k, part.depth());
     y = t.clusters < patches() ? t.stages * stage_bytes : 0;
-    const int y_bytes = streams ? t.groups * part.y_bytes() : t.tokens * sum_pitch(t.outputs) * sizeof(float);
+    const int y_bytes =
+        streams ? t.groups * part.y_bytes() : t.teams * t.tokens * sum_pitch(t.outputs) * sizeof(float);
     shared_bytes = kHeaderBytes + std::max(t.stages * stage_bytes, y + y_bytes);
   }
 
@@ -104,21 +105,23 @@ inline int most_stages(gemcut_tiling t, const gemcut_matmul& call, bool w8a8, in
   t.stages = 1;
   const Geometry g(call, t, w8a8);
   const int beside_ring = g.y != 0 ? g.shared_bytes - g.stage_bytes : kHeaderBytes;
-  return std::min(kMaxStages, (bytes - beside_ring) / g.stage_bytes);
+  return std::min(kMaxStages, (bytes - beside_ring) / g.stage_bytes) / t.teams * t.teams;
 }
 
 inline bool fits(const gemcut_tiling& t, const gemcut_matmul& call, bool w8a8, const Device& device) {
-  if (t.groups < 1 || t.tokens < 1 || t.tokens > 256 || t.outputs < 1 || t.outputs > kMaxOutputs)
+  if (t.groups < 1 || t.teams < 1 || t.tokens < 1 || t.tokens > 256 || t.outputs < 1 ||
+      t.outputs > kMaxOutputs)
     return false;
   if (t.pair < 1 || t.pair > 2 || t.band < 1 || t.lead < 0 || (w8a8 ? t.tokens : t.outputs) % t.groups)
     return false;
   const Geometry g(call, t, w8a8);
   if (!w8a8 && t.tokens > kMostTokensScaledLate && must_scale_late(call)) return false;
   if (!(w8a8 ? is_one_of(kW8a8Parts, g.part) : is_one_of(kWgmmaParts, g.part))) return false;
-  if (t.groups > g.part.most_groups() || g.shared_bytes > device.shared_bytes) return false;
-  if (t.stages < 2 || t.stages > kMaxStages) return false;
+  if (t.groups * t.teams > g.part.most_groups() || g.shared_bytes > device.shared_bytes) return false;
+  if (t.stages < 2 * t.teams || t.stages > kMaxStages || t.stages % t.teams != 0) return false;
   if (g.streams) return t.clusters >= 1 && t.clusters <= g.patches();
-  return t.split >= 1 && t.split <= std::min(kMaxSplit, g.slices) && t.pair == 1 && t.clusters == g.patches();
+  return t.split >= 1 && t.split <= std::min(kMaxSplit, g.slices / t.teams) && t.pair == 1 &&
+         t.clusters == g.patches();
 }
 
 }  // namespace gemcut::hopper

@@ -23,9 +23,15 @@ GEMCUT_DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r
 
 // ---- Clusters
 
-// Every thread of the cluster that has not exited. What each wrote before, all can read after.
+// Every thread of the cluster that has not exited. What each wrote to shared memory, all can then read.
 GEMCUT_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208  // spares a fence over all of memory
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+                   : "memory");
+#else
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+  cluster_wait();
 }
 
 GEMCUT_DEVICE uint32_t address_in_block(int rank, const void* own) {

@@ -101,8 +101,8 @@ int run(const Launcher& launcher, const Problem& problem) {
   const gemcut_tiling& t = problem.call.tiling;
   const int cluster = t.split * t.pair, layers = ceil_div(t.clusters, 65535);  // the most along y
   return launcher.run<kKernel>(dim3(cluster, ceil_div(t.clusters, layers), layers),
-                               problem.geometry.part.threads(t.groups), problem.geometry.shared_bytes,
-                               cluster, problem);
+                               problem.geometry.part.threads(t.groups * t.teams),
+                               problem.geometry.shared_bytes, cluster, problem);
 }
 
 // Checks a call, completes it and hands it to run_kernel(launcher, problem).

@@ -11,7 +11,7 @@ struct RingBarriers {
 
   GEMCUT_DEVICE void init(int stage, const gemcut_tiling& tiling) {
     full[stage].init(2);
-    // Every math thread of this block, and a lane of each math warp of the other one in a pair.
+    // Every thread of one team, and a lane of each math warp of the other one in a pair.
     free[stage].init(tiling.groups * (kGroupThreads + (tiling.pair - 1) * 4));
   }
 };
@@ -36,20 +36,24 @@ class Ring {
   Cursor next_;
 };
 
-// The math warps' side. They hold one stage, or two while the older one's last wgmmas run.
+// A team's side: every `teams`-th stage. It holds one, or two while the older one's last wgmmas run.
 class RingReader : Ring {
  public:
-  GEMCUT_DEVICE RingReader(RingBarriers& barriers, uint8_t* stages, const Problem& problem, int lane)
-      : Ring(barriers, stages, problem),
-        other_free_(pin(
-            problem.call.tiling.pair == 2 && lane == 0 ? address_in_block(blockIdx.x ^ 1, barriers.free) : 0,
-            lane)) {}
+  GEMCUT_DEVICE RingReader(RingBarriers& barriers, uint8_t* stages, const Problem& problem, int team,
+                           int lane)
+      : Ring(barriers, stages, problem), teams_(problem.call.tiling.teams) {
+    next_.index = team;
+    const bool tells_other = problem.call.tiling.pair == 2 && lane == 0;
+    other_free_ = pin(tells_other ? address_in_block(blockIdx.x ^ 1, barriers.free) : 0, lane);
+  }
+
+  GEMCUT_DEVICE int stride() const { return teams_; }
 
   GEMCUT_DEVICE const uint8_t* take() {
     const uint8_t* taken = stage();
     full().wait(next_.lap);
     older_ = newer_, newer_ = next_.index;
-    advance();
+    if ((next_.index += teams_) >= size_) next_.index -= size_, next_.lap ^= 1;
     return taken;
   }
 
@@ -62,7 +66,8 @@ class RingReader : Ring {
     if (other_free_ != 0) arrive_in_cluster(other_free_ + index * sizeof(Barrier));
   }
 
-  const uint32_t other_free_;  // the other block's barriers, if this lane arrives on them
+  const int teams_;
+  uint32_t other_free_;  // the other block's barriers, if this lane arrives on them
   int older_ = 0, newer_ = 0;
 };
 

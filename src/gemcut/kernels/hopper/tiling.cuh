@@ -22,8 +22,8 @@ inline gemcut_tiling choose_tiling(const gemcut_matmul& call, bool w8a8, const D
     if (call.invariant && !must_scale_late(call) && part.tokens <= kMostTokensScaledLate) return;
     for (int groups = 1; groups <= part.most_groups(); ++groups) {
       for (int split = 1; split <= (call.invariant ? 1 : 4); ++split) {
-        gemcut_tiling t{part.tokens * (w8a8 ? groups : 1), part.outputs * (w8a8 ? 1 : groups), groups, split,
-                        1};
+        gemcut_tiling t{
+            part.tokens * (w8a8 ? groups : 1), part.outputs * (w8a8 ? 1 : groups), groups, 1, split, 1};
         t.band = 4, t.lead = 8;
         const Geometry single(call, t, w8a8);
         if (single.streams && single.patches() > device.multiprocessors && t.tokens >= 128) t.pair = 2;
