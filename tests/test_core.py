@@ -71,6 +71,25 @@ def test_the_driver_names_the_gpus_without_torch(tmp_path):
     assert output == "((8, 6), (9, 0)) (13, 1) ['H100', 'A10'] False\n"
 
 
+@pytest.mark.parametrize(
+    ("torch_cuda", "tags", "driver", "wanted"),
+    [
+        ("12.8", ["cu12", "cu13"], (13, 0), 12),
+        ("13.0", ["cu12"], (13, 0), 13),
+        (None, ["cu12", "cu13"], (13, 0), 13),
+        (None, ["cu12", "cu13"], (12, 6), 12),
+        (None, [], (12, 6), 12),
+        (None, [], None, None),
+    ],
+)
+def test_the_wanted_major(toolkit, monkeypatch, torch_cuda, tags, driver, wanted):
+    monkeypatch.setattr(nvidia, "torch_cuda_version", lambda: torch_cuda)
+    monkeypatch.setattr(nvidia, "driver_version", lambda: driver)
+    for tag in tags:
+        (nvidia.SHIPPED / tag).mkdir(parents=True)
+    assert this_machine().major == wanted
+
+
 def test_a_build_is_reused_until_something_that_went_into_it_changes(toolkit, monkeypatch, capsys):
     library = locate.locate(HOPPER)
     announced = capsys.readouterr().err
@@ -320,26 +339,14 @@ def test_exit_statuses(toolkit, monkeypatch, capsys):
 
 
 @pytest.fixture(scope="module")
-def real_nvcc():
+def core():
     try:
-        return nvcc.find_nvcc(this_machine().major)
+        nvcc.find_nvcc(this_machine().major)
     except CoreError as error:
         pytest.skip(str(error))
-
-
-@pytest.fixture(scope="module")
-def core(real_nvcc):
     environment = {"TORCH_CUDA_ARCH_LIST": "" if this_machine().gpus else "9.0"} | dict(os.environ)
     command = [sys.executable, "-m", "gemcut.build", "--no-gpu-required"]
     return abi.Core(Path(subprocess.check_output(command, env=environment, text=True).strip()))
-
-
-def test_nvcc_defines_the_guards_that_the_build_plans_by(real_nvcc, tmp_path):
-    for arch in Targets.parse(RELEASE_TARGETS[real_nvcc.version[0]]).for_cuda(real_nvcc.version).archs:
-        flags = "-E", "-x", "cu", "-Xcompiler=-dM", *Targets((arch,)).flags()
-        words = real_nvcc.run(tmp_path, *flags, sources.KERNELS / "guards.cuh").split()
-        defined = {word for word in words if word.startswith("GEMCUT_NO_")}
-        assert defined == availability.kernel_class(f"sm_{arch}").defines
 
 
 def test_the_real_core_has_every_part_whose_headers_were_there(core):

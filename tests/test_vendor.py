@@ -22,8 +22,8 @@ from gemcut.backend.torch import vendor
 from gemcut.backend.torch.native import NativeWeight
 from gemcut.core import abi, cublaslt
 from gemcut.core import vendor as vendor_abi
-from gemcut.core.compiler import SOURCES
 from gemcut.core.cublaslt import Scaling
+from gemcut.core.sources import KERNELS
 from gemcut.errors import CoreError
 from gemcut.formats.nvfp4 import MAGNITUDES
 from gemcut.formats.tiles import ceil_div, pad_to, split_nibbles
@@ -175,7 +175,7 @@ def test_the_structs_mirror_the_header(tmp_path):
         "template <typename... T> constexpr int count(int (&)(T...)) { return sizeof...(T); }\n"
         + "".join(f"static_assert({check});\n" for check in checks)
     )
-    subprocess.run(["g++", "-std=c++17", "-fsyntax-only", f"-I{SOURCES}", source], check=True)
+    subprocess.run(["g++", "-std=c++17", "-fsyntax-only", f"-I{KERNELS}", source], check=True)
 
 
 def test_a_kernel_that_the_core_lacks_is_reported_with_the_remedy():

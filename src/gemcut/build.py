@@ -39,7 +39,7 @@ def _build_ahead_of_time(package: Path) -> None:
     """For setup.py: puts a core and the compiled shim into this copy of the package."""
     if not locate.listed_archs():
         raise CoreError("GEMCUT_BUILD_CUDA needs TORCH_CUDA_ARCH_LIST; set it, say to 9.0")
-    nvcc = find_nvcc(nvidia.wanted_major() if nvidia.torch_cuda_version() else None)
+    nvcc = find_nvcc(this_machine().major)
     compile_core(nvcc, Targets.parse(locate.listed_archs()), package / "lib" / f"cu{nvcc.version[0]}")
     shim.compile_shim(package)
 

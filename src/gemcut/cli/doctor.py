@@ -39,6 +39,8 @@ def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "GPUs", ", ".join(f"{gpu['name']} ({gpu['capability']})" for gpu in report["gpus"]) or "none"
     core, nvcc = report["core"], report["nvcc"]
     yield "core", f"{core['path']} ({core['origin']})" if core else "none"
+    if core and core["rejection"]:
+        yield "", f"built here, since {core['rejection']}"
     if core and "cuda" in core:
         code = [f"sm_{arch}" for arch in core["archs"]] + [f"PTX {arch}" for arch in core["ptx"]]
         yield "", f"CUDA {core['cuda']}: {', '.join(code)}"

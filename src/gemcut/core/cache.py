@@ -42,7 +42,7 @@ def build_once(folder: Path, is_current: Callable[[], bool], build: Callable[[Pa
                     shutil.rmtree(abandoned, ignore_errors=True)
                 build(folder)
         return folder
-    except OSError as error:
+    except (OSError, NotImplementedError) as error:  # the second is a file system without locks
         announce(f"cannot keep a build in {folder} ({error}); set TORCH_EXTENSIONS_DIR to a folder that can")
     temporary = Path(tempfile.mkdtemp(prefix="gemcut-"))
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)

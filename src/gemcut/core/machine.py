@@ -3,8 +3,8 @@
 import ctypes
 from dataclasses import dataclass
 
+from gemcut.core import nvidia
 from gemcut.core.abi import driver_version
-from gemcut.core.nvidia import wanted_major
 from gemcut.core.targets import Version
 
 OLDEST_DRIVERS = {12: 525, 13: 580}
@@ -27,7 +27,10 @@ class Gpu:
 
 def this_machine() -> Machine:
     capabilities = {gpu.capability for gpu in visible_gpus()}
-    return Machine(wanted_major(), tuple(sorted(capabilities)), driver_version())
+    major, driver = nvidia.wanted_major(), driver_version()
+    if not nvidia.torch_cuda_version() and not nvidia.SHIPPED.is_dir() and major == max(nvidia.MAJORS):
+        major = None  # neither torch, a shipped core nor the driver rules out any nvcc
+    return Machine(major, tuple(sorted(capabilities)), driver)
 
 
 def visible_gpus() -> list[Gpu]:

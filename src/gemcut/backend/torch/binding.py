@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from gemcut.backend.torch import shim
-from gemcut.core import locate
+from gemcut.core import locate, nvidia
 from gemcut.core.abi import Core, Matmul
 from gemcut.core.machine import this_machine
 from gemcut.core.nvcc import INSTALL_TORCH, find_nvcc
@@ -66,6 +66,7 @@ def is_torch_binding_available() -> bool:
 def diagnostics() -> dict[str, Any]:
     """Why the kernels can or cannot run; docs/core.md lists the keys. Never raises, loads or builds."""
     found, machine = obstacle(), this_machine()
+    major = machine.major or nvidia.wanted_major()
     report: dict[str, Any] = {
         "usable": found is None,
         "reason": "ok" if found is None else str(found),
@@ -76,7 +77,7 @@ def diagnostics() -> dict[str, Any]:
         "shipped_core": {
             "path": None,
             "reason": "ok",
-            "tag": machine.major and f"cu{machine.major}",
+            "tag": major and f"cu{major}",
             "available": locate.shipped_tags(),
         },
     }

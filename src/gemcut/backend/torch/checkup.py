@@ -107,10 +107,10 @@ class _Checkup:
             text = f"{plan.rejection}, so the first layer on a GPU will wait for a build for {plan.targets}"
             self._add(text, BUILD if has_gpu else f"{BUILD} --no-gpu-required", serious=False)
             return None
-        report = {"path": str(plan.path), "origin": plan.origin, "loads": False, **self._contents(plan.path)}
+        report: dict[str, Any] = {"path": str(plan.path), "origin": plan.origin, "rejection": plan.rejection}
+        report |= self._contents(plan.path)
         try:
             core = locate.load_core()
-            report["loads"] = True
             report["runs"] = [f"sm_{core.architecture(index)}" for index in range(len(visible_gpus()))]
         except CoreError as error:
             commands = {
@@ -141,7 +141,7 @@ class _Checkup:
         return {"cuda": _dotted(manifest.cuda), "archs": list(targets.archs), "ptx": list(targets.ptx)}
 
     def _cublas(self) -> str | None:
-        major = self.machine.major
+        major = self.machine.major or nvidia.wanted_major()
         if not self.machine.gpus or major is None:
             return None
         try:
