@@ -104,19 +104,23 @@ class Bound:
             assert (y - exact).norm() <= 4e-2 * exact.norm(), "too far from the exact product"
 
     def rounded(self, x):
-        """x as the route rounds it. A tie may go either way, so the kernel's codes are checked and taken."""
         row_scale = self.route.options.get("row_scale", False)
         if self.route.method is methods.CUBLASLT_FP8:
             row_scale = self.packed.row_scales is not None
-        codes, scales = self.native.quantize_rows(x, row_scale)
-        groups = pad_to(x.reshape(len(codes), -1).double(), 1, TILE).unflatten(1, (-1, TILE))
-        in_order = codes.view(E4M3).double().view(len(codes), -1, 4, 2, 2).transpose(2, 3)
-        rounded = in_order.reshape(groups.shape) * scales.T[: len(codes), :, None]
-        peaks = groups.abs().amax((1, 2) if row_scale else 2, keepdim=True)
-        # Half of E4M3's spacing, with a group's peak at 448.
-        bound = 1.001 * torch.maximum(groups.abs() / 16, peaks / 448 / 1024)
-        assert ((rounded - groups).abs() <= bound).all(), "x is not rounded to the nearest E4M3"
-        return rounded.flatten(1)[:, : x.shape[-1]]
+        return rounded_by_kernel(self.native, x, row_scale)
+
+
+def rounded_by_kernel(native, x, row_scale):
+    """x in E4M3, as float64. A tie may go either way, so the kernel's own codes are checked and taken."""
+    codes, scales = native.quantize_rows(x, row_scale)
+    groups = pad_to(x.reshape(len(codes), -1).double(), 1, TILE).unflatten(1, (-1, TILE))
+    in_order = codes.view(E4M3).double().view(len(codes), -1, 4, 2, 2).transpose(2, 3)
+    rounded = in_order.reshape(groups.shape) * scales.T[: len(codes), :, None]
+    peaks = groups.abs().amax((1, 2) if row_scale else 2, keepdim=True)
+    # Half of E4M3's spacing, with a group's peak at 448.
+    bound = 1.001 * torch.maximum(groups.abs() / 16, peaks / 448 / 1024)
+    assert ((rounded - groups).abs() <= bound).all(), "x is not rounded to the nearest E4M3"
+    return rounded.flatten(1)[:, : x.shape[-1]]
 
 
 # The strides and the offset of an m x k matrix, given m, k, and k rounded up to 16 bytes.

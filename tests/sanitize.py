@@ -6,27 +6,61 @@ from dataclasses import replace
 import test_fused
 import torch
 from reference import BF16, FP16, KINDS, assert_matches
+from test_hopper import W8A8, WGMMA, tilings
 
-import gemcut
+from gemcut import formats
 from gemcut.backend.torch import fused, native
 from gemcut.core.abi import Schedule
 
 SHAPES = [(1, 1, 1), (17, 65, 9), (72, 1216, 3), (40, 200, 130), (330, 2100, 16)]
 
 
-def matmuls():
+def check(y, x, weight, bias=None):
+    assert_matches(y.cpu(), x.cpu(), weight.dequantize(), None if bias is None else bias.cpu())
+
+
+def problem(kind, n, k, rows, dtype):
+    weight, bias, x = KINDS[kind](n, k), torch.randn(n), torch.randn(rows, k).to(dtype)
+    return weight, native.NativeWeight(formats.pack(weight).map(torch.Tensor.cuda)), x.cuda(), bias.cuda()
+
+
+def portable_kernels():
     kinds = ["int4", "int4-g64-zeros", "int4-g32-zeros-fp32", "int4-row-zeros", "int4-act-order"]
     for kind in [*kinds, "fp8-block", "fp8-tensor", "nvfp4"]:
-        for (n, k, rows), dtype in zip(SHAPES, itertools.cycle([BF16, FP16])):
-            weight, bias, x = KINDS[kind](n, k), torch.randn(n), torch.randn(rows, k).to(dtype)
-            layer = gemcut.Linear(weight, bias).cuda()
-            for _ in range(2):  # the first launch does not overlap
-                assert_matches(layer(x.cuda()).cpu(), x, weight.dequantize(), bias)
+        for sizes, dtype in zip(SHAPES, itertools.cycle([BF16, FP16])):
+            weight, kernels, x, bias = problem(kind, *sizes, dtype)
+            for kernel in (kernels.decode, kernels.tiled, kernels.dequantize_and_multiply):
+                check(kernel(x, bias), x, weight, bias)
+        check(kernels.tiled(x, bias, invariant=True), x, weight, bias)
         # Few blocks and shallow rings, so that passes repeat and the rings wrap.
-        kernel = layer.matmul.native
         for (clusters, split), rows in itertools.product([(1, 1), (3, 2)], [2, 16]):
-            kernel.schedule = Schedule(clusters, split, slots=2, stages=2, in_flight=2)
-            assert_matches(kernel.decode(x[:rows].cuda(), None).cpu(), x[:rows], weight.dequantize())
+            kernels.schedule = Schedule(clusters, split, slots=2, stages=2, in_flight=2)
+            check(kernels.decode(x[:rows], None), x[:rows], weight)
+    # Large enough for the tiled kernel's blocks of 64 rows.
+    weight, kernels, x, bias = problem("int4", 2000, 320, 1000, BF16)
+    check(kernels.tiled(x, bias), x, weight, bias)
+
+
+def hopper_kernels():
+    """Each patch once, with each way to spread it, and the kinds of weight in turn."""
+    kinds = itertools.cycle(["int4-g64-zeros", "fp8-block", "nvfp4", "int4-g32-zeros-fp32"])
+    dtypes, widths = itertools.cycle([BF16, FP16, FP16]), itertools.cycle([8, 8, 3])
+    for patch in WGMMA:
+        rows, n = patch[0] + 5, patch[1] + next(widths)
+        weight, kernels, x, bias = problem(next(kinds), n, 832, rows, next(dtypes))
+        for kernels.tiling in tilings([patch], rows, n):
+            check(kernels.wgmma(x, bias), x, weight, bias)
+    for patch, row_scale in zip(W8A8, itertools.cycle([False, True])):
+        rows, n = patch[0] + 5, patch[1] + next(widths)
+        weight, kernels, x, bias = problem(
+            "fp8-channel" if row_scale else "fp8-block", n, 832, rows, next(dtypes)
+        )
+        exact = x.cpu().float() @ weight.dequantize().T + bias.cpu()
+        for kernels.tiling in tilings([patch], rows, n):
+            assert (kernels.w8a8(x, bias, row_scale).cpu() - exact).norm() < 4e-2 * exact.norm()
+
+
+def fusions():
     for sizes in [(1, 576, 1552), (21, 1024, 512)]:
         test_fused.test_residual_norm_and_gate_between_two_matmuls(BF16, "int4-g64-zeros", *sizes)
 
@@ -55,7 +89,10 @@ def attention():
 if __name__ == "__main__":
     torch.manual_seed(0)
     # racecheck faults in cuBLAS's kernels, so dense products are done on the CPU.
-    native.linear = lambda x, w, bias: (x.cpu().float() @ w.cpu().float().T + bias.cpu()).to(x)
-    matmuls()
+    native.dense_product = lambda x, w, bias: (x.cpu().float() @ w.cpu().float().T + bias.cpu()).to(x)
+    portable_kernels()
+    if torch.cuda.get_device_capability() == (9, 0):
+        hopper_kernels()
+    fusions()
     attention()
     print("every result matched")

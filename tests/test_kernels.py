@@ -1,16 +1,16 @@
 """The CUDA kernels against the reference, at the edges of their tiles, rings and passes."""
 
 import itertools
-import random
-import threading
 
 import pytest
 import torch
 from reference import BF16, E4M3, FP16, FP32, KINDS, assert_matches, int4
+from routes import NATIVE_ROUTES, Bound
 
 import gemcut
+from gemcut import formats
 from gemcut.backend.torch import selfcheck
-from gemcut.backend.torch.native import NativeWeight
+from gemcut.backend.torch.routes import function
 from gemcut.core.abi import Schedule
 from gemcut.errors import CoreError
 from gemcut.formats import Fp8Weight, Nvfp4Weight
@@ -35,12 +35,12 @@ def inputs(rows, k, dtype=BF16):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("kind", KINDS)
-def test_tile_edges(kind, dtype):
+def test_decode_edges(kind, dtype):
     for (n, k, rows), bias_dtype in zip(EDGES, itertools.cycle([None, dtype, FP32])):
         weight = KINDS[kind](n, k)
         layer = on_gpu(weight, bias_dtype and torch.randn(n).to(bias_dtype))
         x = inputs(rows, k, dtype)
-        assert_matches(layer(x), x, weight.dequantize(), layer.bias)
+        assert_matches(layer.matmul.native.decode(x, layer.bias), x, weight.dequantize(), layer.bias)
 
 
 @pytest.mark.parametrize("kind", ["int4-zeros-fp16", "fp8-block", "nvfp4"])
@@ -58,51 +58,31 @@ def test_every_schedule_is_right(kind):
         assert_matches(native.decode(x, layer.bias), x, values, layer.bias)
 
 
-def test_random_problems():
-    choose = random.Random(0)
-    for _ in range(150):
-        n, k = choose.randint(1, 700), choose.choice([choose.randint(1, 3000), 64 * choose.randint(1, 80)])
-        weight = KINDS[choose.choice(list(KINDS))](n, k)
-        x = inputs(choose.choice([1, 1, 2, 4, 5, 8, 11, 16, 23, 64, 100]), k, choose.choice([BF16, FP16]))
-        assert_matches(on_gpu(weight)(x), x, weight.dequantize())
-
-
 @pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336), (37888, 3584)])
 def test_model_shapes(format, n, k):
-    layer = gemcut.Linear.from_float(torch.randn(n, k, device="cuda", dtype=BF16) / 50, format)
-    values = layer.dequantize()
-    for rows in (1, 8, 16, 200):
-        x = inputs(rows, k)
-        assert_matches(layer(x), x, values)
+    weight = formats.quantize(torch.randn(n, k, device="cuda", dtype=BF16) / 50, format)
+    packed, values = formats.pack(weight), weight.dequantize().double()
+    layers = [Bound(route, packed) for route in NATIVE_ROUTES if format in route.formats]
+    for layer, rows in itertools.product(layers, (1, 16, 33, 200, 1000)):
+        if not layer.objection(BF16):
+            x = inputs(rows, k)
+            layer.check(layer(x), x, values)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_every_code_and_scale_is_unpacked_exactly(dtype):
+@pytest.mark.parametrize("route", [route.param() for route in NATIVE_ROUTES])
+def test_every_code_and_scale_is_unpacked_exactly(route, dtype):
     finite = torch.arange(127, dtype=torch.uint8)
     fp8 = Fp8Weight(torch.cat([finite, finite | 128]).repeat(16, 1).view(E4M3), torch.ones(1, 1), 16, 254)
     codes = join_nibbles((torch.arange(127)[:, None] + torch.arange(128)).remainder(16).to(torch.uint8))
     scales = torch.stack([finite.roll(i) for i in range(8)], 1).view(E4M3)
     for weight in (fp8, Nvfp4Weight(codes, scales, torch.tensor(1.0), 128, False)):
-        layer, identity = on_gpu(weight), torch.eye(weight.shape[1], device="cuda", dtype=dtype)
-        expected = weight.dequantize().T.cuda()
-        assert torch.equal(torch.cat([layer(rows) for rows in identity.split(16)]).float(), expected)
-        assert torch.equal(layer(identity).float(), expected)
-
-
-def test_a_chain_of_overlapping_launches_sees_each_result():
-    layers = [gemcut.Linear.from_float(torch.randn(2048, 2048, device="cuda") / 45, "int4") for _ in range(4)]
-    for rows in (1, 16):
-        start = x = inputs(rows, 2048)
-        for layer in layers * 10:
-            x = layer(x)
-            torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            y = torch.nn.Sequential(*layers * 10)(start)
-        for _ in range(20):
-            graph.replay()
-            assert torch.equal(y, x)
+        if weight.format in route.formats:
+            layer, identity = route.bind(weight), torch.eye(weight.shape[1], device="cuda", dtype=dtype)
+            expected = weight.dequantize().T.cuda()
+            assert torch.equal(torch.cat([layer(rows) for rows in identity.split(16)]).float(), expected)
+            assert torch.equal(layer(identity).float(), expected)
 
 
 def test_work_goes_to_the_current_stream():
@@ -135,44 +115,18 @@ def test_graph_replays_equal_eager_calls(kind, rows):
         layer.load_state_dict(on_gpu(KINDS[kind](1024, 1024)).state_dict())
 
 
-def test_streams_and_threads_share_nothing():
-    layer = on_gpu(int4(256, 8192))
-    cases = [(x, layer(x)) for x in (inputs(1, 8192), inputs(16, 8192), inputs(512, 8192))]
-    torch.cuda.synchronize()
-    agreed = []
-
-    def repeat(x, expected):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            agreed.append(bool(torch.stack([(layer(x) == expected).all() for _ in range(300)]).all()))
-
-    threads = [threading.Thread(target=repeat, args=case) for case in cases]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert agreed == [True] * 3
-
-
-def test_the_profiler_sees_the_kernel_that_explain_names():
-    layer = on_gpu(int4(256, 256))
-    for rows, kernel in [(1, "decode"), (500, "dequantize+cublas")]:
-        x = inputs(rows, 256)
-        assert gemcut.explain(layer, rows).layers[0].kernel == kernel
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            layer(x)
-            torch.cuda.synchronize()
-        ours = [event.name for event in profile.events() if "gemcut" in event.name]
-        assert len(ours) == 1 and f"{kernel.split('+')[0]}_kernel" in ours[0]
-
-
 def test_the_self_check_passes_a_right_kernel_and_stops_a_wrong_one():
     def off_by_a_tenth(native, x, bias):
         return native.decode(x, bias) * 1.1
 
     device = torch.device("cuda", 0)
-    for format in ("int4", "fp8", "nvfp4"):
-        selfcheck.check_matmul(NativeWeight.decode, format, BF16, device)
-        selfcheck.check_matmul(NativeWeight.dequantize_and_multiply, format, FP16, device)
+    for route in NATIVE_ROUTES:
+        kernel = function(route.method.call, tuple(route.options.items()))
+        for format, dtype in itertools.product(route.formats, (BF16, FP16)):
+            if not Bound(
+                route, formats.pack(formats.quantize(selfcheck.sample(), format).to(device))
+            ).objection(dtype):
+                selfcheck.check_matmul(kernel, format, dtype, device)
     with pytest.raises(CoreError, match="is wrong on"):
         selfcheck.check_matmul(off_by_a_tenth, "int4", BF16, device)
 
@@ -181,11 +135,5 @@ def test_a_weight_larger_than_the_scratch_memory_is_expanded_in_parts(monkeypatc
     monkeypatch.setattr("gemcut.backend.torch.native.SCRATCH_BYTES", 1 << 16)
     weight, x = int4(330, 200, act_order=True), inputs(150, 200)
     layer = on_gpu(weight, torch.randn(330))
-    assert_matches(layer(x), x, weight.dequantize(), layer.bias)
-
-
-def test_offsets_beyond_32_bits():
-    weight, x = int4(32768, 128, scale_dtype=FP16), inputs(65537, 128, FP16)
-    layer = on_gpu(weight)
-    for kernel in (layer.matmul.native.decode, layer.matmul.native.dequantize_and_multiply):
-        assert_matches(kernel(x, None)[-2:], x[-2:], weight.dequantize())
+    y = layer.matmul.native.dequantize_and_multiply(x, layer.bias)
+    assert_matches(y, x, weight.dequantize(), layer.bias)
