@@ -15,15 +15,12 @@ namespace {
 
 template <typename Format, int kTokens>
 class Math {
-  // With few tokens it is cheaper to scale the sums than the weights, and it rounds nothing.
-  static constexpr bool kScalesLate = kTokens <= kMostTokensScaledLate && Format::kStepsPerScale != 0;
-  static constexpr bool kScalesEarly = !kScalesLate && Format::kStepsPerScale != 0;
   using Sums = float[kTokens / 2];
 
  public:
   using Value = typename Format::Value;
   static constexpr Part kPart = {false, kTokens, kGroupRows};
-  static constexpr float kOutputScale = kScalesEarly ? 1 : Format::kOutputScale;
+  static constexpr float kOutputScale = Format::kOutputScale;
 
   GEMCUT_DEVICE Math(const Problem& problem, int warp, int lane)
       : weight_(problem.call.weight),
@@ -32,13 +29,10 @@ class Math {
         record_(problem.geometry.records + warp * problem.geometry.record_pitch) {}
 
   GEMCUT_DEVICE void multiply(Sums& sums, RingReader& ring, int slice, int end) const {
-    if constexpr (kScalesLate) {
-      multiply_then_scale(sums, ring, slice, end);
-    } else if constexpr (kScalesEarly) {
-      with_rounded<Format>(
-          weight_, [&](auto tag) { multiply_whole<typename decltype(tag)::Type>(sums, ring, slice, end); });
+    if constexpr (Format::kStepsPerScale == 0) {
+      multiply_whole(sums, ring, slice, end);
     } else {
-      multiply_whole<Format>(sums, ring, slice, end);
+      multiply_then_scale(sums, ring, slice, end);
     }
   }
 
@@ -48,10 +42,9 @@ class Math {
 
   // For fragments that are the weights. Two steps are unpacked while the two before them multiply, also
   // from one slice to the next.
-  template <typename Whole>
   GEMCUT_DEVICE void multiply_whole(Sums& sums, RingReader& ring, int slice, int end) const {
     const uint8_t* stage = ring.take();
-    Whole weights = load<Whole>(stage, slice);
+    Format weights = load(stage, slice);
     hold(sums);
 #pragma unroll 1
     for (bool is_first = true; slice < end; is_first = false) {
@@ -59,8 +52,7 @@ class Math {
       for (int step = 0; step < kSteps; step += 2) {
         multiply_two(sums, weights, stage, step, true);
         commit_wgmmas();
-        if (step == kSteps - 2 && (slice += ring.stride()) < end)
-          weights = load<Whole>(stage = ring.take(), slice);
+        if (step == kSteps - 2 && (slice += ring.stride()) < end) weights = load(stage = ring.take(), slice);
         wait_for_wgmmas<1>();
         // Halfway, because ptxas serialises the wgmmas if three rounds pass without a branch.
         if (step == kSteps / 2 - 2 && !is_first) ring.release_older();
@@ -76,7 +68,7 @@ class Math {
 #pragma unroll 1
     for (; slice < end; slice += ring.stride()) {
       const uint8_t* stage = ring.take();
-      const Format weights = load<Format>(stage, slice);
+      const Format weights = load(stage, slice);
 #pragma unroll
       for (int first = 0; first < kSteps; first += kRun) {
         Sums unscaled;
@@ -95,8 +87,7 @@ class Math {
     }
   }
 
-  template <typename Weights>
-  static GEMCUT_DEVICE void multiply_two(Sums& sums, const Weights& weights, const uint8_t* stage, int step,
+  static GEMCUT_DEVICE void multiply_two(Sums& sums, const Format& weights, const uint8_t* stage, int step,
                                          bool add) {
     // x is in boxes of four steps.
     const Operand x = Operand::swizzled(stage).after(step / 4 * kTokens * kSwizzleBytes + step % 4 * 32);
@@ -107,12 +98,11 @@ class Math {
     wgmma<Value>(sums, second, x.after(32), true);
   }
 
-  template <typename Weights>
-  GEMCUT_DEVICE Weights load(const uint8_t* stage, int slice) const {
+  GEMCUT_DEVICE Format load(const uint8_t* stage, int slice) const {
     const uint8_t *codes = stage + codes_, *record = stage + record_;
     if (Format::kTileBytes > 1024)
       record += slice / kSlices * weight_.record_bytes % 16;  // four of FP8's to a box
-    return Weights(weight_, {{codes, codes + Format::kTileBytes / 2}, record, slice % kSlices != 0}, lane_);
+    return Format(weight_, {{codes, codes + Format::kTileBytes / 2}, record, slice % kSlices != 0}, lane_);
   }
 
   const gemcut_weight& weight_;
@@ -130,6 +120,18 @@ __global__ void __launch_bounds__((kMostThreads<Format, kTokens>), 1)
   Block<Math<Format, kTokens>>(problem, pin_shared(shared)).run();
 }
 
+template <typename Format, int kTokens>
+int run_with_tokens(const Launcher& launcher, const Problem& problem) {
+  // With few tokens it is cheaper to scale the sums than the weights, and it rounds nothing.
+  if constexpr (kTokens <= kMostTokensScaledLate) {
+    return run<wgmma_kernel<Format, kTokens>>(launcher, problem);
+  } else {
+    return with_rounded<Format>(problem.call.weight, [&](auto tag) {
+      return run<wgmma_kernel<typename decltype(tag)::Type, kTokens>>(launcher, problem);
+    });
+  }
+}
+
 }  // namespace
 }  // namespace gemcut::hopper
 
@@ -139,8 +141,8 @@ int gemcut_wgmma(const gemcut_matmul* call, const void* x, void* y, void* stream
   return launch(*call, x, nullptr, y, stream, [](const Launcher& launcher, const Problem& problem) {
     return with_format(problem.call.weight, problem.call.type, [&](auto tag) {
       return with_part<kWgmmaParts>(problem.geometry.part, [&](auto index) {
-        using Format = typename decltype(tag)::Type;
-        return run<wgmma_kernel<Format, kWgmmaParts[decltype(index)::value].tokens>>(launcher, problem);
+        constexpr int kTokens = kWgmmaParts[decltype(index)::value].tokens;
+        return run_with_tokens<typename decltype(tag)::Type, kTokens>(launcher, problem);
       });
     });
   });

@@ -13,6 +13,11 @@ class Rounded {
   using Values = Pair<typename Format::Value>;
 
  public:
+  using Value = typename Format::Value;
+  static constexpr int kTileBytes = Format::kTileBytes;
+  static constexpr int kStepsPerScale = 0;
+  static constexpr float kOutputScale = 1;
+
   GEMCUT_DEVICE Rounded(const gemcut_weight& weight, const Tile& tile, int lane)
       : exact_(weight, tile, lane) {}
 
@@ -38,6 +43,11 @@ class RoundedInt4 {
   using Exact = Int4<T, kGroup>;
 
  public:
+  using Value = T;
+  static constexpr int kTileBytes = Exact::kTileBytes;
+  static constexpr int kStepsPerScale = 0;
+  static constexpr float kOutputScale = 1;
+
   GEMCUT_DEVICE RoundedInt4(const gemcut_weight& weight, const Tile& tile, int lane) : codes_(tile, lane) {
 #pragma unroll
     for (int group = 0; group < Exact::kGroups; ++group) {
@@ -89,16 +99,19 @@ class RoundedInt4 {
   uint32_t scales_[Exact::kGroups], zeros_[Exact::kGroups];
 };
 
-// Calls body(Tag<F>()) for the quickest F that rounds this weight.
+// Calls body(Tag<F>()) for the quickest F whose fragments include this weight's scales.
 template <typename Format, typename Body>
-GEMCUT_DEVICE void with_rounded(const gemcut_weight& weight, Body body) {
+int with_rounded(const gemcut_weight& weight, Body body) {
   using T = typename Format::Value;
-  constexpr int kGroup = 16 * Format::kStepsPerScale;
-  if constexpr (std::is_same_v<Format, Int4<T, kGroup>>) {
-    if (weight.scale_type == (Pair<T>::kHalf ? GEMCUT_FLOAT16 : GEMCUT_BFLOAT16))
-      return body(Tag<RoundedInt4<T, kGroup>>());
+  constexpr int kGroup = 16 * Format::kStepsPerScale,
+                kType = Pair<T>::kHalf ? GEMCUT_FLOAT16 : GEMCUT_BFLOAT16;
+  if constexpr (kGroup == 0) {
+    return body(Tag<Format>());
+  } else if constexpr (std::is_same_v<Format, Int4<T, kGroup>>) {
+    return weight.scale_type == kType ? body(Tag<RoundedInt4<T, kGroup>>()) : body(Tag<Rounded<Format>>());
+  } else {
+    return body(Tag<Rounded<Format>>());
   }
-  body(Tag<Rounded<Format>>());
 }
 
 }  // namespace gemcut
