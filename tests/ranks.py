@@ -4,6 +4,7 @@ import json
 import sys
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -82,8 +83,9 @@ def behave(options, device):
     result = model.generate(ids, **settings)
     expected = tiny.output(whole, result.sequences[:, :-1])[:, -len(result.logits) :]
     found["decoded"] = tiny.distance(torch.stack(result.logits, 1).cpu(), expected)
-    with pytest.raises(gemcut.GemcutError, match="only its part"):
-        gemcut.save(model, Path(options["source"]) / "saved")
+    for save in (model.save_pretrained, partial(gemcut.save, model)):
+        with pytest.raises(gemcut.GemcutError, match="only its part"):
+            save(Path(options["source"]) / "saved")
     layer = model.model.layers[0].mlp.down_proj
     model.model.layers[0].mlp.down_proj = torch.nn.Sequential(layer)
     with pytest.raises(gemcut.GemcutError, match="adapter"):

@@ -86,7 +86,6 @@ def load(
     if format is None and customised:
         raise ArgumentError("group_size, symmetric, head and skip say how to quantise; give a `format` too")
     recipe = None if format is None else Recipe.make(format, group_size, symmetric)
-
     policy = Policy.make(dispatch, impl, strict)
 
     checkpoint = Checkpoint.open(source, revision)
@@ -116,11 +115,8 @@ def load(
         devices = share_out(outline, _packed_formats(model, plan, recipe, chosen), devices, max_memory)
     placement = Placement.checked(model, devices)
     sharding = Sharding(model) if tp_plan and ranks.count() > 1 else None
-    for problem in (placement.spill() if automatic else None, sharding and sharding.slowness()):
-        if problem and strict:
-            raise SlowPathError(f"{problem}. Pass strict=False to accept that")
-        if problem:
-            warnings.warn(problem, SlowPathWarning, stacklevel=3)
+    _report(placement.spill() if automatic else None, strict)
+    _report(sharding.slowness() if sharding else None, strict)
     filler = Filler(model, placement, sharding, recipe, chosen, may_round=expand)
     filler.run(plan)
 
@@ -154,6 +150,13 @@ def _devices(
     if device_map is None:
         device_map = ranks.join(device) if tp_plan else choose_device(device)
     return parse_device_map(device_map, max_memory)
+
+
+def _report(slowness: str | None, strict: bool) -> None:
+    if slowness and strict:
+        raise SlowPathError(f"{slowness}. Pass strict=False to accept that")
+    if slowness:
+        warnings.warn(slowness, SlowPathWarning, stacklevel=4)
 
 
 def _packed_formats(

@@ -21,12 +21,14 @@ def freeing_on_failure(remedy: str, *also: type[BaseException]) -> Callable[[Fun
     frames are dropped, and listed in a note.
     """
 
+    faults = (torch.OutOfMemoryError, *also)
+
     def decorate(function: Any) -> Any:
         @wraps(function)
         def freeing(*args: Any, **kwargs: Any) -> Any:
             try:
                 return function(*args, **kwargs)
-            except (torch.OutOfMemoryError, *also) as error:
+            except faults as error:
                 frames = "".join(traceback.format_tb(error.__traceback__))
                 advice = remedy if isinstance(error, torch.OutOfMemoryError) else ""
                 error.add_note(f"It came from:\n{frames}gemcut has freed what this call took. {advice}")

@@ -20,7 +20,7 @@ from gemcut.errors import ArgumentError, CheckpointError, GemcutError
 from gemcut.models.architecture import Architecture
 from gemcut.models.layers import is_linear, is_peft
 from gemcut.models.naming import as_stored
-from gemcut.models.parallel.sharding import rank_count
+from gemcut.models.parallel.sharding import rank_count, refuse_saving
 from gemcut.models.plan import make_plan
 from gemcut.models.progress import track
 from gemcut.models.recovery import freeing_on_failure
@@ -74,9 +74,7 @@ def save(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ArgumentError(f"`tokenizer` must be a transformers tokenizer, not {type(tokenizer).__name__}")
     if rank_count(model) > 1:
-        raise ArgumentError(
-            "this process holds only its part of each layer; save a model loaded without tp_plan"
-        )
+        refuse_saving()
     modules = dict(model.named_modules(remove_duplicate=False))
     packed = {name: module for name, module in modules.items() if isinstance(module, Linear)}
     if not packed:

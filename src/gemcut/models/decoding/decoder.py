@@ -18,6 +18,7 @@ from gemcut.models.decoding.loop import Request, sample
 from gemcut.models.decoding.probe import Probe
 from gemcut.models.decoding.session import MakeStep, Session, Unsupported
 from gemcut.models.layers import is_peft
+from gemcut.models.parallel.sharding import rank_count
 from gemcut.models.routes import loop_obstacles
 from gemcut.routing.devices import Device
 
@@ -67,6 +68,8 @@ class Decoder:
     def choose(self, model: Any, rows: int, elsewhere: Device | None = None) -> tuple[Loop, MakeStep | None]:
         """The loop for a plain request. For a GPU that is not here, nothing can be run to confirm it."""
         places = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+        if rank_count(model) > 1:
+            return Loop("stock", f"it is sharded over {rank_count(model)} processes"), None
         if elsewhere is None and (len(places) > 1 or not on_gpu(model)):
             return Loop("stock", "the model is not on one GPU"), None
         if obstacle := obstacles.in_model(model, self.stock_class):

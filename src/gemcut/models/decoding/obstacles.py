@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin
 
 from gemcut.models.decoding.loop import Request
-from gemcut.models.parallel.sharding import rank_count
 
 # A graph replays kernels and no Python, so only modules known to keep no state in Python can be in one.
 _KNOWN_CODE = ("torch.nn.", "transformers.", "gemcut.", "peft.tuners.lora.layer", "peft.utils.other")
@@ -18,8 +17,6 @@ _SERVED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep
 
 
 def in_model(model: Any, stock_class: type) -> str | None:
-    if rank_count(model) > 1:
-        return f"it is sharded over {rank_count(model)} processes"
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
     methods = {name: getattr(getattr(model, name, None), "__func__", None) for name in _LOOP_METHODS}

@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -43,6 +43,10 @@ _RANKS = "_gemcut_ranks"
 def rank_count(model: nn.Module) -> int:
     """How many processes hold the model between them."""
     return vars(model).get(_RANKS, 1)
+
+
+def refuse_saving(*args: object, **kwargs: object) -> NoReturn:
+    raise ArgumentError("this process holds only its part of each layer; save a model loaded without tp_plan")
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,6 +155,7 @@ class Sharding:
         for parameter in (parameter for module in self._partial for parameter in module.parameters()):
             parameter.register_hook(ranks.summed)
         vars(self.model)[_RANKS] = self.count
+        self.model.save_pretrained = refuse_saving
         if self.model.can_generate():
             self.model.generate = partial(_generate, self.model)
 
