@@ -21,7 +21,7 @@ def freeing_on_failure(remedy: str, *also: type[BaseException]) -> Callable[[Fun
     frames are dropped, and listed in a note.
     """
 
-    faults = (torch.OutOfMemoryError, *also)
+    faults: tuple[type[BaseException], ...] = (torch.OutOfMemoryError, *also)
 
     def decorate(function: Any) -> Any:
         @wraps(function)
