@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--rows", default="4096,256,1")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
+    torch.cuda.set_stream(torch.cuda.Stream())
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuBLASLt {cublaslt.version()}, bf16")
     print("Median microseconds for a call, and that time over torch's")
@@ -73,6 +74,8 @@ def main() -> None:
         layers = routes(n, k)
         for rows in map(int, arguments.rows.split(",")):
             x = torch.randn(rows, k, device="cuda", dtype=torch.bfloat16)
+            for copies in layers.values():
+                copies[0](x)  # libraries start up outside the capture
             graphs = {name: capture(copies, x) for name, copies in layers.items()}
             # The routes take turns, since the clock falls as the GPU warms up.
             rounds = [[replay_us(graph) for graph in graphs.values()] for _ in range(arguments.rounds)]
