@@ -33,7 +33,8 @@ def main(checkpoint: str) -> None:
     warnings.simplefilter("error" if device == "cuda" else "default", gemcut.SlowPathWarning)
     check_layers(device)
     model = gemcut.load(checkpoint, dtype=torch.float16)
-    tokens = model.generate(torch.tensor([[1, 2, 3]], device=device), min_new_tokens=8, max_new_tokens=8)
+    prompt = torch.tensor([[1, 2, 3]], device=device)
+    tokens = model.generate(prompt, max_new_tokens=8, eos_token_id=None, use_cache=True)
     print(f"generated {tokens.shape[1] - 3} tokens")
     report = diagnostics()
     if device == "cuda" or report["shipped_core"]["path"]:
