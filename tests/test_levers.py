@@ -70,7 +70,6 @@ def launched(call):
         ({"BATCH_INVARIANT": "1"}, "fp8", 300, "wgmma"),
         ({"BATCH_INVARIANT": "1"}, "dense", 1, "cutlass"),
     ],
-    ids=str,
 )
 @torch.no_grad()
 def test_the_profiler_sees_the_kernel_that_explain_names(monkeypatch, levers, format, rows, kernel):
@@ -190,7 +189,6 @@ def test_on_an_untested_gpu_a_wrong_kernel_is_stopped_before_its_first_use(monke
         ({"w4a16_variant": 2}, "graph", {"tiled_kernel"}),
         ({"batch_invariant": True}, "graph", {"wgmma_kernel", "cutlass_dense_sm90_kernel"}),
     ],
-    ids=str,
 )
 def test_the_fused_loop_stands_aside_for_a_lever(levers, loop, kernels):
     config = LlamaConfig(
