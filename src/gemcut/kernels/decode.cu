@@ -96,14 +96,9 @@ class Block {
  private:
   GEMCUT_DEVICE void init_barriers() {
     const int i = threadIdx.x;
-    if (i < kMaxSlots) {
-      header_.slot_full[i].init(StreamingCopy::kLanes);
-      header_.slot_free[i].init(kMathThreads);
-    }
-    if (i < kMaxStages) {
-      header_.stage_full[i].init(kWarp);
-      header_.stage_free[i].init(kMathThreads);
-    }
+    if (i == 1 * kWarp) init_all(header_.slot_full, StreamingCopy::kLanes);
+    if (i == 2 * kWarp) init_all(header_.slot_free, kMathThreads);
+    if (i == 3 * kWarp) init_all(header_.stage_full, kWarp), init_all(header_.stage_free, kMathThreads);
 #if __CUDA_ARCH__ >= 900
     if (i == 0 && is_split()) {
       const int own_rows = m_ / 2 + (m_ % 2 != 0 && owner(m_ - 1) == rank());

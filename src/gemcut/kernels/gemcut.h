@@ -31,6 +31,7 @@ struct gemcut_weight {
   int32_t strip_scale_bytes;
   int32_t record_bytes;  // 0 if a strip has one record for all of its tiles
   int32_t group;
+  int32_t block_rows;  // outputs whose records are the same, counting from output 0
   int32_t scale_type;
   int32_t zeros_offset;  // bytes from a group's scales to its zero points; 0 if there are none
   int32_t divides;       // row scales are divisors

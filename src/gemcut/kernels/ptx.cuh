@@ -146,6 +146,14 @@ struct Barrier {
   }
 };
 
+// By one lane of a warp. An address that differs between lanes would make it a loop, with a fence in
+// every round, which takes over a microsecond.
+template <int kCount>
+GEMCUT_DEVICE void init_all(Barrier (&barriers)[kCount], int arrivals) {
+#pragma unroll
+  for (Barrier& barrier : barriers) barrier.init(arrivals);
+}
+
 // A place in a ring, and the parity of the lap.
 struct Cursor {
   int index = 0;

@@ -13,9 +13,10 @@
 namespace gemcut::hopper {
 namespace {
 
-template <typename T, int kTokens, int kOutputs>
+// kScales of the weight's fall into a part's tile: one, or one for each strip.
+template <typename T, int kTokens, int kOutputs, int kScales>
 class Math {
-  static constexpr int kStrips = kOutputs / kStrip, kRounds = kTokens / kGroupRows;
+  static constexpr int kRounds = kTokens / kGroupRows;
 
  public:
   using Value = T;
@@ -39,7 +40,7 @@ class Math {
       const float* scales = reinterpret_cast<const float*>(stage + g_.records + tile * record_bytes_ % 16u);
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
-        float unscaled[kOutputs / 2], factors[2 * kStrips];
+        float unscaled[kOutputs / 2], factors[2 * kScales];
         begin_wgmmas();
 #pragma unroll
         for (int k = 0; k < kTile; k += 32) {
@@ -49,7 +50,7 @@ class Math {
         commit_wgmmas();
         __syncwarp();  // or the loads below are hoisted, and hold up the wgmmas
 #pragma unroll
-        for (int i = 0; i < 2 * kStrips; ++i)
+        for (int i = 0; i < 2 * kScales; ++i)
           factors[i] = scales[i / 2 * 4] * x_scales[round * kGroupRows + i % 2 * 8];
         hold(factors);
         wait_for_wgmmas<0>();
@@ -57,7 +58,7 @@ class Math {
         if (round == kRounds - 1) ring.release();
 #pragma unroll
         for (int i = 0; i < kOutputs / 2; ++i) {
-          sums[round * kOutputs / 2 + i] += unscaled[i] * factors[i / 8 * 2 + i / 2 % 2];
+          sums[round * kOutputs / 2 + i] += unscaled[i] * factors[i / 8 % kScales * 2 + i / 2 % 2];
         }
       }
     }
@@ -73,11 +74,20 @@ template <int kTokens, int kOutputs>
 constexpr int kMostThreads =
     Part{true, kTokens, kOutputs}.threads(Part{true, kTokens, kOutputs}.most_groups());
 
-template <typename T, int kTokens, int kOutputs>
+template <typename T, int kTokens, int kOutputs, int kScales>
 __global__ void __launch_bounds__((kMostThreads<kTokens, kOutputs>), 1)
     w8a8_kernel(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(kAlignment) uint8_t shared[];
-  Block<Math<T, kTokens, kOutputs>>(problem, pin_shared(shared)).run();
+  Block<Math<T, kTokens, kOutputs, kScales>>(problem, pin_shared(shared)).run();
+}
+
+template <typename T, int kTokens, int kOutputs>
+int run_with_part(const Launcher& launcher, const Problem& problem) {
+  if constexpr (128 % kOutputs == 0) {
+    if (has_one_scale(problem.call.weight, kOutputs))
+      return run<w8a8_kernel<T, kTokens, kOutputs, 1>>(launcher, problem);
+  }
+  return run<w8a8_kernel<T, kTokens, kOutputs, kOutputs / kStrip>>(launcher, problem);
 }
 
 }  // namespace
@@ -91,7 +101,7 @@ int gemcut_w8a8(const gemcut_matmul* call, const uint8_t* codes, const float* sc
     return with_type(problem.call.type, [&](auto tag) {
       return with_part<kW8a8Parts>(problem.geometry.part, [&](auto index) {
         constexpr Part kPart = kW8a8Parts[decltype(index)::value];
-        return run<w8a8_kernel<typename decltype(tag)::Type, kPart.tokens, kPart.outputs>>(launcher, problem);
+        return run_with_part<typename decltype(tag)::Type, kPart.tokens, kPart.outputs>(launcher, problem);
       });
     });
   });

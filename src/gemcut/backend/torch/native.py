@@ -42,6 +42,7 @@ def weight_struct(packed: Packed) -> abi.Weight:
         strip_scale_bytes=packed.scales.shape[1],
         record_bytes=layout.record_bytes,
         group=layout.group,
+        block_rows=layout.block[0],
         scale_type=TYPE_CODES.get(layout.scale_dtype, 0),
         zeros_offset=STRIP * layout.scale_dtype.itemsize if layout.zeros else 0,
         divides=layout.divides,

@@ -27,7 +27,7 @@ namespace gemcut::hopper {
 
 struct Header {
   float scales[kMaxOutputs], biases[kMaxOutputs];  // the factors: what the patch's outputs get last
-  Barrier factors_full, factors_free;
+  Barrier factors_full, factors_free, inbox_full;
   RingBarriers ring;
 };
 static_assert(sizeof(Header) <= kHeaderBytes, "the header outgrew its place");
@@ -37,9 +37,8 @@ class Block {
   using T = typename Math::Value;
   static constexpr Part kPart = Math::kPart;
   static constexpr bool kW8a8 = kPart.w8a8;
-  // A thread's sums come in eights: its share of one 16 x 16 square of its warp.
-  static constexpr int kSquares = kPart.tokens * kPart.outputs / (8 * kGroupThreads);
-  using Sums = float[8 * kSquares];
+  static constexpr int kQuads = kPart.quads();
+  using Sums = float[4 * kQuads];
 
   struct Place {
     int token, output;
@@ -59,6 +58,7 @@ class Block {
       if constexpr (kPart.moves_registers()) shrink_registers<kPart.most_groups() == 2 ? 40 : 32>();
       if (loader == 0) load_weights();
       if (loader == 1 && StreamingCopy::takes_part()) load_inputs();
+      if (t_.split > 1) cluster_wait();
     } else {
       if constexpr (kPart.moves_registers()) grow_registers<kPart.registers()>();
       multiply();
@@ -67,19 +67,24 @@ class Block {
 
  private:
   GEMCUT_DEVICE void init_barriers() {
-    if (threadIdx.x < kMaxStages) header_.ring.init(threadIdx.x, t_);
-    if (threadIdx.x == kWarp) {
-      header_.factors_full.init(kWarp), header_.factors_free.init(math_threads());
+    const int i = threadIdx.x;
+    if (i == 0) {
       prefetch_map(p_.codes), prefetch_map(p_.records), prefetch_map(p_.x);
       if (kW8a8) prefetch_map(p_.x_scales);
       if (g_.streams) prefetch_map(p_.y);
     }
+    if (i == 1 * kWarp) init_all(header_.ring.full, 2);
+    // Every thread of one team, and a lane of each math warp of the other block in a pair.
+    if (i == 2 * kWarp) init_all(header_.ring.free, t_.groups * (kGroupThreads + (t_.pair - 1) * 4));
+    if (i == 3 * kWarp) {
+      header_.factors_full.init(kWarp), header_.factors_free.init(math_threads()), header_.inbox_full.init(1);
+      header_.inbox_full.arrive_and_expect(p_.shares[rank()].inbox_bytes);
+    }
     publish_barriers();
     __syncthreads();
-    if (t_.pair == 2) {  // nothing may be sent to a block whose barriers are not ready
-      cluster_arrive();
-      cluster_wait();
-    }
+    // Nothing may be sent to a block whose barriers are not ready.
+    if (gridDim.x > 1) cluster_arrive();
+    if (t_.pair == 2) cluster_wait();
   }
 
   GEMCUT_DEVICE void load_weights() {
@@ -155,34 +160,33 @@ class Block {
     for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z, lap ^= 1) {
       Sums sums = {};
       math.multiply(sums, ring, first_slice_ + team_, end_slice_);
-      header_.factors_full.wait(lap);
       if (!g_.streams) return add_up_and_write(sums, patch_origin(patch));
+      header_.factors_full.wait(lap);
       stream_out(sums, patch_origin(patch));
     }
     wait_until_stores_have_read();
-    if (t_.pair == 2) sync_cluster();  // the other block may still arrive on this one's barriers
+    if (t_.pair == 2)
+      cluster_arrive(), cluster_wait();  // the other block may still arrive on this one's barriers
   }
 
   GEMCUT_DEVICE void stream_out(Sums& sums, Place origin) const {
     constexpr int kRowBytes = kPart.box_outputs() * 2, kBoxBytes = kPart.tokens * kRowBytes;
     const Place part = part_origin();
-    uint8_t* boxes = stages_ + g_.y + group_ * kPart.y_bytes();
+    uint8_t* boxes = stages_ + g_.after + group_ * kPart.y_bytes();
     // The row that this lane points at. Weights as the A operand give sums that must be transposed.
     const int near = lane_ / 8 % 2 * 8, far = lane_ / 16 * 8;
     const Place row = {lane_ % 8 + (kW8a8 ? near : far), kW8a8 ? far : near};
     const int swizzle = row.token * kRowBytes / 128 % (kRowBytes / 16) * 16;
 
-    // A loop of its own: no load moves across the stores below.
+    if (has_factors()) {  // in a loop of their own, since no load moves across the stores below
 #pragma unroll
-    for (int i = 0; i < 8 * kSquares; ++i) {
-      const int output = part.output + place_of_sum(i).output;
-      sums[i] = sums[i] * header_.scales[output] + header_.biases[output];
+      for (int i = 0; i < 4 * kQuads; ++i) sums[i] = finished(sums[i], i / 4, i % 4);
     }
     header_.factors_free.arrive();
     wait_until_stores_have_read();
-    g_.y == 0 ? sync_first(math_threads()) : sync_group(group_);
+    g_.after == 0 ? sync_first(math_threads()) : sync_group(group_);
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
+    for (int square = 0; square < kQuads / 2; ++square) {
       auto pair = [&](int i) {
         return Pair<T>::round(sums[8 * square + 2 * i], sums[8 * square + 2 * i + 1]);
       };
@@ -201,59 +205,69 @@ class Block {
     }
   }
 
-  // Each block of the cluster lays its sums out in the ring's place, and finishes a share of them.
+  // Block q % split finishes quad q. Every party puts it into that block's inbox, [q / split][party][thread].
   GEMCUT_DEVICE void add_up_and_write(const Sums& sums, Place origin) const {
-    const int pitch = g_.sum_pitch(t_.outputs), n = p_.call.weight.n;
-    float* const table = reinterpret_cast<float*>(stages_);
-    const Place part = part_origin();
-    sync_first(math_threads());
-#pragma unroll
-    for (int i = 0; i < 8 * kSquares; ++i) {
-      const Place at = place_of_sum(i);
-      table[(team_ * t_.tokens + part.token + at.token) * pitch + part.output + at.output] = sums[i];
-    }
-    // A thread keeps to four outputs.
-    const int quads = t_.outputs / 4, token_lanes = math_threads() / quads;
-    const int column = threadIdx.x % quads * 4, output = origin.output + column;
-    const bool works = threadIdx.x < token_lanes * quads && output < n;
-    const int tokens = works ? min(int(p_.call.m) - origin.token, t_.tokens) : 0,
-              step = token_lanes * t_.split;
-    const float4 scale = *reinterpret_cast<const float4*>(header_.scales + column);
-    const float4 bias = *reinterpret_cast<const float4*>(header_.biases + column);
-    t_.split == 1 ? sync_first(math_threads()) : sync_cluster();
+    const int threads = t_.groups * kGroupThreads;
+    float4* const inbox =
+        reinterpret_cast<float4*>(stages_ + g_.after) + group_ * kGroupThreads + threadIdx.x % kGroupThreads;
+    if (t_.split > 1) cluster_wait();
+    if (g_.after == 0 && t_.split > 1) cluster_arrive(), cluster_wait();
+    if (g_.after == 0 && t_.split == 1) sync_first(math_threads());
 
-    constexpr int kAtOnce = at_most(4, kSquares);  // tokens whose loads are in flight together
-#pragma unroll 1
-    for (int first = threadIdx.x / quads * t_.split + rank(); first < tokens; first += kAtOnce * step) {
-      float4 totals[kAtOnce] = {};
-#pragma unroll 1
-      for (int team = 0; team < t_.teams; ++team) {
-        const float* own = table + (team * t_.tokens + first) * pitch + column;
-#pragma unroll 1
-        for (int block = 0; block < t_.split; block += 2) {
-          float4 terms[kAtOnce][2] = {};
+    float4* place = inbox + (team_ * t_.split + rank()) * threads;
+    int block = 0;
 #pragma unroll
-          for (int i = 0; i < 2 * kAtOnce; ++i) {
-            if (first + i / 2 * step >= tokens || block + i % 2 >= t_.split) continue;
-            terms[i / 2][i % 2] = load_from_block(block + i % 2, own + i / 2 * step * pitch);
-          }
-#pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) totals[i] = totals[i] + (terms[i][0] + terms[i][1]);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float4 sum = totals[i];
-        const float values[4] = {sum.x * scale.x + bias.x, sum.y * scale.y + bias.y, sum.z * scale.z + bias.z,
-                                 sum.w * scale.w + bias.w};
-        const int token = first + i * step;
-        if (token < tokens)
-          store_four(static_cast<T*>(p_.y_values) + int64_t(origin.token + token) * n, output, n, values);
+    for (int q = 0; q < kQuads; ++q) {
+      const float4 quad = {sums[4 * q], sums[4 * q + 1], sums[4 * q + 2], sums[4 * q + 3]};
+      block == rank() ? void(*place = quad) : send(block, place, quad, header_.inbox_full);
+      if (++block == t_.split) block = 0, place += g_.parties * threads;
+    }
+    header_.factors_full.wait(0);
+    if (t_.teams > 1) sync_first(math_threads());
+    header_.inbox_full.wait(0);
+
+    const Place part = part_origin(),
+                corner = {origin.token + part.token + lane_ / 4, origin.output + part.output + lane_ % 4 * 2};
+#pragma unroll 1
+    for (unsigned own = team_, q; (q = own * t_.split + rank()) < kQuads; own += t_.teams) {
+      const float4* terms = inbox + own * g_.parties * threads;
+      float4 total = terms[0];
+#pragma unroll 1
+      for (int party = 1; party < g_.parties; ++party) total = total + terms[party * threads];
+      const uint32_t top = Pair<T>::round(finished(total.x, q, 0), finished(total.y, q, 1));
+      const uint32_t bottom = Pair<T>::round(finished(total.z, q, 2), finished(total.w, q, 3));
+      const Place square = square_origin(q / 2);
+      const int token = corner.token + square.token, output = corner.output + square.output, half = q % 2 * 8;
+      if constexpr (kW8a8) {
+        write_pair(top, token, output + half), write_pair(bottom, token + 8, output + half);
+      } else {
+        write_pair(transposed(top), token + half, output),
+            write_pair(transposed(bottom), token + half, output + 8);
       }
     }
-    if (t_.split == 1) return;
-    cluster_arrive();  // a block's shared memory must outlive the others' reads
-    cluster_wait();
+  }
+
+  GEMCUT_DEVICE void write_pair(uint32_t pair, int token, int output) const {
+    const int n = p_.call.weight.n;
+    if (token >= int(p_.call.m) || output >= n) return;
+    uint16_t* to = static_cast<uint16_t*>(p_.y_values) + int64_t(token) * n + output;
+    if (n % 2 == 0) {
+      *reinterpret_cast<uint32_t*>(to) = pair;
+    } else {
+      to[0] = pair;
+      if (output + 1 < n) to[1] = pair >> 16;
+    }
+  }
+
+  GEMCUT_DEVICE bool has_factors() const {
+    return Math::kOutputScale != 1 || p_.call.weight.row_scales != nullptr || p_.call.bias != nullptr;
+  }
+
+  // Sum i of this thread's quad q, scaled and with its bias.
+  GEMCUT_DEVICE float finished(float sum, unsigned q, int i) const {
+    const int inside = kW8a8 ? q % 2 * 8 + lane_ % 4 * 2 + i % 2 : i / 2 * 8 + lane_ / 4;
+    const int output = part_origin().output + square_origin(q / 2).output + inside;
+    return sum * header_.scales[output] + header_.biases[output];
   }
 
   // Patches go down a band of rows, then along it, so that blocks running together share x and weights.
@@ -272,18 +286,11 @@ class Block {
     return kW8a8 ? Place{group_ * kPart.tokens, 0} : Place{0, group_ * kPart.outputs};
   }
 
-  // Of one of this warp's squares, in the part.
+  // Of the 16 x 16 square in which a pair of this warp's quads lies, in the part.
   GEMCUT_DEVICE Place square_origin(int square) const {
     constexpr int kAcross = kPart.outputs / 16;
     return kW8a8 ? Place{square / kAcross * kGroupRows + warp_ % 4 * 16, square % kAcross * 16}
                  : Place{square * 16, warp_ % 4 * 16};
-  }
-
-  // Of one of this thread's sums, in the part.
-  GEMCUT_DEVICE Place place_of_sum(int i) const {
-    const int row = lane_ / 4 + i / 2 % 2 * 8, column = lane_ % 4 * 2 + i % 2 + i / 4 % 2 * 8;
-    const Place at = square_origin(i / 8);
-    return kW8a8 ? Place{at.token + row, at.output + column} : Place{at.token + column, at.output + row};
   }
 
   GEMCUT_DEVICE int math_threads() const { return t_.groups * t_.teams * kGroupThreads; }
@@ -299,8 +306,7 @@ class Block {
   const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
   const int team_ = (warp_ >= 4 * t_.groups) + (warp_ >= 8 * t_.groups) + (warp_ >= 12 * t_.groups);
   const int group_ = warp_ / 4 - team_ * t_.groups;
-  const int first_slice_ = p_.first_slices[t_.pair == 2 ? 0 : rank()];
-  const int end_slice_ = p_.first_slices[t_.pair == 2 ? 1 : rank() + 1];
+  const int first_slice_ = p_.shares[rank()].first_slice, end_slice_ = p_.shares[rank()].end_slice;
 };
 
 }  // namespace gemcut::hopper

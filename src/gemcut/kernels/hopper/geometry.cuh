@@ -16,6 +16,7 @@ constexpr int kMaxOutputs = 256;
 constexpr int kSwizzleBytes = 128;             // a row of x in shared memory
 constexpr int kAlignment = 8 * kSwizzleBytes;  // at which the swizzle repeats
 constexpr int kHeaderBytes = 3 * kAlignment;
+constexpr int kMostOwnRoomBytes = 16 * 1024;
 
 // The piece of a patch that one warpgroup multiplies.
 struct Part {
@@ -24,9 +25,12 @@ struct Part {
 
   bool operator==(const Part& other) const { return tokens == other.tokens && outputs == other.outputs; }
 
+  // A thread's sums come in fours: its share of 16 rows and 8 columns of the instruction.
+  __host__ __device__ constexpr int quads() const { return tokens * outputs / (4 * kGroupThreads); }
+
   // What a math thread needs, as one of the few counts that share a multiprocessor out evenly.
   __host__ __device__ constexpr int registers() const {
-    const int sums = tokens * outputs / kGroupThreads, needed = w8a8 ? sums + outputs / 2 + 30 : sums + 48;
+    const int sums = 4 * quads(), needed = w8a8 ? sums + outputs / 2 + 30 : sums + 48;
     return needed < 96 ? 96 : needed <= 112 ? 112 : needed <= 160 ? 160 : 232;
   }
   __host__ __device__ constexpr int most_groups() const { return at_most(4, 480 / registers()); }
@@ -61,8 +65,10 @@ struct Geometry {
   int codes, records, x_scales, stage_bytes;
   int record_pitch;  // bytes from one strip's record to the next one's
   int x_load_bytes, weight_load_bytes;
-  bool streams;  // y goes by tensor copies. Otherwise it is summed, and a cluster takes one patch only
-  int y;         // where it waits to go: after the ring, or in its place if no other patch follows
+  bool streams;    // y goes by tensor copies. Otherwise it goes from registers, and a cluster takes one patch
+  int parties;     // teams in all of a cluster's blocks, whose sums are added up
+  int quad_bytes;  // one quad of each of a team's threads
+  int after;       // room for y or for other parties' sums: past the ring, or 0 to take its place
   int patch_rows, patch_columns;  // a pair's two patches count as one
   int slices;                     // of K, each a stage deep
   int shared_bytes;
@@ -84,15 +90,17 @@ struct Geometry {
     streams = t.teams == 1 && t.split == 1 && weight.n % 8 == 0;
     patch_rows = (call.m + t.tokens - 1) / t.tokens, patch_columns = ceil_div(weight.n, t.outputs * t.pair);
     slices = ceil_div(weight.k, part.depth());
-    y = t.clusters < patches() ? t.stages * stage_bytes : 0;
-    const int y_bytes =
-        streams ? t.groups * part.y_bytes() : t.teams * t.tokens * sum_pitch(t.outputs) * sizeof(float);
-    shared_bytes = kHeaderBytes + std::max(t.stages * stage_bytes, y + y_bytes);
+    parties = t.teams * t.split;
+    quad_bytes = t.groups * kGroupThreads * sizeof(float4);
+    const int after_bytes =
+        streams ? t.groups * part.y_bytes() : ceil_div(part.quads(), t.split) * parties * quad_bytes;
+    // Taking the ring's place means waiting until all are done with it.
+    const bool has_own_room = streams ? t.clusters < patches() : after_bytes <= kMostOwnRoomBytes;
+    after = has_own_room ? t.stages * stage_bytes : 0;
+    shared_bytes = kHeaderBytes + std::max(t.stages * stage_bytes, after + after_bytes);
   }
 
   __host__ __device__ int patches() const { return patch_rows * patch_columns; }
-  // Floats in a token's row of sums. The padding spreads a warp's tokens over the banks.
-  __host__ __device__ int sum_pitch(int outputs) const { return outputs + (part.w8a8 ? 8 : 4); }
 };
 
 // Rounding to float16 would lose such weights. NVFP4's fragments hold their scales exactly.
@@ -100,11 +108,16 @@ inline bool must_scale_late(const gemcut_matmul& call) {
   return call.type == GEMCUT_FLOAT16 && !call.weight.fits_float16 && call.weight.format != GEMCUT_NVFP4;
 }
 
+// Whether each FP8 tile's scale is the same for all of a part, which spares w8a8 a twentieth of its time.
+inline bool has_one_scale(const gemcut_weight& weight, int outputs) {
+  return 128 % outputs == 0 && (weight.record_bytes == 0 || weight.block_rows % outputs == 0);
+}
+
 // The deepest ring that leaves a block within `bytes`.
 inline int most_stages(gemcut_tiling t, const gemcut_matmul& call, bool w8a8, int bytes) {
   t.stages = 1;
   const Geometry g(call, t, w8a8);
-  const int beside_ring = g.y != 0 ? g.shared_bytes - g.stage_bytes : kHeaderBytes;
+  const int beside_ring = g.after != 0 ? g.shared_bytes - g.stage_bytes : kHeaderBytes;
   return std::min(kMaxStages, (bytes - beside_ring) / g.stage_bytes) / t.teams * t.teams;
 }
 

@@ -23,17 +23,6 @@ GEMCUT_DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r
 
 // ---- Clusters
 
-// Every thread of the cluster that has not exited. What each wrote to shared memory, all can then read.
-GEMCUT_DEVICE void sync_cluster() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208  // spares a fence over all of memory
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
-                   : "memory");
-#else
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
-#endif
-  cluster_wait();
-}
-
 GEMCUT_DEVICE uint32_t address_in_block(int rank, const void* own) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
@@ -42,15 +31,6 @@ GEMCUT_DEVICE uint32_t address_in_block(int rank, const void* own) {
 
 GEMCUT_DEVICE void arrive_in_cluster(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-GEMCUT_DEVICE float4 load_from_block(int rank, const float* own) {
-  float4 value;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "r"(address_in_block(rank, own))
-               : "memory");
-  return value;
 }
 
 // ---- Tensor copies. A box is named by its first element, fastest axis first. What lies outside the
@@ -110,6 +90,12 @@ GEMCUT_DEVICE void store_matrices(void* row, const uint4& values) {
     GEMCUT_STORE("");
   }
 #undef GEMCUT_STORE
+}
+
+// An 8 x 8 matrix of 16-bit values, two to a lane.
+GEMCUT_DEVICE uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // ---- wgmma

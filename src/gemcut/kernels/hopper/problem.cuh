@@ -10,12 +10,18 @@
 
 namespace gemcut::hopper {
 
+// What falls to one block of a cluster.
+struct Share {
+  int first_slice, end_slice;
+  int inbox_bytes;  // that other blocks send it
+};
+
 struct Problem {
   CUtensorMap x, x_scales, codes, records, y;
   gemcut_matmul call;  // with its tiling filled in
   Geometry geometry;
   void* y_values;
-  int first_slices[kMaxSplit + 1];  // of each block in a split
+  Share shares[kMaxSplit];
 };
 
 // An axis of a tensor, and the extent of a box along it.
@@ -120,8 +126,12 @@ int launch(gemcut_matmul call, const void* x, const float* x_scales, void* y, vo
   if (!fits(call.tiling, call, w8a8, launcher.device())) return GEMCUT_BAD_ARGUMENT;
 
   Problem problem{{}, {}, {}, {}, {}, call, Geometry(call, call.tiling, w8a8), y, {}};
-  for (int i = 0; i <= call.tiling.split; ++i) {
-    problem.first_slices[i] = problem.geometry.slices * i / call.tiling.split;
+  const Geometry& g = problem.geometry;
+  const gemcut_tiling& t = call.tiling;
+  for (int rank = 0; rank < t.split * t.pair; ++rank) {
+    const int i = rank % t.split, quads = ceil_div(g.part.quads() - i, t.split);
+    problem.shares[rank] = {g.slices * i / t.split, g.slices * (i + 1) / t.split,
+                            quads * (g.parties - t.teams) * g.quad_bytes};
   }
   // The driver's encoder wants a context, which a new thread gets only with its first real call.
   const bool encoded = encode_maps(problem, x, x_scales) ||

@@ -8,12 +8,6 @@ namespace gemcut::hopper {
 
 struct RingBarriers {
   Barrier full[kMaxStages], free[kMaxStages];
-
-  GEMCUT_DEVICE void init(int stage, const gemcut_tiling& tiling) {
-    full[stage].init(2);
-    // Every thread of one team, and a lane of each math warp of the other one in a pair.
-    free[stage].init(tiling.groups * (kGroupThreads + (tiling.pair - 1) * 4));
-  }
 };
 
 class Ring {
