@@ -93,6 +93,20 @@ def test_autocast_and_checkpointing_keep_no_expanded_weight(device, format):  # 
         torch.testing.assert_close(dbias, dy.float().sum(0))
 
 
+def test_autograd_treats_it_like_any_layer(device):  # noqa: F811
+    layer = gemcut.Linear.from_float(torch.randn(64, 128, device=device) / 8, "int4")
+    x = torch.randn(2, 20, 128, device=device).bfloat16().requires_grad_()
+    dy = torch.randn(2, 20, 64, device=device).bfloat16().requires_grad_()
+    (dx,) = torch.autograd.grad(layer(x).mul_(2), x, dy, create_graph=True)
+    assert_matches(dx, 2 * dy, layer.dequantize().T)
+    assert_matches(torch.autograd.grad(dx, dy, x)[0], 2 * x, layer.dequantize())
+
+    y = layer(x)
+    layer.load_state_dict(layer.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def adapted(model, **settings):
     settings = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | settings
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings)).eval()

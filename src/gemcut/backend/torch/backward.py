@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemcut import formats
 from gemcut.backend.routes import warn_once
-from gemcut.backend.torch.native import SCRATCH_BYTES, NativeWeight
+from gemcut.backend.torch.native import SCRATCH_BYTES, NativeWeight, dense_product
 from gemcut.backend.torch.routes import describe
 from gemcut.errors import SlowPathError
 from gemcut.formats.tiles import Packed
@@ -40,10 +40,10 @@ def takes_kernel(packed: Packed, y: Tensor, policy: Policy) -> bool:
 
 def by_kernel(native: NativeWeight, y: Tensor) -> Tensor:
     """For a 16-bit matrix y with at least one row."""
-    order, pieces = native.packed.order, native.pieces(y.dtype)
+    y, order, pieces = y.contiguous(), native.packed.order, native.pieces(y.dtype)
     columns = native.k if order is None else len(order)
     if len(pieces) == 1:
-        result = y @ native.dequantize(0, native.n, y.dtype, columns)
+        result = dense_product(y, native.dequantize(0, native.n, y.dtype, columns).T, None)
     else:
         total = y.new_zeros((len(y), columns), dtype=torch.float32)
         for first, end in pieces:

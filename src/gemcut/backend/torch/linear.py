@@ -96,7 +96,6 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         bias: Any = self._parameters["bias"]  # nn.Module.__getattr__ is slow enough to matter here
-        # The operator costs a few microseconds, so it is used only when something is watching.
         if (
             _is_compiling()
             or type(x) is not Tensor
@@ -106,11 +105,7 @@ class Linear(nn.Linear):
             or _dispatch_modes()
             or x.is_meta
         ):
-            self._check(x, bias)
-            if _any_autocast() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-                x = x.to(torch.get_autocast_dtype(x.device.type))
-            buffers = [self._buffers[name] for name in op.BUFFERS]
-            return torch.ops.gemcut.linear(x, bias, *buffers, self.description, False)
+            return self._watched_forward(x, bias)
 
         if self._buffers["codes"] is not self.matmul.packed.codes:  # something has swapped the buffers
             self.set_packed(self.packed)
@@ -119,6 +114,16 @@ class Linear(nn.Linear):
             self._check(x, bias)
             y = self.matmul(x, bias)
         return y
+
+    def _watched_forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """For autograd, autocast or a tracer. Only a tracer is worth what the operator costs."""
+        self._check(x, bias)
+        if _any_autocast() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if op.is_traced(x) or self._buffers["codes"] is not self.matmul.packed.codes:
+            buffers = [self._buffers[name] for name in op.BUFFERS]
+            return torch.ops.gemcut.linear(x, bias, *buffers, self.description, False)
+        return op.Untraced.apply(x, bias, self.matmul)
 
     def dequantize(self) -> Tensor:
         """The weight in float32, exactly the stored values."""
@@ -161,7 +166,7 @@ class Linear(nn.Linear):
             self._refuse(f"takes bfloat16, float16 or float32, not {x.dtype}; cast the input")
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             self._refuse(f"takes inputs of shape (..., {self.in_features}), not {tuple(x.shape)}")
-        if x.device != self.codes.device:
+        if x.device != self._buffers["codes"].device:  # type: ignore[union-attr]
             self._refuse(f"is on {self.codes.device} and its input is on {x.device}; move one with .to()")
         wanted = (self.out_features,), x.device, True
         if bias is not None and (

@@ -70,14 +70,55 @@ def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple:
-    grad_x = grad_bias = None
+    grad_x = None
     if ctx.needs_input_grad[0]:
         grad_x = torch.ops.gemcut.linear(grad, None, *ctx.saved_tensors, ctx.layout, not ctx.transposed)
-    if ctx.bias_dtype is not None and ctx.needs_input_grad[1]:
-        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-    return grad_x, grad_bias, *[None] * (len(BUFFERS) + 2)
+    return grad_x, _bias_gradient(ctx, grad), *[None] * (len(BUFFERS) + 2)
+
+
+def _bias_gradient(ctx: Any, grad: Tensor) -> Tensor | None:
+    if ctx.bias_dtype is None or not ctx.needs_input_grad[1]:
+        return None
+    return grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
 
 
 _library.impl("linear", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("gemcut::linear", _fake, lib=_library)
 torch.library.register_autograd("gemcut::linear", _backward, setup_context=_remember, lib=_library)
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether something other than autograd needs to see the matmul as an operator."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or x.is_meta
+    )
+
+
+class Untraced(torch.autograd.Function):
+    """The same for autograd alone. Through the operator a training step would wait for the host."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, matmul: Matmul) -> Tensor:
+        ctx.matmul, ctx.bias_dtype = matmul, None if bias is None else bias.dtype
+        ctx.save_for_backward(matmul.packed.codes)
+        with torch._C._DisableAutocast():
+            y = matmul.repeat(x, bias)
+            y = matmul(x, bias) if y is None else y
+        return y.detach() if y._is_view() else y  # autograd forbids changing a view in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        (codes,), matmul, grad_x = ctx.saved_tensors, ctx.matmul, None  # raises if the weight has changed
+        if ctx.needs_input_grad[0] and (torch.is_grad_enabled() or is_traced(grad)):
+            rest = [getattr(matmul.packed, name) for name in BUFFERS[1:]]
+            text = as_text(matmul.packed.layout, matmul.policy)
+            grad_x = torch.ops.gemcut.linear(grad, None, codes, *rest, text, True)
+        elif ctx.needs_input_grad[0]:
+            with torch._C._DisableAutocast():
+                grad_x = matmul.transposed(grad)
+        return grad_x, _bias_gradient(ctx, grad), None
