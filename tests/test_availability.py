@@ -228,7 +228,7 @@ def test_a_malformed_table_is_a_typed_error(old, new, message):
 
 
 def test_finding_a_device():
-    assert TABLE.device("NVIDIA GeForce RTX 4090").id == "rtx4090"
+    assert TABLE.device("NVIDIA GeForce RTX 4090").id == TABLE.device("4090").id == "rtx4090"
     for name, cls, like in [
         ("sm_87", "sm_80", "a10"),
         ("12.2", "sm_120f", "gb10"),

@@ -69,7 +69,7 @@ class DeviceTable:
         """By its id or its name, such as "RTX 4090", or by a compute capability: "8.7" or "sm_87"."""
         key = _spelling(name)
         for device in self.devices:
-            if _spelling(device.id) == key:
+            if _spelling(device.id) in (key, f"rtx{key}"):
                 return device
         if match := re.fullmatch(r"sm(\d{1,2})(\d)[af]?", key) or re.fullmatch(r"(\d{1,2})\.(\d)", key):
             return self.with_capability((int(match[1]), int(match[2])))

@@ -75,7 +75,7 @@ def kernels(gpu: Gpu = None, as_json: Json = False) -> None:
     if as_json:
         print(json.dumps({"device": device.name, "kernels": [asdict(entry) for entry in entries]}, indent=1))
         return
-    rows = [("Route", "Kernel", "Compiled", "Needs", f"On {device.name}")] + [
+    rows = [("Route", "Kernel", "Native", "Needs", f"On {device.name}")] + [
         (
             entry.route or "-",
             entry.kernel,
@@ -88,6 +88,8 @@ def kernels(gpu: Gpu = None, as_json: Json = False) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    if device.capability is None:
+        print("\nThere is no GPU here. Name one to see what it would run, as in --gpu a100.")
 
 
 def _device(gpu: str | None) -> "Device":

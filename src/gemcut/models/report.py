@@ -71,9 +71,10 @@ class Explanation:
             lines += [f"  not {other}: {objection}" for other, objection in passed_over]
             for (name, format), layers in names.items():
                 size = _size(sum(layer.bytes for layer in layers))
-                lines.append(f"  {name:{width}}  x{len(layers):<5}{size:>10}  {format}")
+                lines.append(f"    {name:{width}}  x{len(layers):<5}{size:>10}  {format}")
         if self.loop:
-            lines += ["", f"generate() takes the {self.loop.kind} loop: {self.loop.reason}"]
+            batch = f"For a batch of {self.rows}, " * (self.rows > 1)
+            lines += ["", f"{batch}generate() takes the {self.loop.kind} loop: {self.loop.reason}"]
         if self.last_loop and self.last_loop != self.loop:
             lines.append(f"Its latest call took the {self.last_loop.kind} loop: {self.last_loop.reason}")
         return "\n".join([*lines, *(f"\n{note}" for note in self.notes)])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gemcut.availability import Kernel, Rule, device_table, guard_of, kernel_sources, kernels_in
-from gemcut.routing.devices import CORE, Device
+from gemcut.routing.devices import CORE, CPU, Device
 from gemcut.routing.methods import CUBLASLT_FP8, METHODS, Method, Problem
 from gemcut.routing.policy import Policy
 
@@ -27,7 +27,9 @@ def list_kernels(device: Device) -> list[Entry]:
     return [
         *(_entry(method, device) for method in METHODS),
         *(_entry(Method("", "", Rule((kernel,), (), (CORE,))), device) for kernel in others),
-        Entry("eager", "PyTorch", False, None, True, "runs, slowly"),
+        Entry("cpu", "PyTorch", False, None, True, "runs")
+        if device == CPU
+        else Entry("eager", "PyTorch", False, None, True, "runs, slowly"),
     ]
 
 
@@ -37,7 +39,7 @@ def _entry(method: Method, device: Device) -> Entry:
     guard = kernel and guard_of(text, kernel.function, table.guards)
     kind = guard.requires if guard else None
     easiest = Problem("fp8" if method is CUBLASLT_FP8 else "dense", 128, 128, 1, "float16")
-    objection = method.objection(easiest, device, Policy())
+    objection = "no GPU" if device == CPU else method.objection(easiest, device, Policy())
     if kind and not any(gpu.tested and kind in gpu.native for gpu in table.devices):
         status = f"{objection or 'runs, after a self-check'}; it has never run on any GPU"
     else:
