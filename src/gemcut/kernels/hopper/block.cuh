@@ -97,8 +97,6 @@ class Block {
     for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z, lap ^= 1) {
       const Place origin = patch_origin(patch);
       const int strip = origin.output / kStrip;
-      const bool is_last = patch + gridDim.y * gridDim.z >= g_.patches();
-      const int hand_over = is_last ? max(end_slice_ - 1 - t_.lead, first_slice_) : -1;
 #pragma unroll 1
       for (int slice = first_slice_; slice < end_slice_; ++slice, ring.advance()) {
         ring.wait_until_free();
@@ -109,7 +107,6 @@ class Block {
         const int3 records = {int(record / 16 * 4), strip, 0};  // a box starts on 16 bytes
         load_box(ring.stage() + g_.records, p_.records, records, ring.full(), kEvictNormal);
         ring.full().arrive_and_expect(g_.weight_load_bytes);
-        if (slice == hand_over) let_next_kernel_start();
       }
       header_.factors_free.wait(lap ^ 1);
       load_factors(origin.output);
@@ -135,6 +132,9 @@ class Block {
     Ring ring(header_.ring, stages_, p_);
     for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z) {
       const int token = patch_origin(patch).token;
+      // Never before the previous kernel has ended: with its blocks gone, the next one's spread evenly.
+      const bool is_last = patch + gridDim.y * gridDim.z >= g_.patches();
+      const int hand_over = is_last ? max(end_slice_ - 1 - t_.lead, first_slice_) : -1;
       wait_for_previous_kernel();
 #pragma unroll 1
       for (int slice = first_slice_; slice < end_slice_; ++slice, ring.advance()) {
@@ -149,6 +149,7 @@ class Block {
         if (kW8a8)
           load_box(ring.stage() + g_.x_scales, p_.x_scales, {token, slice, 0}, ring.full(), kEvictNormal);
         ring.full().arrive_and_expect(g_.x_load_bytes);
+        if (slice == hand_over) let_next_kernel_start();
       }
     }
   }

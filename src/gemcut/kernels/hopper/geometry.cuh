@@ -64,6 +64,7 @@ struct Geometry {
   // A stage holds x, then at these offsets the codes, their records and x's scales.
   int codes, records, x_scales, stage_bytes;
   int record_pitch;  // bytes from one strip's record to the next one's
+  int box_tokens;
   int x_load_bytes, weight_load_bytes;
   bool streams;    // y goes by tensor copies. Otherwise it goes from registers, and a cluster takes one patch
   int parties;     // teams in all of a cluster's blocks, whose sums are added up
@@ -85,7 +86,10 @@ struct Geometry {
     x_scales = records + aligned(strips * record_pitch, 128);
     const int x_scale_bytes = w8a8 ? t.tokens * sizeof(float) : 0;
     stage_bytes = aligned(x_scales + x_scale_bytes, kAlignment);
-    x_load_bytes = codes + x_scale_bytes, weight_load_bytes = records - codes + strips * record_pitch;
+    // Filling rows past the end with zeros is slower than loading them. Their sums are dropped anyway.
+    box_tokens = t.pair == 1 ? std::min<int64_t>(t.tokens, call.m) : t.tokens / 2;
+    x_load_bytes = codes / t.tokens * box_tokens * t.pair + x_scale_bytes;
+    weight_load_bytes = records - codes + strips * record_pitch;
 
     streams = t.teams == 1 && t.split == 1 && weight.n % 8 == 0;
     patch_rows = (call.m + t.tokens - 1) / t.tokens, patch_columns = ceil_div(weight.n, t.outputs * t.pair);

@@ -68,7 +68,7 @@ inline bool encode_maps(Problem& p, const void* x, const float* x_scales) {
   const Geometry& g = p.geometry;
   const int64_t m = p.call.m, strip_bytes = int64_t(weight.k) * (weight.format == GEMCUT_FP8 ? 16 : 8);
   auto strips = [&](int64_t bytes) { return Axis{ceil_div(weight.n, kStrip), t.outputs / kStrip, bytes}; };
-  auto tokens = [&](int64_t bytes) { return Axis{m, t.tokens / t.pair, bytes}; };
+  auto tokens = [&](int64_t bytes) { return Axis{m, g.box_tokens, bytes}; };
 
   bool done = encode(p.records, weight.scales, 4, false, {weight.strip_scale_bytes / 4, g.record_pitch / 4},
                      strips(weight.strip_scale_bytes));
