@@ -13,6 +13,7 @@ from reference import BF16, E4M3, FP16, FP32, KINDS, assert_matches, int4, nvfp4
 import gemcut
 from gemcut import GemcutError, Linear, SlowPathWarning
 from gemcut.backend import routes
+from gemcut.backend.torch.selfcheck import exact_inputs
 from gemcut.formats import Int4Weight, Nvfp4Weight
 
 FORMATS = ["int4", "fp8", "nvfp4"]
@@ -47,7 +48,7 @@ def test_no_rows(device, shape):
 @pytest.mark.parametrize("kind", ["int4", "int4-act-order", "fp8-block", "nvfp4"])
 def test_any_view_of_x(device, kind, rows):
     layer = Linear(KINDS[kind](128, 512).to(device))
-    buffer = torch.randn(rows, 1024, device=device).bfloat16()
+    buffer = exact_inputs(rows, 1024).to(device, BF16)  # so that FP8 activations meet the same bound
     before = buffer.clone()
     views = [buffer[:, 1:513], buffer[:, 8:520], buffer[:, ::2], buffer[:1, :512].expand(rows, 512)]
     views += [buffer.view(512, -1).T, buffer.view(-1)[3 : 3 + rows * 512].view(rows, 512)]
