@@ -147,10 +147,22 @@ def _handle(device: int) -> c_void_p:
     return handle
 
 
+@cache
+def _runtime() -> CDLL:
+    return open_library("cudart")
+
+
+def _bind_context(device: int) -> None:
+    """A new thread has no context, even once torch has allocated in it, and cuBLASLt then fails to launch."""
+    if status := _runtime().cudaSetDevice(device):
+        raise CoreError(f"this thread cannot use GPU {device} (CUDA error {status}); restart the process")
+
+
 class Plan:
     """A problem's descriptors and algorithm. Make and run it in one thread, with its device current."""
 
     def __init__(self, problem: Problem) -> None:
+        _bind_context(problem.device)
         self.problem = problem
         self._library = _library()
         self._handle = _handle(problem.device)
