@@ -10,13 +10,13 @@ import pytest
 import torch
 from filelock import FileLock
 from reference import BF16, E4M3, FP16, KINDS, assert_matches
-from routes import FORMATS, LAYOUTS, NATIVE_ROUTES, ROUTES, Bound, among_nans
+from routes import FORMATS, LAYOUTS, NATIVE_ROUTES, ROUTES, Bound, among_nans, gpu
 
 import gemcut
 from gemcut import formats
 from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight
 from gemcut.formats.tiles import STRIP
-from gemcut.routing import GemmDispatch
+from gemcut.routing import GemmDispatch, methods
 
 KIND = {"int4": "int4-zeros-fp16", "fp8": "fp8-block", "nvfp4": "nvfp4"}
 ROWS = (1, 17, 300)
@@ -371,9 +371,9 @@ def test_the_kernel_that_explain_names_is_the_one_that_runs(format, lever):
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_invariant_lever_reaches_the_kernels(format):
+    if reason := methods.TILED.unavailable(gpu()):
+        pytest.skip(f"batch-invariant mode: {reason}")
     layer = make_layer(format, "invariant", "cuda", k=8192)
-    if gemcut.explain(layer, 1).layers[0].kernel not in ("tiled", "wgmma"):
-        pytest.skip("batch-invariant mode needs code for sm_80 or later")
     x = torch.randn(1100, 8192, device="cuda").half()
     for _ in range(2):  # a repeated call takes a shortcut
         assert_batch_invariant(layer, x)
