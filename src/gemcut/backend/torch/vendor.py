@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gemcut.backend.torch.native import SCRATCH_BYTES, TYPE_CODES, NativeWeight, address, current_stream
+from gemcut.backend.torch.selfcheck import exact_inputs
 from gemcut.core import abi, vendor
 from gemcut.core import cublaslt as lt
 from gemcut.core.cublaslt import Scaling
@@ -20,7 +21,7 @@ from gemcut.core.locate import load_core
 from gemcut.errors import CoreError
 from gemcut.formats import Nvfp4Weight, pack
 from gemcut.formats.fp8 import BLOCK, E4M3
-from gemcut.formats.nvfp4 import GROUP, MAGNITUDES
+from gemcut.formats.nvfp4 import GROUP
 from gemcut.formats.tiles import STRIP, Packed, ceil_div, pad_to
 
 _TYPE_NAMES = {
@@ -182,16 +183,8 @@ def _check_nvfp4(kernel: str, dtype: torch.dtype, device: torch.device) -> None:
         )
     m, n, k = 137, 200, 1216  # past a tile's edge on every side
     generator = torch.Generator().manual_seed(0)
-
-    def whole_numbers(limit: int, *shape: int) -> Tensor:
-        return torch.randint(limit, shape, generator=generator, device="cpu")
-
-    codes = torch.tensor(MAGNITUDES, device="cpu")[whole_numbers(len(MAGNITUDES), m, k // GROUP, GROUP)]
-    codes[..., 0] = MAGNITUDES[-1]
-    powers = whole_numbers(4, m, k // GROUP, 1) + whole_numbers(3, m, 1, 1)
-    x = (codes * (2 * whole_numbers(2, *codes.shape) - 1) * 0.5**powers).view(m, k).to(dtype)
     weight = Nvfp4Weight.quantize(torch.randn(n, k, generator=generator, device="cpu"))
-    bias = (whole_numbers(64, n) - 32).to(dtype)
+    x, bias = exact_inputs(m, k).to(dtype), 16 * torch.randn(n, generator=generator, device="cpu").to(dtype)
 
     expected = x.double() @ weight.dequantize().double().T + bias.double()
     native = NativeWeight(pack(weight).map(lambda tensor: tensor.to(device)))
