@@ -56,6 +56,8 @@ def tilings(patches, rows, n):
     for tokens, outputs, groups in patches:
         in_teams = [(2, 1, 1, 4, 0), (3, 2, 1, 6, 0)] if groups == 1 else []
         for teams, split, pair, stages, clusters in spreads + in_teams:
+            if pair == 2 and patches is WGMMA and tokens <= 128:
+                continue
             if n % 8 == 0 or (pair == 1 and not clusters):
                 count = clusters or ceil_div(rows, tokens) * ceil_div(n, outputs * pair)
                 yield Tiling(tokens, outputs, groups, teams, split, pair, stages, count, band=2, lead=1)

@@ -31,10 +31,17 @@ class Math {
 
   GEMCUT_DEVICE void multiply(float (&sums)[kRounds * kOutputs / 2], RingReader& ring, int first_tile,
                               int end_tile) const {
+    Operand x, weights;
+    // A stage ahead, like `peek`: whatever stands between the scaling and the next wgmma idles the tensor
+    // cores.
+    auto aim = [&] {
+      x = Operand::swizzled(ring.stage() + x_), weights = Operand::cores(ring.stage() + g_.codes, kOutputs);
+      hold(x), hold(weights);
+    };
+    aim();
 #pragma unroll 1
     for (int tile = first_tile; tile < end_tile; tile += ring.stride()) {
       const uint8_t* stage = ring.take();
-      const Operand x = Operand::swizzled(stage + x_), weights = Operand::cores(stage + g_.codes, kOutputs);
       const float* x_scales = reinterpret_cast<const float*>(stage + x_scales_);
       // A box of records holds four tiles' scales for each strip.
       const float* scales = reinterpret_cast<const float*>(stage + g_.records + tile * record_bytes_ % 16u);
@@ -53,6 +60,7 @@ class Math {
         for (int i = 0; i < 2 * kScales; ++i)
           factors[i] = scales[i / 2 * 4] * x_scales[round * kGroupRows + i % 2 * 8];
         hold(factors);
+        if (round == kRounds - 1) ring.peek(), aim();
         wait_for_wgmmas<0>();
         hold(unscaled);
         if (round == kRounds - 1) ring.release();

@@ -25,6 +25,7 @@ class Math {
   GEMCUT_DEVICE Math(const Problem& problem, int warp, int lane)
       : weight_(problem.call.weight),
         lane_(lane),
+        half_bytes_(problem.geometry.box_tokens * kSwizzleBytes),
         codes_(problem.geometry.codes + warp * (Format::kTileBytes / kSlices)),
         record_(problem.geometry.records + warp * problem.geometry.record_pitch) {}
 
@@ -43,16 +44,15 @@ class Math {
   // For fragments that are the weights. Two steps are unpacked while the two before them multiply, also
   // from one slice to the next.
   GEMCUT_DEVICE void multiply_whole(Sums& sums, RingReader& ring, int slice, int end) const {
-    const uint8_t* stage = ring.take();
-    Format weights = load(stage, slice);
     hold(sums);
 #pragma unroll 1
-    for (bool is_first = true; slice < end; is_first = false) {
+    for (bool is_first = true; slice < end; is_first = false, slice += ring.stride()) {
+      const uint8_t* stage = ring.take();
+      const Format weights = load(stage, slice);
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
         multiply_two(sums, weights, stage, step, true);
         commit_wgmmas();
-        if (step == kSteps - 2 && (slice += ring.stride()) < end) weights = load(stage = ring.take(), slice);
         wait_for_wgmmas<1>();
         // Halfway, because ptxas serialises the wgmmas if three rounds pass without a branch.
         if (step == kSteps / 2 - 2 && !is_first) ring.release_older();
@@ -87,10 +87,10 @@ class Math {
     }
   }
 
-  static GEMCUT_DEVICE void multiply_two(Sums& sums, const Format& weights, const uint8_t* stage, int step,
-                                         bool add) {
-    // x is in boxes of four steps.
-    const Operand x = Operand::swizzled(stage).after(step / 4 * kTokens * kSwizzleBytes + step % 4 * 32);
+  GEMCUT_DEVICE void multiply_two(Sums& sums, const Format& weights, const uint8_t* stage, int step,
+                                  bool add) const {
+    // x is in halves of four steps.
+    const Operand x = Operand::swizzled(stage).after(step / 4 * half_bytes_ + step % 4 * 32);
     uint4 first = weights.fragment(step), second = weights.fragment(step + 1);
     hold(first), hold(second);
     begin_wgmmas();
@@ -106,7 +106,7 @@ class Math {
   }
 
   const gemcut_weight& weight_;
-  const int lane_;
+  const int lane_, half_bytes_;
   const int codes_, record_;  // of this warp's strip, in a stage
 };
 

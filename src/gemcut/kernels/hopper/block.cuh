@@ -57,7 +57,7 @@ class Block {
     if (const int loader = warp_ - 4 * t_.groups * t_.teams; loader >= 0) {
       if constexpr (kPart.moves_registers()) shrink_registers<kPart.most_groups() == 2 ? 40 : 32>();
       if (loader == 0) load_weights();
-      if (loader == 1 && StreamingCopy::takes_part()) load_inputs();
+      if (loader == 1) load_inputs();
       if (t_.split > 1) cluster_wait();
     } else {
       if constexpr (kPart.moves_registers()) grow_registers<kPart.registers()>();
@@ -87,6 +87,8 @@ class Block {
     if (t_.pair == 2) cluster_wait();
   }
 
+  // Both loaders loop as whole warps, which keeps their state in uniform registers. A lone lane needs
+  // 300 cycles a slice, more than the math does.
   GEMCUT_DEVICE void load_weights() {
     const gemcut_weight& weight = p_.call.weight;
     // Weights that are read once should not push x, or a key-value cache, out of L2.
@@ -99,14 +101,15 @@ class Block {
       const int strip = origin.output / kStrip;
 #pragma unroll 1
       for (int slice = first_slice_; slice < end_slice_; ++slice, ring.advance()) {
-        ring.wait_until_free();
-        if (!StreamingCopy::takes_part()) continue;
         const int3 codes = kW8a8 ? int3{0, strip, slice * kTileSteps} : int3{slice * slice_words, strip, 0};
-        load_box(ring.stage() + g_.codes, p_.codes, codes, ring.full(), policy);
         const unsigned record = unsigned(slice) / (kTile / kPart.depth()) * weight.record_bytes;
         const int3 records = {int(record / 16 * 4), strip, 0};  // a box starts on 16 bytes
-        load_box(ring.stage() + g_.records, p_.records, records, ring.full(), kEvictNormal);
-        ring.full().arrive_and_expect(g_.weight_load_bytes);
+        ring.wait_until_free();
+        if (StreamingCopy::takes_part()) {
+          load_box(ring.stage() + g_.codes, p_.codes, codes, ring.full(), policy);
+          load_box(ring.stage() + g_.records, p_.records, records, ring.full());
+          ring.full().arrive_and_expect(g_.weight_load_bytes);
+        }
       }
       header_.factors_free.wait(lap ^ 1);
       load_factors(origin.output);
@@ -127,8 +130,8 @@ class Block {
   }
 
   GEMCUT_DEVICE void load_inputs() {
-    constexpr int kBoxInputs = kSwizzleBytes / (kW8a8 ? 1 : 2), kBoxes = kPart.depth() / kBoxInputs;
-    const int own_rows = t_.pair == 2 ? rank() * t_.tokens / 2 : 0;
+    const int own_rows = t_.pair == 2 ? rank() * g_.box_tokens : 0;
+    const bool in_one = kPart.x_halves() == 2 && p_.x_in_one, is_pair = kPart.x_halves() == 1 && t_.pair == 2;
     Ring ring(header_.ring, stages_, p_);
     for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z) {
       const int token = patch_origin(patch).token;
@@ -138,17 +141,16 @@ class Block {
       wait_for_previous_kernel();
 #pragma unroll 1
       for (int slice = first_slice_; slice < end_slice_; ++slice, ring.advance()) {
+        uint8_t* to = ring.stage() + own_rows * kSwizzleBytes;
+        const int3 at = {in_one ? 0 : slice * kPart.depth(), token + own_rows, in_one ? 2 * slice : 0};
         ring.wait_until_free();
-#pragma unroll
-        for (int box = 0; box < kBoxes; ++box) {
-          uint8_t* to = ring.stage() + (box * t_.tokens + own_rows) * kSwizzleBytes;
-          const int3 at = {slice * kPart.depth() + box * kBoxInputs, token + own_rows, 0};
-          t_.pair == 2 ? load_box_for_pair(to, p_.x, at, ring.full())
-                       : load_box(to, p_.x, at, ring.full(), kEvictNormal);
+        if (StreamingCopy::takes_part()) {
+          is_pair ? load_box_for_pair(to, p_.x, at, ring.full()) : load_box(to, p_.x, at, ring.full());
+          if (kPart.x_halves() == 2 && !in_one)
+            load_box(to + g_.box_tokens * kSwizzleBytes, p_.x, {at.x + kTile / 2, at.y, 0}, ring.full());
+          if (kW8a8) load_box(ring.stage() + g_.x_scales, p_.x_scales, {token, slice, 0}, ring.full());
+          ring.full().arrive_and_expect(g_.x_load_bytes);
         }
-        if (kW8a8)
-          load_box(ring.stage() + g_.x_scales, p_.x_scales, {token, slice, 0}, ring.full(), kEvictNormal);
-        ring.full().arrive_and_expect(g_.x_load_bytes);
         if (slice == hand_over) let_next_kernel_start();
       }
     }

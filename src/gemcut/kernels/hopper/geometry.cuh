@@ -40,7 +40,8 @@ struct Part {
     return groups * kGroupThreads + (moves_registers() ? kGroupThreads : 2 * kWarp);
   }
   // Inputs in a stage. With many tokens, whole tiles would leave room for too few stages.
-  __host__ __device__ constexpr int depth() const { return !w8a8 && tokens >= 128 ? kTile / 2 : kTile; }
+  __host__ __device__ constexpr int depth() const { return !w8a8 && tokens > 128 ? kTile / 2 : kTile; }
+  __host__ __device__ constexpr int x_halves() const { return depth() * (w8a8 ? 1 : 2) / kSwizzleBytes; }
   // y leaves in boxes of this many outputs.
   __host__ __device__ constexpr int box_outputs() const { return at_most(64, outputs & -outputs); }
   __host__ __device__ constexpr int y_bytes() const { return tokens * outputs * 2; }
@@ -87,7 +88,7 @@ struct Geometry {
     const int x_scale_bytes = w8a8 ? t.tokens * sizeof(float) : 0;
     stage_bytes = aligned(x_scales + x_scale_bytes, kAlignment);
     // Filling rows past the end with zeros is slower than loading them. Their sums are dropped anyway.
-    box_tokens = t.pair == 1 ? std::min<int64_t>(t.tokens, call.m) : t.tokens / 2;
+    box_tokens = t.pair == 1 ? std::min<int64_t>(t.tokens, (call.m + 7) / 8 * 8) : t.tokens / 2;
     x_load_bytes = codes / t.tokens * box_tokens * t.pair + x_scale_bytes;
     weight_load_bytes = records - codes + strips * record_pitch;
 
@@ -135,6 +136,7 @@ inline bool fits(const gemcut_tiling& t, const gemcut_matmul& call, bool w8a8, c
   if (!w8a8 && t.tokens > kMostTokensScaledLate && must_scale_late(call)) return false;
   if (!(w8a8 ? is_one_of(kW8a8Parts, g.part) : is_one_of(kWgmmaParts, g.part))) return false;
   if (t.groups * t.teams > g.part.most_groups() || g.shared_bytes > device.shared_bytes) return false;
+  if (t.pair == 2 && g.part.x_halves() == 2) return false;
   if (t.stages < 2 * t.teams || t.stages > kMaxStages || t.stages % t.teams != 0) return false;
   if (g.streams) return t.clusters >= 1 && t.clusters <= g.patches();
   return t.split >= 1 && t.split <= std::min(kMaxSplit, g.slices / t.teams) && t.pair == 1 &&

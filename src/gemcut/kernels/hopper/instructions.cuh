@@ -44,7 +44,8 @@ GEMCUT_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-GEMCUT_DEVICE void load_box(void* to, const CUtensorMap& map, int3 at, Barrier& done, uint64_t policy) {
+GEMCUT_DEVICE void load_box(void* to, const CUtensorMap& map, int3 at, Barrier& done,
+                            uint64_t policy = kEvictNormal) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
@@ -112,7 +113,7 @@ struct Operand {
   static GEMCUT_DEVICE Operand cores(const void* start, int rows) {
     return {shared_address(start) / 16 % 0x4000 | rows << 16, 128 / 16};
   }
-  GEMCUT_DEVICE Operand after(int bytes) const { return {low + bytes / 16, high}; }
+  GEMCUT_DEVICE Operand after(unsigned bytes) const { return {low + bytes / 16, high}; }
   GEMCUT_DEVICE uint64_t bits() const { return uint64_t(high) << 32 | low; }
 };
 
@@ -133,6 +134,8 @@ GEMCUT_DEVICE void hold(float (&values)[kCount]) {
 }
 
 GEMCUT_DEVICE void hold(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory"); }
+
+GEMCUT_DEVICE void hold(Operand& operand) { asm volatile("" : "+r"(operand.low)::"memory"); }
 
 // An instruction names each of its registers, so every width needs its own text. Operands 0 to 6 are
 // declared as outputs only so that they come first, and have the same numbers at every width.

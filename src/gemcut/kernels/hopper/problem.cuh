@@ -21,6 +21,7 @@ struct Problem {
   gemcut_matmul call;  // with its tiling filled in
   Geometry geometry;
   void* y_values;
+  bool x_in_one;  // a slice's two halves are one box, which needs rows of whole halves
   Share shares[kMaxSplit];
 };
 
@@ -83,8 +84,10 @@ inline bool encode_maps(Problem& p, const void* x, const float* x_scales) {
   } else {
     const int slice_bytes = (g.records - g.codes) / (t.outputs / kStrip);
     done &= encode(p.codes, weight.codes, 8, false, {strip_bytes / 8, slice_bytes / 8}, strips(strip_bytes));
-    done &= encode(p.x, x, 2, true, {p.call.x_columns, kTile / 2},
-                   tokens(2 * (m == 1 ? p.call.x_columns : p.call.x_stride)));
+    const int columns = p.call.x_columns, half = kTile / 2;
+    const Axis rows = tokens(2 * (m == 1 ? columns : p.call.x_stride));
+    done &= p.x_in_one ? encode(p.x, x, 2, true, {half, half}, rows, {columns / half, 2, kSwizzleBytes})
+                       : encode(p.x, x, 2, true, {columns, half}, rows);
   }
   return done && (!g.streams || encode(p.y, p.y_values, 2, true, {weight.n, g.part.box_outputs()},
                                        {m, g.part.tokens, 2 * int64_t(weight.n)}));
@@ -125,9 +128,10 @@ int launch(gemcut_matmul call, const void* x, const float* x_scales, void* y, vo
   if (call.tiling.tokens == 0) call.tiling = choose_tiling(call, w8a8, launcher.device());
   if (!fits(call.tiling, call, w8a8, launcher.device())) return GEMCUT_BAD_ARGUMENT;
 
-  Problem problem{{}, {}, {}, {}, {}, call, Geometry(call, call.tiling, w8a8), y, {}};
+  Problem problem{{}, {}, {}, {}, {}, call, Geometry(call, call.tiling, w8a8), y};
   const Geometry& g = problem.geometry;
   const gemcut_tiling& t = call.tiling;
+  problem.x_in_one = g.part.x_halves() == 2 && call.x_columns % (kTile / 2) == 0;
   for (int rank = 0; rank < t.split * t.pair; ++rank) {
     const int i = rank % t.split, quads = ceil_div(g.part.quads() - i, t.split);
     problem.shares[rank] = {g.slices * i / t.split, g.slices * (i + 1) / t.split,

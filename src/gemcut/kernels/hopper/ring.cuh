@@ -41,15 +41,20 @@ class RingReader : Ring {
     other_free_ = pin(tells_other ? address_in_block(blockIdx.x ^ 1, barriers.free) : 0, lane);
   }
 
+  using Ring::stage;  // the one that `take` will give
   GEMCUT_DEVICE int stride() const { return teams_; }
 
   GEMCUT_DEVICE const uint8_t* take() {
     const uint8_t* taken = stage();
-    full().wait(next_.lap);
+    if (!is_ready_) full().wait(next_.lap);
+    is_ready_ = false;
     older_ = newer_, newer_ = next_.index;
     if ((next_.index += teams_) >= size_) next_.index -= size_, next_.lap ^= 1;
     return taken;
   }
+
+  // Looks whether the next stage is full, at a time when that costs nothing, so that `take` need not.
+  GEMCUT_DEVICE void peek() { is_ready_ = full().is_over(next_.lap); }
 
   GEMCUT_DEVICE void release_older() const { release(older_); }
   GEMCUT_DEVICE void release() const { release(newer_); }
@@ -63,6 +68,7 @@ class RingReader : Ring {
   const int teams_;
   uint32_t other_free_;  // the other block's barriers, if this lane arrives on them
   int older_ = 0, newer_ = 0;
+  bool is_ready_ = false;
 };
 
 }  // namespace gemcut::hopper

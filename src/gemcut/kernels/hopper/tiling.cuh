@@ -26,7 +26,7 @@ inline gemcut_tiling choose_tiling(const gemcut_matmul& call, bool w8a8, const D
             part.tokens * (w8a8 ? groups : 1), part.outputs * (w8a8 ? 1 : groups), groups, 1, split, 1};
         t.band = 4, t.lead = 8;
         const Geometry single(call, t, w8a8);
-        if (single.streams && single.patches() > device.multiprocessors && t.tokens >= 128) t.pair = 2;
+        if (single.streams && single.patches() > device.multiprocessors && t.tokens > 128) t.pair = 2;
         const Geometry g(call, t, w8a8);
         const int room =
             (split > 2 ? device.multiprocessors - 12 : device.multiprocessors) / (split * t.pair);
