@@ -54,7 +54,7 @@ def test_sample_runs_through_the_kernels(folder):
     expected = load_file(folder / "expected.safetensors")
     model = gemcut.load(folder, device="cuda", dtype=torch.bfloat16, strict=True)
     assert tiny.distance(tiny.output(model, expected["input_ids"]), expected["logits"]) < 2e-2
-    report = {layer.name: layer.kernel for layer in gemcut.explain(model, rows=16).layers}
+    report = {layer.name: layer.kernel for layer in gemcut.explain(model, rows=8).layers}
     assert {report[name] for name in tiny.packed(model)} == {"decode"}
     tiny.assert_same_weights(model.cpu(), gemcut.load(folder, device="cpu", dtype=torch.bfloat16))
 

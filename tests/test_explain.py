@@ -17,6 +17,7 @@ from gemcut.models import explain as explaining
 from gemcut.models.outline import outline
 from gemcut.routing import CublasScope, GemmDispatch
 from gemcut.routing.devices import Device
+from gemcut.routing.rules import FUSED_ROWS
 
 NO_CORE = Device("H100", (9, 0), no_core="there is no nvcc")
 
@@ -188,8 +189,8 @@ def test_the_fused_loop_is_predicted_to_stand_aside_for_a_lever():
         gemcut.set_fast_generate(model)
         return gemcut.explain(model, rows, "h100").loop
 
-    assert loop().kind == loop(16).kind == loop(cublas=CublasScope(head=True)).kind == "fused"
-    assert loop(999).kind == loop(batch_invariant=True).kind == "graph"
+    assert loop().kind == loop(FUSED_ROWS).kind == loop(cublas=CublasScope(head=True)).kind == "fused"
+    assert loop(FUSED_ROWS + 1).kind == loop(batch_invariant=True).kind == "graph"
     assert "up_proj runs cublaslt-fp8" in loop(cublas=CublasScope(ffn=True)).reason
 
 

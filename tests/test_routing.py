@@ -213,6 +213,7 @@ EVERY_LEVER = {"cublas": ALL, "cublas_fp8": True, "cutlass_gemm": True, "cutlass
         ("l4", "fp8", 1, {"cublas": FFN}, "cublaslt_fp8"),
         ("h100", "dense", 1, {"cublas": FFN}, "cublaslt"),
         ("h100", "fp8", W8A16_ROWS + 1, {"cublas": CublasScope(attn=True), "w4a16_variant": 1}, "w8a8"),
+        ("h100", "fp8", W8A16_ROWS, {}, "wgmma"),
         ("h100", "fp8", 1, {"w4a16_variant": 3}, "decode"),
         ("a100", "fp8", 999, {}, "tiled"),
         ("h100", "int4", decode_rows("int4", True), EVERY_LEVER, "decode"),

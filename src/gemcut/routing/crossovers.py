@@ -3,8 +3,8 @@
 
 def decode_rows(format: str, hopper: bool) -> int:
     """Up to here the decode kernel is the fastest. It reads the weights again for every 16 rows."""
-    return 16
+    return 8 if hopper else 16
 
 
 # Above this FP8 weights meet FP8 activations, where the GPU has `wgmma`.
-W8A16_ROWS = 16
+W8A16_ROWS = 32

@@ -12,7 +12,7 @@ from gemcut.routing.policy import Policy
 
 _LIMITS = [decode_rows(format, hopper) for format in ("int4", "fp8", "nvfp4") for hopper in (False, True)]
 MANY_ROWS = max(*_LIMITS, W8A16_ROWS) + 1  # no rule tells larger counts apart
-FUSED_ROWS = 16  # the fused decoding step keeps the decode kernel up to here, whatever a lone layer does
+FUSED_ROWS = 32  # the fused decoding step keeps the decode kernel up to here, whatever a lone layer does
 REFUSED = "none"  # the route of a layer that raises when it is called
 
 _NVFP4_LEVERS = {
