@@ -221,7 +221,7 @@ class Block {
     int block = 0;
 #pragma unroll
     for (int q = 0; q < kQuads; ++q) {
-      const float4 quad = {sums[4 * q], sums[4 * q + 1], sums[4 * q + 2], sums[4 * q + 3]};
+      const float4 quad = in_transit({sums[4 * q], sums[4 * q + 1], sums[4 * q + 2], sums[4 * q + 3]});
       block == rank() ? void(*place = quad) : send(block, place, quad, header_.inbox_full);
       if (++block == t_.split) block = 0, place += g_.parties * threads;
     }
@@ -237,6 +237,7 @@ class Block {
       float4 total = terms[0];
 #pragma unroll 1
       for (int party = 1; party < g_.parties; ++party) total = total + terms[party * threads];
+      total = in_transit(total);
       const uint32_t top = Pair<T>::round(finished(total.x, q, 0), finished(total.y, q, 1));
       const uint32_t bottom = Pair<T>::round(finished(total.z, q, 2), finished(total.w, q, 3));
       const Place square = square_origin(q / 2);
@@ -249,6 +250,10 @@ class Block {
       }
     }
   }
+
+  // Its own inverse. A 16-byte store pins the sums to register banks, and in their natural order each would
+  // share one with the wgmma result that w8a8 adds to it, which slows the whole loop by 3%.
+  static GEMCUT_DEVICE float4 in_transit(const float4& q) { return kW8a8 ? float4{q.y, q.x, q.w, q.z} : q; }
 
   GEMCUT_DEVICE void write_pair(uint32_t pair, int token, int output) const {
     const int n = p_.call.weight.n;

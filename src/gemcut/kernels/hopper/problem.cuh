@@ -125,7 +125,7 @@ int launch(gemcut_matmul call, const void* x, const float* x_scales, void* y, vo
   const Launcher launcher({stream, call.device, call.overlap});
   if (launcher.status() != 0) return launcher.status();
   if (launcher.device().code != 90) return GEMCUT_UNSUPPORTED_DEVICE;
-  if (call.tiling.tokens == 0) call.tiling = choose_tiling(call, w8a8, launcher.device());
+  if (call.tiling.tokens == 0) call.tiling = recall_tiling(call, w8a8, launcher.device());
   if (!fits(call.tiling, call, w8a8, launcher.device())) return GEMCUT_BAD_ARGUMENT;
 
   Problem problem{{}, {}, {}, {}, {}, call, Geometry(call, call.tiling, w8a8), y};

@@ -1,49 +1,127 @@
-// The choice of a tiling: a pure function of shape, rows and device.
+// The choice of a tiling: a pure function of shape, rows and device. Every tiling that could serve is
+// ranked by an estimate of its time, whose constants are fitted to bench/tune_hopper.py on an H200.
 #pragma once
+
+#include <array>
+#include <cmath>
 
 #include "geometry.cuh"
 
 namespace gemcut::hopper {
 
-inline float estimate_us(const gemcut_tiling& t, const Geometry& g, const Device& device) {
-  const int blocks = t.clusters * t.split * t.pair, rounds = ceil_div(g.patches(), t.clusters);
-  const float tensor =
-      std::max(t.tokens, 40) * t.outputs / (g.part.w8a8 ? 32.f : 16.f) * (t.groups == 1 ? 1.6f : 1);
-  const float loads = (g.x_load_bytes / t.pair + g.weight_load_bytes) * std::max(blocks, 80) / 3700.f;
-  return (rounds * (ceil_div(g.slices, t.split) * std::max(tensor * g.part.depth() / kTile, loads) + 700) +
-          (t.split > 1) * 1500) /
-         1750;
+// That a warpgroup needs for 128 inputs, if it never waits.
+inline float math_cycles(const gemcut_weight& weight, const Part& part) {
+  if (part.w8a8) {
+    return part.tokens * part.outputs / 32.f + (has_one_scale(weight, part.outputs) ? 0 : 0.9f * part.tokens);
+  }
+  const float fp8 = part.tokens > kMostTokensScaledLate ? 420 : 290;
+  const float unpacking = weight.format == GEMCUT_INT4 ? 240 : weight.format == GEMCUT_NVFP4 ? 270 : fp8;
+  return std::max(4.1f * part.tokens, unpacking + 2.4f * part.tokens);
+}
+
+// `is_half`: a block takes half of a multiprocessor, so the next kernel's can start beside it.
+inline float cycles(const gemcut_matmul& call, const gemcut_tiling& t, bool is_half, bool w8a8,
+                    const Device& device) {
+  const Geometry g(call, t, w8a8);
+  const float blocks = float(t.clusters) * t.split * t.pair,
+              crowd = std::ceil(blocks / device.multiprocessors);
+  const float rounds = ceil_div(g.patches(), t.clusters), tile_share = float(g.part.depth()) / kTile;
+  const float slices = rounds * ceil_div(g.slices, g.parties) * t.teams;
+
+  // Four limits. Whichever is greatest counts most, but they never hide each other wholly.
+  const float own = math_cycles(call.weight, g.part), alone = own + (w8a8 ? 1.5f * g.part.tokens : 120);
+  const float math = slices * tile_share * std::max(crowd * t.groups * own, alone / t.teams) *
+                     (is_half && crowd == 1 ? 1.14f : 1);
+  const float latency = slices * 1700 / (t.stages - 0.55f * t.teams);
+  const float loads = slices * std::max(crowd * (g.x_load_bytes + g.weight_load_bytes) / 67,
+                                        blocks * (g.x_load_bytes / t.pair + g.weight_load_bytes) / 9200);
+  const float memory = float(call.weight.n) / t.outputs * g.slices * g.weight_load_bytes / 2400;
+  auto square = [](double x) { return x * x; };
+  const float loop = std::sqrt(
+      std::hypot(std::hypot(square(math), square(latency)), std::hypot(square(loads), square(memory))));
+
+  const float patch = t.tokens * t.outputs;
+  const float adding = g.parties > 1 ? 1000 + 0.13f * patch * t.teams / t.groups + 56 * (t.split - 1) : 0;
+  return loop + rounds * 0.22f * patch + adding + (is_half ? 0 : 760);
+}
+
+// Calls visit(tiling, is_half) for the tilings that are made of this part.
+template <typename Visit>
+void for_tilings(const gemcut_matmul& call, const Part& part, const Device& device, Visit visit) {
+  const int most_split = call.invariant ? 1 : 4;
+  for (int groups = 1; groups <= part.most_groups(); ++groups) {
+    for (int teams = 1; teams <= (call.invariant ? 1 : part.most_groups() / groups); ++teams) {
+      for (int i = 0; i < 2 * most_split; ++i) {
+        const int split = 1 + i / 2, is_half = i % 2;
+        if (is_half && (part.moves_registers() || groups * teams > 2)) continue;
+        const int tokens = part.tokens * (part.w8a8 ? groups : 1),
+                  outputs = part.outputs * (part.w8a8 ? 1 : groups);
+        const int64_t patches = (call.m + tokens - 1) / tokens * ceil_div(call.weight.n, outputs);
+        // Clusters of more than two leave gaps in the GPU's groups of multiprocessors.
+        const int room = split > 2 ? device.multiprocessors * 17 / 20 : device.multiprocessors << is_half;
+        if (tokens > 256 || patches > INT32_MAX / 2 || (split * teams > 1 && patches * split > room))
+          continue;
+
+        gemcut_tiling t{tokens, outputs, groups, teams, split, 1, 0, int(patches), part.w8a8 ? 16 : 4, 8};
+        if (Geometry(call, t, part.w8a8).streams) {
+          if (call.m >= 1024 && patches > room && room > 1 && tokens * outputs >= 128 * 192 &&
+              part.x_halves() == 1)
+            t.pair = 2;
+          const int count = Geometry(call, t, part.w8a8).patches();
+          t.clusters = ceil_div(count, ceil_div(count, room / t.pair));  // as few as need no more rounds
+        }
+        // The system keeps 1 KiB for each block, and the quantising kernel's need a place too.
+        t.stages = most_stages(t, call, part.w8a8, (device.shared_bytes - 2048) >> is_half);
+        const Device share = {device.multiprocessors, device.shared_bytes >> is_half, device.code};
+        if (fits(t, call, part.w8a8, share)) visit(t, is_half);
+      }
+    }
+  }
 }
 
 inline gemcut_tiling choose_tiling(const gemcut_matmul& call, bool w8a8, const Device& device) {
   gemcut_tiling best{};
   float least = INFINITY;
   auto consider = [&](const Part& part) {
-    if (call.invariant && !must_scale_late(call) && part.tokens <= kMostTokensScaledLate) return;
-    for (int groups = 1; groups <= part.most_groups(); ++groups) {
-      for (int split = 1; split <= (call.invariant ? 1 : 4); ++split) {
-        gemcut_tiling t{
-            part.tokens * (w8a8 ? groups : 1), part.outputs * (w8a8 ? 1 : groups), groups, 1, split, 1};
-        t.band = 4, t.lead = 8;
-        const Geometry single(call, t, w8a8);
-        if (single.streams && single.patches() > device.multiprocessors && t.tokens > 128) t.pair = 2;
-        const Geometry g(call, t, w8a8);
-        const int room =
-            (split > 2 ? device.multiprocessors - 12 : device.multiprocessors) / (split * t.pair);
-        if (split > 1 && g.patches() > room) break;
-        t.clusters = g.streams ? std::min(room, g.patches()) : g.patches();
-        t.stages = most_stages(t, call, w8a8, device.shared_bytes);
-        if (!fits(t, call, w8a8, device)) continue;
-        if (const float us = estimate_us(t, g, device); us < least) least = us, best = t;
-      }
-    }
+    for_tilings(call, part, device, [&](const gemcut_tiling& t, bool is_half) {
+      if (const float time = cycles(call, t, is_half, w8a8, device); time < least) least = time, best = t;
+    });
   };
   if (w8a8) {
     for (const Part& part : kW8a8Parts) consider(part);
-  } else {
-    for (const Part& part : kWgmmaParts) consider(part);
+    return best;
+  }
+  // Besides a split of K, only whether scales come early or late bears on a row's bits.
+  const bool must_scale_early =
+      call.invariant && call.weight.format != GEMCUT_NVFP4 && !must_scale_late(call);
+  for (const Part& part : kWgmmaParts) {
+    if (!must_scale_early || part.tokens > kMostTokensScaledLate) consider(part);
   }
   return best;
+}
+
+// The same. Ranking takes longer than a launch, so each thread remembers its latest answers.
+inline gemcut_tiling recall_tiling(const gemcut_matmul& call, bool w8a8, const Device& device) {
+  const gemcut_weight& w = call.weight;
+  using Question = std::array<int64_t, 12>;
+  const Question question = {call.m,
+                             w.n,
+                             w.k,
+                             w.format,
+                             w.record_bytes,
+                             w.strip_scale_bytes,
+                             w.block_rows,
+                             must_scale_late(call),
+                             call.invariant,
+                             w8a8,
+                             device.multiprocessors,
+                             device.shared_bytes};
+  thread_local std::array<std::pair<Question, gemcut_tiling>, 32> known{};
+  thread_local unsigned asked = 0;
+  for (const auto& [old, answer] : known) {
+    if (old[0] == call.m && old == question) return answer;
+  }
+  return (known[asked++ % known.size()] = {question, choose_tiling(call, w8a8, device)}).second;
 }
 
 }  // namespace gemcut::hopper
