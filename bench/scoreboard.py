@@ -22,6 +22,9 @@ import triton
 import triton.language as tl
 from timing import MODELS, Layer, capture, cold_copies, host_us, parse_shapes, replay_us
 
+from gemcut import Linear
+from gemcut.routing import GemmDispatch
+
 # Relative error against the unquantised product; above it, a contender computes something else.
 SANE_ERROR = {"bf16": 0.01, "int4": 0.16, "nvfp4": 0.16, "fp8": 0.06}
 
@@ -130,15 +133,19 @@ def deepgemm(w: torch.Tensor, fmt: str) -> Layer:
 
 
 def gemcut(w: torch.Tensor, fmt: str) -> Layer:
-    import gemcut as product
-
-    return product.Linear.from_float(w.clone(), fmt)
+    return Linear.from_float(w, fmt)
 
 
 def gemcut_zeros(w: torch.Tensor, fmt: str) -> Layer:
-    import gemcut as product
+    return Linear.from_float(w, fmt, symmetric=False)
 
-    return product.Linear.from_float(w.clone(), fmt, symmetric=False)
+
+def gemcut_invariant(w: torch.Tensor, fmt: str) -> Layer:
+    return Linear.from_float(w, fmt, dispatch=GemmDispatch(batch_invariant=True))
+
+
+def gemcut_tiled(w: torch.Tensor, fmt: str) -> Layer:
+    return Linear.from_float(w, fmt, dispatch=GemmDispatch(w4a16_variant=2))
 
 
 def nn_linear(w: torch.Tensor, fmt: str) -> Layer:
@@ -149,10 +156,19 @@ def nn_linear(w: torch.Tensor, fmt: str) -> Layer:
 
 CONTENDERS = {
     "bf16": [nn_linear],
-    "int4": [gemcut, gemcut_zeros, humming, tinygemm],
-    "nvfp4": [gemcut, humming],
-    "fp8": [gemcut, humming, humming_a16, deepgemm, cublas],
+    "int4": [gemcut, gemcut_zeros, gemcut_invariant, gemcut_tiled, humming, tinygemm],
+    "nvfp4": [gemcut, gemcut_invariant, humming],
+    "fp8": [gemcut, gemcut_invariant, humming, humming_a16, deepgemm, cublas],
 }
+
+
+def twin(layer: torch.nn.Module) -> torch.nn.Module:
+    """The same layer with weights of its own, which is much quicker than quantising again."""
+    if isinstance(layer, Linear):
+        return copy.deepcopy(layer)
+    other = copy.copy(layer)
+    other._parameters, other._buffers = copy.deepcopy((layer._parameters, layer._buffers))
+    return other
 
 
 def measure(n: int, k: int, args: argparse.Namespace, times: dict) -> None:
@@ -165,8 +181,8 @@ def measure(n: int, k: int, args: argparse.Namespace, times: dict) -> None:
                 continue
             try:
                 first = make(w, fmt)
-                ours = make.__name__.startswith("gemcut")  # whose quantiser searches, which takes a while
-                others = (copy.deepcopy(first) if ours else make(w, fmt) for _ in range(copies - 1))
+                is_module = isinstance(first, torch.nn.Module)
+                others = (twin(first) if is_module else make(w, fmt) for _ in range(copies - 1))
                 pools[fmt, make.__name__] = [first, *others]
             except Exception as error:
                 print(f"left out: {fmt}/{make.__name__}: {error!r:.200}", file=sys.stderr)
@@ -178,7 +194,7 @@ def measure(n: int, k: int, args: argparse.Namespace, times: dict) -> None:
             if (name == "tinygemm" and rows > 16) or ((fmt, name) == ("fp8", "cublas") and rows % 4):
                 continue  # far off the pace; not supported
             try:
-                error = float((layers[0](x) - exact).norm() / exact.norm())
+                error = float((layers[-1](x) - exact).norm() / exact.norm())
                 if not error < SANE_ERROR[fmt]:
                     raise ArithmeticError(f"relative error {error:.3f}")
                 timed = layers if rows < 1024 else layers[:4]

@@ -114,10 +114,8 @@ def main() -> None:
             times = sorted(
                 [own, *((run(t), values(t)) for t in candidates(pool[0], rows, kernel, options.leads))]
             )
-            print(
-                f"{kind:6}{n:6}x{k:<6}{rows:5}: chosen {own[0]:7.2f} us, best {times[0][0]:7.2f} {times[0][1]}",
-                flush=True,
-            )
+            best, tiling = times[0]
+            print(f"{kind:6}{n:6}x{k:<6}{rows:5}: chosen {own[0]:7.2f} us, best {best:7.2f} {tiling}")
             if options.json:
                 with options.json.open("a") as file:
                     print(

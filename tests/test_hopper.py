@@ -1,4 +1,4 @@
-"""The wgmma and w8a8 kernels in every shape of tiling, and the rules that choose one."""
+"""The wgmma and w8a8 kernels in every shape of tiling, and the choice of one."""
 
 import itertools
 

@@ -22,9 +22,10 @@ class Queue(Structure):
 
 
 class Weight(Structure):
-    _fields_ = _fields(c_void_p, "codes scales row_scales") + _fields(
-        c_int32,
-        "format n k strip_scale_bytes record_bytes group block_rows scale_type zeros_offset divides fits_float16",
+    _fields_ = (
+        _fields(c_void_p, "codes scales row_scales")
+        + _fields(c_int32, "format n k strip_scale_bytes record_bytes group block_rows")
+        + _fields(c_int32, "scale_type zeros_offset divides fits_float16")
     )
 
 

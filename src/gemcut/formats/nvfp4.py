@@ -18,7 +18,7 @@ MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = MAGNITUDES[-1]
 # Where the bits of four codes go within 16: mantissa, exponent, exponent, sign of each. Three of the
 # codes are then one shift and one mask away from a bfloat16 (kernels/formats/nvfp4.cuh).
-_BIT_PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11)
+BIT_PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +100,7 @@ class Nvfp4Weight(QuantizedWeight):
 @cache
 def _bit_table(packing: bool) -> Tensor:
     words = torch.arange(1 << 16, device="cpu")
-    moved = torch.stack([(words >> bit & 1) << place for bit, place in enumerate(_BIT_PLACES)]).sum(0)
+    moved = torch.stack([(words >> bit & 1) << place for bit, place in enumerate(BIT_PLACES)]).sum(0)
     return (moved if packing else moved.argsort()).to(torch.int16)
 
 

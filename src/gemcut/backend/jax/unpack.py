@@ -45,7 +45,7 @@ def _fp8(layout: Layout, codes: Array, scales: Array, per_row: Array | None) -> 
 def _nvfp4(layout: Layout, codes: Array, scales: Array, per_row: Array | None) -> Array:
     assert per_row is not None
     words = _view(codes, jnp.uint16)
-    bits = [words >> place & 1 for place in nvfp4._BIT_PLACES]
+    bits = [words >> place & 1 for place in nvfp4.BIT_PLACES]
     nibbles = jnp.stack([sum(bits[first + i] << i for i in range(4)) for first in (0, 4, 8, 12)], -1)
     magnitudes = jnp.array(nvfp4.MAGNITUDES, jnp.float32)
     values = _untile(jnp.concatenate([magnitudes, -magnitudes])[nibbles])

@@ -9,15 +9,18 @@
 
 namespace gemcut::hopper {
 
-// That a warpgroup needs for 128 inputs, if it never waits.
+// What a warpgroup needs for 128 inputs, if it never waits.
 inline float math_cycles(const gemcut_weight& weight, const Part& part) {
   if (part.w8a8) {
     return part.tokens * part.outputs / 32.f + (has_one_scale(weight, part.outputs) ? 0 : 0.9f * part.tokens);
   }
   const float fp8 = part.tokens > kMostTokensScaledLate ? 420 : 290;
   const float unpacking = weight.format == GEMCUT_INT4 ? 240 : weight.format == GEMCUT_NVFP4 ? 270 : fp8;
-  return std::max(4.1f * part.tokens, unpacking + 2.4f * part.tokens);
+  return std::max(4.f * part.tokens + 40, unpacking + 2.4f * part.tokens);
 }
+
+// The greater limit counts most, but two never hide each other wholly.
+inline float soft_max(double a, double b) { return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b)); }
 
 // `is_half`: a block takes half of a multiprocessor, so the next kernel's can start beside it.
 inline float cycles(const gemcut_matmul& call, const gemcut_tiling& t, bool is_half, bool w8a8,
@@ -28,17 +31,16 @@ inline float cycles(const gemcut_matmul& call, const gemcut_tiling& t, bool is_h
   const float rounds = ceil_div(g.patches(), t.clusters), tile_share = float(g.part.depth()) / kTile;
   const float slices = rounds * ceil_div(g.slices, g.parties) * t.teams;
 
-  // Four limits. Whichever is greatest counts most, but they never hide each other wholly.
-  const float own = math_cycles(call.weight, g.part), alone = own + (w8a8 ? 1.5f * g.part.tokens : 120);
-  const float math = slices * tile_share * std::max(crowd * t.groups * own, alone / t.teams) *
-                     (is_half && crowd == 1 ? 1.14f : 1);
+  const float own = math_cycles(call.weight, g.part), alone = own + (w8a8 ? 1.2f * g.part.tokens : 140);
+  // Two warpgroups hide each other's waits wholly only if their wgmmas are long.
+  const float together = crowd * t.groups * own, in_turn = alone / t.teams;
+  const float slice = t.tokens <= 64 ? soft_max(together, in_turn) : std::max(together, in_turn);
+  const float math = slices * tile_share * slice * (is_half && crowd == 1 ? 1.14f : 1);
   const float latency = slices * 1700 / (t.stages - 0.55f * t.teams);
   const float loads = slices * std::max(crowd * (g.x_load_bytes + g.weight_load_bytes) / 67,
                                         blocks * (g.x_load_bytes / t.pair + g.weight_load_bytes) / 9200);
   const float memory = float(call.weight.n) / t.outputs * g.slices * g.weight_load_bytes / 2400;
-  auto square = [](double x) { return x * x; };
-  const float loop = std::sqrt(
-      std::hypot(std::hypot(square(math), square(latency)), std::hypot(square(loads), square(memory))));
+  const float loop = soft_max(soft_max(math, latency), soft_max(loads, memory));
 
   const float patch = t.tokens * t.outputs;
   const float adding = g.parties > 1 ? 1000 + 0.13f * patch * t.teams / t.groups + 56 * (t.split - 1) : 0;
