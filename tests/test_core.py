@@ -385,3 +385,21 @@ def test_every_problem_has_a_schedule_that_fits_the_gpu(core, multiprocessors, s
         )
         assert core.decode_schedule(call, multiprocessors, shared_bytes, architecture, schedule) == 0
         assert schedule.split == 1 or architecture >= 90
+
+
+@pytest.mark.parametrize("multiprocessors", [132, 114, 16])
+def test_every_problem_has_a_hopper_tiling(core, multiprocessors):
+    shapes = [(1, 64), (576, 576), (50257, 768), (4096, 14336), (152064, 3584)]
+    calls = itertools.product(shapes, [1, 17, 129, 1000, 65537], ["float16", "bfloat16"], (0, 1), (0, 1))
+    weights = {kind: weight_struct(formats.pack(make(16, 1024))) for kind, make in KINDS.items()}
+    for (kind, weight), ((n, k), rows, dtype, in_range, invariant) in itertools.product(
+        weights.items(), calls
+    ):
+        weight.n, weight.k, weight.fits_float16 = n, k, in_range
+        call = abi.Matmul(weight=weight, m=rows, type=abi.TYPE_CODES[dtype], invariant=invariant)
+        for w8a8 in {False, kind.startswith("fp8") and not invariant}:
+            tiling = abi.Tiling()
+            assert core.hopper_tiling(call, w8a8, multiprocessors, 232448, tiling) == 0, (kind, n, k, rows)
+            assert not invariant or tiling.split == tiling.teams == 1
+            if dtype == "float16" and not in_range and not w8a8 and not kind.startswith("nvfp4"):
+                assert tiling.tokens <= 32  # wider ones round the weights to float16
