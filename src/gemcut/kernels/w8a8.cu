@@ -3,7 +3,7 @@
 // Nothing is unpacked: wgmma reads both operands from shared memory. It keeps only about 14 bits of its
 // sums, so each tile of 128 inputs is multiplied afresh, then scaled and added in float32. Tokens are the
 // 64-row operand, which leaves a thread two scales of x for a tile. While one warpgroup scales, another
-// multiplies. hopper/block.cuh has the rest.
+// multiplies. hopper/ has the rest.
 #include "launch.cuh"
 
 #ifndef GEMCUT_NO_WGMMA_FP8

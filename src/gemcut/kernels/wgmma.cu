@@ -2,7 +2,7 @@
 //
 // Weights are unpacked in registers as the 64-row operand, a strip to a warp, and tokens lie along the
 // instruction's free dimension, 16 to 256 wide. So the tensor cores' time follows the number of tokens,
-// and each weight is unpacked once for all of a patch's tokens. hopper/block.cuh has the rest.
+// and each weight is unpacked once for all of a patch's tokens. hopper/ has the rest.
 #include "formats/all.cuh"
 
 #ifndef GEMCUT_NO_WGMMA

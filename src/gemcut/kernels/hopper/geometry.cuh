@@ -65,7 +65,7 @@ struct Geometry {
   // A stage holds x, then at these offsets the codes, their records and x's scales.
   int codes, records, x_scales, stage_bytes;
   int record_pitch;  // bytes from one strip's record to the next one's
-  int box_tokens;
+  int box_tokens;    // rows of x that one copy brings
   int x_load_bytes, weight_load_bytes;
   bool streams;    // y goes by tensor copies. Otherwise it goes from registers, and a cluster takes one patch
   int parties;     // teams in all of a cluster's blocks, whose sums are added up
