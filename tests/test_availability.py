@@ -245,6 +245,8 @@ def test_model_toml():
     for text in ("expected_absent = 1", '[expected_absent]\nm = "why"', "[expected_absent.m]\nk = true"):
         with pytest.raises(TableError):
             parse_model(text)
+    with pytest.raises(TableError, match="not valid TOML"):
+        parse_model("k = " + "9" * 5000)
 
 
 def a_class(*defines):

@@ -138,6 +138,7 @@ def test_what_the_scope_logs(from_env, caplog):
         lambda: GemmDispatch(w4a16_variant=4),
         lambda: GemmDispatch(cublas_fp8="0"),
         lambda: CublasScope(ffn="no"),
+        lambda: parse_cublas_scope(["ffn"]),
         lambda: Policy.make(dispatch={"cublas_fp8": True}),
         lambda: Policy.make(impl="triton"),
     ],
@@ -241,6 +242,14 @@ def test_the_single_scale_lever():
     assert ask("h100", "fp8", 999).options == ()
     chosen = ask("h100", "fp8", 999, fp8_blockscaled_prefill=False)
     assert (chosen.kernel, chosen.options) == ("w8a8", (("row_scale", True),))
+    assert f"more than {W8A16_ROWS} rows" in chosen.reason and "GEMCUT_FP8_SINGLE_SCALE" in chosen.reason
+    assert ask("h100", "fp8", 1, fp8_blockscaled_prefill=False) == ask("h100", "fp8", 1)
+
+
+@pytest.mark.parametrize(("format", "small"), [("int4", True), ("fp8", True), ("nvfp4", False)])
+def test_wgmma_says_when_float16_makes_its_tiles_small(format, small):
+    chosen = ask("h100", format, W8A16_ROWS, dtype="float16", fits_float16=False)
+    assert chosen.kernel == "wgmma" and ("tiles are small" in chosen.reason) == small
 
 
 @pytest.mark.parametrize(
@@ -279,6 +288,7 @@ def h100_without(need):
         ("a100", "int4", {"w4a16_variant": 3}, "wgmma", "decode", "wgmma.bf16 (sm_90)"),
         ("t4", "int4", {"w4a16_variant": 1}, "decode", "dequantize+cublas", "sm_80 or later"),
         ("a100", "fp8", {"cublas_fp8": True}, "cublaslt-fp8", "decode", "sm_89"),
+        ("a100", "fp8", {"fp8_blockscaled_prefill": False, "rows": 999}, "w8a8", "tiled", "wgmma.fp8"),
         ("l4", "fp8", {"cublas_fp8": True, "block_scales": True}, "cublaslt-fp8", "decode", "sm_90 only"),
         ("h100", "dense", {"cutlass_gemm": True, "cublas": ALL, "n": 50257}, "cutlass", "cublaslt", "of 8"),
         ("t4", "dense", {"cublas": ALL}, "cublaslt", "torch", "bfloat16"),

@@ -43,11 +43,15 @@ _HOMES = {
     "save": "gemcut.models.save",
     "set_fast_generate": "gemcut.models.decoding.switch",
 }
-_SUBMODULES = ("availability", "blas", "build", "controls", "routing")
+# What to import for each, so that every documented path works after `import gemcut` alone.
+_SUBMODULES = {name: name for name in ("availability", "blas", "build", "controls", "routing")} | {
+    "backend": "backend.torch.binding"
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
+        import_module(f"{__name__}.{_SUBMODULES[name]}")
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'gemcut' has no attribute {name!r}")
@@ -56,4 +60,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_SUBMODULES})

@@ -129,7 +129,7 @@ def parse_model(text: str, origin: str = "MODEL.toml") -> dict[Kernel, str]:
 def _device(entry: dict[str, Any], where: str) -> Device:
     id = _get(entry, "id", str, where)
     where = f"{where}, {id},"
-    capability = re.fullmatch(r"(\d+)\.(\d)", _get(entry, "compute_capability", str, where))
+    capability = re.fullmatch(r"(\d{1,2})\.(\d)", _get(entry, "compute_capability", str, where))
     if not capability:
         raise TableError(f'{where} needs a compute_capability such as "8.6"')
     family = _one_of(_get(entry, "mma_family", str, where), MMA_FAMILIES, "family", where)
@@ -170,7 +170,7 @@ def _one_of(value: str, known: Collection[str], what: str, where: str) -> str:
 def _parse(text: str, origin: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text.removeprefix("\ufeff"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # a huge integer is no TOMLDecodeError
         raise TableError(f"{origin} is not valid TOML ({error}); repair it") from error
 
 

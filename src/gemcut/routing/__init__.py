@@ -7,6 +7,8 @@ devices.py     all that they know of a device
 methods.py     each way to multiply: its kernels and its limits
 rules.py       the order of precedence
 crossovers.py  the measured row limits
+fp4.py         the layers that ask for W4A4 in vain
+listing.py     every kernel, and whether a device runs it
 """
 
 from gemcut.routing.levers import CublasScope, GemmDispatch, parse_cublas_scope

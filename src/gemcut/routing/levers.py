@@ -47,6 +47,8 @@ FAMILIES = tuple(field.name for field in fields(CublasScope))
 
 def parse_cublas_scope(raw: str | None) -> tuple[CublasScope, list[str]]:
     """The union of a comma-separated list, and the tokens that mean nothing."""
+    if not isinstance(raw, str | None):
+        raise ArgumentError(f"a cuBLAS scope is text such as 'ffn,attn', or None, not {raw!r:.80}")
     tokens = [token.strip().translate(_LOWER) for token in (raw or "").split(",")]
     everything = any(token in _EVERY_FAMILY for token in tokens)
     unknown = [token for token in tokens if token not in (*FAMILIES, *_EVERY_FAMILY, *_NO_FAMILY)]

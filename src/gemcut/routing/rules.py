@@ -95,12 +95,14 @@ def _invariance(policy: Policy) -> bool | str:
     return policy.dispatch.batch_invariant and "GEMCUT_BATCH_INVARIANT"
 
 
-def _prefill(block_scaled: bool) -> Callable[[Problem, Policy], bool]:
-    return lambda problem, policy: (
-        problem.format == "fp8"
-        and problem.rows > W8A16_ROWS
-        and policy.dispatch.fp8_blockscaled_prefill == block_scaled
+def _wants_single_scale(problem: Problem, policy: Policy) -> bool | str:
+    return _fp8_prefill(problem, policy) and (
+        not policy.dispatch.fp8_blockscaled_prefill and "GEMCUT_FP8_SINGLE_SCALE"
     )
+
+
+def _fp8_prefill(problem: Problem, policy: Policy) -> bool:
+    return problem.format == "fp8" and problem.rows > W8A16_ROWS
 
 
 def _quantized(problem: Problem, policy: Policy) -> bool:
@@ -116,7 +118,7 @@ def _few_rows(problem: Problem, device: Device, policy: Policy) -> str | None:
     return None if problem.rows <= limit else f"there are more than {limit} rows"
 
 
-_SAME_BITS = "a row's bits do not depend on the other rows"
+_FP8_INPUTS = f"more than {W8A16_ROWS} rows, so activations become FP8"
 _DECODE, _TILED, _WGMMA, _W8A8 = (methods.DECODE,), (methods.TILED,), (methods.WGMMA,), (methods.W8A8,)
 
 LEVER_RULES = (
@@ -127,7 +129,8 @@ LEVER_RULES = (
     Rule(_pins(1), _DECODE, "pinned at every row count", (_varies,)),
     Rule(_pins(2), _TILED, "pinned at every row count"),
     Rule(_pins(3), _WGMMA, "pinned at every row count"),
-    Rule(_wants_invariance, _WGMMA + _TILED, _SAME_BITS),
+    Rule(_wants_invariance, _WGMMA + _TILED, "a row's bits do not depend on the other rows"),
+    Rule(_wants_single_scale, _W8A8, f"{_FP8_INPUTS}, with one scale a row", (_varies,)),
 )
 TORCH = Rule(
     lambda problem, policy: problem.format == "dense", "torch", "no lever moves it off PyTorch's GEMM"
@@ -138,13 +141,10 @@ CPU_RULES = (
 )
 GPU_RULES = (
     TORCH,
-    Rule(_prefill(True), _W8A8, "many rows, so activations become FP8, with a scale per 128", (_varies,)),
-    Rule(_prefill(False), _W8A8, "many rows, so activations become FP8, with one scale a row", (_varies,)),
+    Rule(_fp8_prefill, _W8A8, f"{_FP8_INPUTS}, with a scale per 128", (_varies,)),
     Rule(_quantized, _DECODE, "few rows, so reading the packed weights is the whole cost", (_few_rows,)),
-    Rule(
-        _quantized, _WGMMA, "many rows, so the weights are unpacked on their way into Hopper's tensor cores"
-    ),
-    Rule(_quantized, _TILED, "many rows, so the weights are unpacked on their way into the tensor cores"),
+    Rule(_quantized, _WGMMA, "unpacks each weight once for many rows, on its way into Hopper's tensor cores"),
+    Rule(_quantized, _TILED, "unpacks each weight once for many rows, on its way into the tensor cores"),
     Rule(_quantized, (methods.DEQUANTIZE,), "expands the weights for one call, then a dense GEMM"),
     Rule(_quantized, _DECODE, "reads the weights again for every 16 rows", slow=True),
     Rule(_quantized, "eager", "expands the weights to float32 in PyTorch on every call", slow=True),
@@ -179,7 +179,8 @@ def route(problem: Problem, device: Device, policy: Policy = Policy()) -> Route:
         )
     elif slow:
         reason += f", because {cause}"
-    if method is methods.WGMMA and problem.dtype == "float16" and not problem.fits_float16:
+    unroundable = problem.dtype == "float16" and not problem.fits_float16 and problem.format != "nvfp4"
+    if method is methods.WGMMA and unroundable:
         reason += "; some weights lie outside float16's range, so its tiles are small and bfloat16 is faster"
     options = _options(method, policy)
     return Route(kernel, reason, slow, tuple(passed_over.items()), method, options, tuple(unhonoured))
@@ -188,7 +189,7 @@ def route(problem: Problem, device: Device, policy: Policy = Policy()) -> Route:
 def is_levered(format: str, policy: Policy) -> bool:
     """Whether a lever asks for something else than the automatic route, for a layer of this format."""
     problem = Problem(format, 1, 1, MANY_ROWS, "bfloat16")
-    return _prefill(False)(problem, policy) or any(rule.condition(problem, policy) for rule in LEVER_RULES)
+    return any(rule.condition(problem, policy) for rule in LEVER_RULES)
 
 
 def _choose(
