@@ -15,7 +15,7 @@ HOPPER = Machine(13, ((9, 0),), (13, 0))
 COMPILER = shutil.which("g++")
 
 # Logs each call. A link copies nvcc.library if there is one; any other output is the arguments.
-# It fails or stalls on the source that nvcc.fails or nvcc.stalls names.
+# nvcc.fails, nvcc.stalls and nvcc.slows each name a source that it does that to.
 NVCC = """#!/bin/sh
 PATH=/usr/bin:/bin
 [ "$1" = --version ] && echo "Cuda compilation tools, release {version}, V{version}.1" && exit
@@ -24,6 +24,7 @@ for last; do :; done
 names() {{ [ -e "$0.$1" ] && case "$last" in *"$(cat "$0.$1")"*) ;; *) false ;; esac; }}
 names fails && echo "$last(7): error: planted" && exit 1
 echo "$@" > "$last"
+names slows && echo "ptxas info    : (C7510) Potential Performance Loss: planted"
 names stalls && touch "$0.stalled" && exec sleep 60
 [ "$1" = -shared ] && [ -e "$0.library" ] && cp "$0.library" "$last"
 echo "$@" >> "$0.log"

@@ -22,6 +22,7 @@ FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=
 LINK_FLAGS = ("-shared", "-cudart=static", "--no-device-link", "-Xlinker=-z,defs,--strip-all")
 # All else is private, the CUDA runtime above all, so that it cannot clash with the framework's.
 EXPORTS = "{ global: gemcut_*; local: *; };"
+SLOW_CODE = "Potential Performance Loss"  # how ptxas says that it has serialised wgmma instructions
 
 
 def stamp(targets: Targets) -> str:
@@ -99,13 +100,18 @@ class _Build:
         key, output, start = self._key(unit), self._object(unit), time.monotonic()
         includes = ("-isystem", self.headers[unit.part.name].folder) if unit.part else ()
         try:
-            self.nvcc.run(self.work, *self._flags(unit), *includes, "-c", unit.source, "-o", output.name)
+            said = self.nvcc.run(
+                self.work, *self._flags(unit), *includes, "-c", unit.source, "-o", output.name
+            )
         except CoreError as error:
             if self.strict or unit.part is None:
                 raise
             self.left_out[unit.part.name] = str(error)
             return
-        if key == self._key(unit):  # else a file was edited meanwhile
+        if losses := [line for line in said.splitlines() if SLOW_CODE in line]:
+            # The object is not kept, so that every build with it says so.
+            announce(f"warning: this nvcc makes slow code of {unit.name}; try a later one. {losses[0]}")
+        elif key == self._key(unit):  # else a file was edited meanwhile
             cache.keep_object(key, output)
         seconds = time.monotonic() - start
         announce(f"[{next(self.finished)}/{self.total}] compiled {unit.name} in {seconds:.0f} s")
