@@ -12,6 +12,8 @@ import torch
 import typer.main
 
 from gemcut import cli, controls
+from gemcut.routing.crossovers import W8A16_ROWS, decode_rows
+from gemcut.routing.rules import FUSED_ROWS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -70,6 +72,14 @@ def test_commands_and_their_options_exist(page):
             command = command.commands[words.pop(0)]
         known = {"--help", *(name for one in command.params for name in one.opts + one.secondary_opts)}
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
+def test_the_row_limits_are_the_rules_own(format):
+    routing = prose(ROOT / "docs/routing.md")
+    assert f"Up to {decode_rows(format, True)} rows on Hopper, and {decode_rows(format, False)} " in routing
+    assert f"More than {W8A16_ROWS} rows; Hopper" in routing
+    assert f"a batch of at most {FUSED_ROWS} " in prose(ROOT / "docs/generate.md")
 
 
 def anchors(page):
