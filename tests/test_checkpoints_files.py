@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import tiny
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -15,6 +16,7 @@ from tiny import AWQ, BLOCK_FP8, COMPRESSED, GPTQ, MODELOPT
 import gemcut
 from gemcut.checkpoints import source
 from gemcut.errors import CheckpointError
+from gemcut.models import limits
 
 PRODUCERS = [GPTQ, AWQ, COMPRESSED, BLOCK_FP8, MODELOPT]
 LAYER = "model.layers.0.mlp.up_proj"
@@ -183,6 +185,9 @@ def test_quantised_tensors_without_their_settings(tmp_path, name):
         ({"num_hidden_layers": 10**9}, "over the limit of 1024"),
         ({"num_hidden_layers": 2}, "missing"),
         ({"num_labels": 10**10}, "over the limit"),
+        ({"num_labels": 10**6}, "no stored tensor is of that size"),
+        ({"text_config": {"num_experts": 10**6}}, "no stored tensor is of that size"),
+        ({"num_hidden_layers": 1000}, "weight tensors"),
         ({"vocab_size": 10**12}, "the model needs [1000000000000, 128]"),
         ({"intermediate_size": 10**30}, "cannot build"),
         ({"head_dim": 10**10}, "position tables"),
@@ -195,6 +200,24 @@ def test_absurd_config(tmp_path, change, cause):
     with tiny.edit_json(folder / "config.json") as config:
         config.update(change)
     assert_refused(folder, cause)
+
+
+def test_a_large_count_is_believed_if_the_files_bear_it_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TRUSTED_COUNT", 4)
+    config = transformers.LlamaConfig(**tiny.ARCHITECTURES["llama"], num_labels=7)
+    transformers.LlamaForSequenceClassification(config).save_pretrained(tmp_path)
+    with tiny.edit_json(tmp_path / "config.json") as values:
+        del values["id2label"], values["label2id"]
+        values["num_labels"] = 7
+    assert load(tmp_path).score.out_features == 7
+
+
+@pytest.mark.parametrize(("count", "cause"), [(30_000, "lacks most of its"), (60_000, "weight tensors")])
+def test_experts_that_are_not_stored_are_not_built(tmp_path, count, cause):
+    gemcut.save(gemcut.quantize(tiny.model("mixtral"), "fp8", group_size=-1), tmp_path)
+    with tiny.edit_json(tmp_path / "config.json") as config:
+        config["num_local_experts"] = count
+    assert_refused(tmp_path, cause)
 
 
 def places_in(values, path=()):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import pickle
 from dataclasses import replace
 
@@ -223,6 +224,7 @@ def test_wrong_settings_are_refused():
     weight = torch.randn(8, 64)
     for arguments, message in [
         ((weight, "int3"), "int4, fp8, nvfp4"),
+        ((weight, ["int4"]), "int4, fp8, nvfp4"),
         ((weight, "int4", None, 50), "32, 64, 128, -1"),
         ((weight, "nvfp4", None, 32), "choose from 16"),
         ((weight, "fp8", None, None, False), "no zero points"),
@@ -245,9 +247,19 @@ def test_weight_describes_itself_and_never_fails_in_silence():
     assert (layer.weight.dtype, layer.weight.shape, layer.weight.device.type) == (FP32, (8, 64), "cpu")
     with pytest.warns(SlowPathWarning, match="expands"):
         assert torch.equal(layer.weight * 1, layer.dequantize())
-    for write in (lambda: layer.weight.data.add_(1), lambda: torch.nn.init.normal_(layer.weight)):
+    for write in (
+        lambda: layer.weight.data.add_(1),
+        lambda: torch.nn.init.normal_(layer.weight),
+        lambda: operator.setitem(layer.weight.data, 0, 0.0),
+        lambda: torch._foreach_zero_([layer.weight]),
+    ):
         with pytest.raises(GemcutError, match="in place"):
             write()
+
+
+def test_code_that_resets_what_can_be_reset_passes_over_it():
+    model = torch.nn.Sequential(make("cpu"), torch.nn.Linear(128, 8))
+    assert [hasattr(layer, "reset_parameters") for layer in model] == [False, True]
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """`device_map`. The CPU and one GPU stand for two devices."""
 
+import re
+
 import pytest
 import tiny
 import torch
@@ -109,3 +111,14 @@ def test_spilling_to_the_cpu_is_reported(tmp_path):
 def test_mistakes(options, message):
     with pytest.raises(ArgumentError, match=message):
         gemcut.load(SOURCE, **options)
+
+
+def test_a_tied_head_that_is_quantised_needs_room_of_its_own(tmp_path):
+    tiny.saved(tmp_path, "qwen2", torch.bfloat16, vocab_size=8192)
+
+    def needed(head):
+        with pytest.raises(ArgumentError, match="do not fit") as refusal:
+            gemcut.load(tmp_path, "fp8", head=head, device_map="sequential", max_memory={"cpu": 1000})
+        return float(re.search(r"model's (\S+) GB", str(refusal.value))[1]) * 1e9
+
+    assert needed(True) - needed(False) == pytest.approx(8192 * 64, rel=0.1)

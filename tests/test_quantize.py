@@ -1,5 +1,6 @@
 import copy
 import warnings
+import weakref
 
 import pytest
 import tiny
@@ -9,6 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 import gemcut
 from gemcut.errors import ArgumentError, SlowPathError
+from gemcut.models.swap import Recipe
+from gemcut.models.synthetic import random_model
 
 
 def reasons(module):
@@ -145,3 +148,43 @@ def test_nothing_changes_if_anything_fails():
 def test_wrong_argument(make, options, cause):
     with pytest.raises(ArgumentError, match=cause):
         gemcut.quantize(make(), "int4", **options)
+
+
+def test_a_layer_that_is_asked_for_loses_its_reason_for_being_left(tmp_path):
+    model = gemcut.load(tiny.saved(tmp_path), device="cpu")
+    assert all(layer.slow for layer in gemcut.explain(model).layers)
+    gemcut.quantize(model, "dense", strict=True)
+    assert not any(layer.slow for layer in gemcut.explain(model).layers)
+
+
+def test_a_refusal_leaves_no_reasons_behind():
+    module = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    module[1].register_forward_hook(lambda *seen: None)
+    before = reasons(module)
+    with pytest.raises(SlowPathError):
+        gemcut.quantize(module, "int4", strict=True)
+    assert reasons(module) == before
+
+
+def test_random_weights_are_packed_as_loaded_ones_are(tmp_path):
+    tiny.saved(tmp_path, "mixtral")
+    for format in ("int4", "dense"):
+        made, loaded = (make(tmp_path, format, device="cpu") for make in (random_model, gemcut.load))
+        assert gemcut.explain(made).layers == gemcut.explain(loaded).layers
+        assert tiny.output(made).isfinite().all()
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_failure_does_not_keep_the_layers_that_were_made(monkeypatch, fault):
+    module, apply, made = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), Recipe.apply, []
+
+    def failing(*arguments):
+        if made:
+            raise fault
+        made.append(weakref.ref(layer := apply(*arguments)))
+        return layer
+
+    monkeypatch.setattr(Recipe, "apply", failing)
+    with pytest.raises(fault) as kept:  # as a notebook keeps it
+        gemcut.quantize(module, "int4")
+    assert kept.value and made[0]() is None and not tiny.packed(module)

@@ -252,3 +252,13 @@ def test_nothing_writes_to_a_packed_weight_in_silence(tmp_path):
 def test_quantising_leaves_adapters_plain():
     model = gemcut.quantize(adapted(tiny.model()), "int4")
     assert len(tiny.packed(model)) == 14 and all(name.endswith("base_layer") for name in tiny.packed(model))
+
+
+def test_levers_know_a_layer_that_is_quantised_inside_its_adapter():
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"])
+    adapted, plain = peft.get_peft_model(tiny.model(), config), tiny.model()
+    roles = [
+        [layer.policy.role for layer in tiny.packed(gemcut.quantize(model, "int4")).values()]
+        for model in (adapted, plain)
+    ]
+    assert roles[0] == roles[1] != []

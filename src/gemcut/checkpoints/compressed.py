@@ -62,14 +62,14 @@ class CompressedTensorsReader(Reader):
         return "weight_packed" in layer or "weight_scale" in layer or layer.holds_bytes()
 
     def describe(self, layer: StoredLayer) -> StoredWeight:
-        scheme = self._scheme_of(layer)
+        scheme = self.scheme_of(layer)
         if scheme.format == "fp8":
             return describe_fp8(layer, "weight_scale", scheme.block)
         if scheme.format == "nvfp4":
             return describe_nvfp4(layer, "weight_packed", "weight_global_scale", divides=True)
         return _describe_int4(layer, scheme)
 
-    def _scheme_of(self, layer: StoredLayer) -> Scheme:
+    def scheme_of(self, layer: StoredLayer) -> Scheme:
         """The most specific target counts: a name, then a pattern, then a class."""
 
         def matching(key: str, entries: list[str]) -> list[str]:

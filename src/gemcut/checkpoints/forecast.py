@@ -48,7 +48,7 @@ def forecast(reader: Reader, names: Sequence[str], dtype: torch.dtype) -> Foreca
     """None for a layer that is not packed. `names` are all that the config may know it by."""
     try:
         if isinstance(reader, CompressedTensorsReader):
-            schemes = [reader._scheme_of(StoredLayer(name, {}, reader.settings.file)) for name in names]
+            schemes = [reader.scheme_of(StoredLayer(name, {}, reader.settings.file)) for name in names]
             return Forecast(schemes[0], dtype)
         scheme = _scheme(reader, names)
     except CheckpointError:  # the config contradicts a layer that is stored quantised
@@ -71,7 +71,7 @@ def _scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
     if isinstance(reader, AwqReader):
         return Scheme("int4", reader.group_size, not reader.has_zeros)
     if isinstance(reader, GptqReader):
-        own = reader._override(StoredLayer(name, {}, settings.file))
+        own = reader.dynamic_entry(StoredLayer(name, {}, settings.file))
         flags = (own.get(key, bool, settings.get(key, bool, False)) for key in ("sym", "desc_act"))
         return (
             Scheme("int4", own.group_size(reader.group_size), *flags)

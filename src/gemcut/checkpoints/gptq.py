@@ -49,7 +49,7 @@ class GptqReader(Reader):
         return "qweight" in layer or "qzeros" in layer
 
     def describe(self, layer: StoredLayer) -> StoredWeight:
-        override = self._override(layer)
+        override = self.dynamic_entry(layer)
         bits, group_size = override.choice("bits", (4, 8), 4), override.group_size(self.group_size)
         words = layer.take("qweight", INT32, (None, None))
         index = layer.take_if_present("g_idx", INDICES, (None,))
@@ -96,7 +96,7 @@ class GptqReader(Reader):
                 f"set its `checkpoint_format` to {other}"
             )
 
-    def _override(self, layer: StoredLayer) -> Settings:
+    def dynamic_entry(self, layer: StoredLayer) -> Settings:
         """The entry of `dynamic` for this layer: an exclusion wins, and otherwise the first match."""
         matching = [
             pattern

@@ -10,8 +10,9 @@ import typer
 import gemcut
 from gemcut.cli.bench import bench
 from gemcut.cli.doctor import doctor
-from gemcut.cli.explain import explain, listing
+from gemcut.cli.explain import explain
 from gemcut.cli.generate import generate
+from gemcut.cli.listing import listing
 from gemcut.cli.quantize import quantize
 
 app = typer.Typer(

@@ -37,11 +37,12 @@ def bench(
 
     import torch
 
+    from gemcut.backend.torch.routes import dtype_name
     from gemcut.models.measure import Workload, check_workload, expand, measure
     from gemcut.models.synthetic import random_model
 
-    if Path(source).name == "config.json" and Path(source).is_file():
-        source, random_weights = str(Path(source).parent), True
+    if folder := options.folder_of_config(source):
+        source, random_weights = folder, True
     make = random_model if random_weights else gemcut.load
     model = make(
         source,
@@ -68,7 +69,7 @@ def bench(
     if any(isinstance(module, gemcut.Linear) for module in model.modules()):
         try:
             expand(model)
-            run(f"{str(model.dtype).removeprefix('torch.')}, stock loop")
+            run(f"{dtype_name(model.dtype)}, stock loop")
         except torch.OutOfMemoryError:
             print("the unquantised model does not fit this GPU, and is left out", file=sys.stderr)
 

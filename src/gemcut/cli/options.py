@@ -1,10 +1,15 @@
-"""Options and figures that several commands share."""
+"""Options that several commands share, and what they stand for."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import gemcut
+from gemcut.models.report import size_text
+
+if TYPE_CHECKING:
+    from gemcut.routing.devices import Device
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, or a model id on Hugging Face.")]
 Format = Annotated[
@@ -23,6 +28,11 @@ Head = Annotated[bool, Option("--head", help="Quantise the output head too.")]
 Skip = Annotated[list[str] | None, Option(help="Leave layers of this name plain. May be repeated.")]
 Expand = Annotated[bool, Option("--expand", help="Round stored weights that cannot stay packed to 16 bits.")]
 Strict = Annotated[bool, Option("--strict", help="Fail if a layer would take a slow path.")]
+Gpu = Annotated[
+    str | None,
+    Option(help="Such as a100 or rtx4090, or a compute capability such as 8.7.", show_default="this machine"),
+]
+Json = Annotated[bool, Option("--json", help="Give everything as JSON.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on Hugging Face.")]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the code that comes with the model.")
@@ -34,5 +44,21 @@ def formats_of(model: Any) -> str:
     return ", ".join(sorted(formats)) or "unquantised"
 
 
+def described_device(gpu: str | None) -> "Device":
+    if gpu is None:
+        from gemcut.backend.torch.routes import default_device
+
+        return default_device()
+    from gemcut.routing.devices import named_gpu
+
+    return named_gpu(gpu)
+
+
+def folder_of_config(source: str) -> str | None:
+    """The model's folder, if MODEL names its config.json."""
+    path = Path(source)
+    return str(path.parent) if path.name == "config.json" and path.is_file() else None
+
+
 def size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+    return size_text(count, kilobytes=False)

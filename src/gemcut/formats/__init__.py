@@ -28,8 +28,8 @@ FORMATS: dict[str, type[QuantizedWeight]] = {"int4": Int4Weight, "fp8": Fp8Weigh
 
 def check_settings(format: str, group_size: int | None, symmetric: bool) -> None:
     """Refuses settings that no weight could take, so that callers can ask before any work."""
-    if format not in FORMATS:
-        raise ArgumentError(f"unknown format {format!r}; choose one of {', '.join(FORMATS)}")
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ArgumentError(f"unknown format {format!r:.80}; choose one of {', '.join(FORMATS)}")
     if format != "int4" and not symmetric:
         raise ArgumentError(f"{format} has no zero points; leave `symmetric` out")
     sizes = {"int4": (32, 64, 128, WHOLE_ROW), "fp8": (128, WHOLE_ROW), "nvfp4": (16,)}[format]

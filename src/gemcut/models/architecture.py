@@ -18,14 +18,7 @@ from transformers.initialization import meta_device_safe_creation_ops, no_init_w
 from gemcut.checkpoints import Checkpoint
 from gemcut.checkpoints.settings import read_json
 from gemcut.errors import CheckpointError, GemcutError
-
-# A config costs nothing to write, but lists, modules and tables are built in the sizes it claims.
-MAX_LAYERS = 1024
-MAX_COUNT = 1 << 20  # of heads, experts or labels
-MAX_PARAMETER_TENSORS = 1 << 18
-MAX_TABLE_BYTES = 4 << 30  # buffers that are computed, such as masks and position tables
-_LAYERS = re.compile(r"(^|_)(n|num)_(\w+_)?layers?$|(en|de)coder_layers$|^depth$")
-_COUNTS = re.compile(r"(^|_)(n|num)_(\w+_)?(heads?|experts?|labels)$")
+from gemcut.models import limits
 
 _building = threading.Lock()  # transformers' contexts change process-wide state
 
@@ -39,22 +32,21 @@ def is_computed(model: PreTrainedModel, name: str, tensor: Tensor) -> bool:
 class Architecture:
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
         self.checkpoint, self.trust_remote_code = checkpoint, trust_remote_code
-        self._refuse_absurd_counts(checkpoint.config)
+        limits.check_counts(checkpoint, checkpoint.config)
         with self._blaming_the_config():
             self.config = self._read_config()
             self.model_class = self._find_model_class()
 
-    def outline(self, dtype: torch.dtype) -> PreTrainedModel:
+    def outline(self, dtype: torch.dtype, stored_tensors: int | None = None) -> PreTrainedModel:
         """The model on the meta device. It takes no memory, whatever sizes the config claims."""
-        model = self._build(dtype, torch.device("meta"))
+        model = self._build(dtype, torch.device("meta"), stored_tensors)
         tables = [buffer for _, buffer in model.named_non_persistent_buffers()]
         tables += [
             tensor
             for name, tensor in model.state_dict(keep_vars=True).items()
             if is_computed(model, name, tensor)
         ]
-        if sum(table.nbytes for table in tables) > MAX_TABLE_BYTES:
-            raise self._absurd(f"calls for over {MAX_TABLE_BYTES >> 30} GiB of masks and position tables")
+        limits.check_outline(self.checkpoint, model, tables)
         return model
 
     def without_weights(self, dtype: torch.dtype) -> PreTrainedModel:
@@ -79,8 +71,11 @@ class Architecture:
                 ) from error
         return model
 
-    def _build(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        with _building, self._blaming_the_config(), self._parameters_on_meta(), no_init_weights():
+    def _build(
+        self, dtype: torch.dtype, device: torch.device, stored_tensors: int | None = None
+    ) -> PreTrainedModel:
+        most = limits.most_parameters(stored_tensors)
+        with _building, self._blaming_the_config(), self._parameters_on_meta(most), no_init_weights():
             with device, meta_device_safe_creation_ops():
                 model = self.model_class._from_config(copy.deepcopy(self.config), dtype=dtype)
             model.tie_weights()
@@ -90,15 +85,15 @@ class Architecture:
                     tensor.data = tensor.data.to(kept_dtype)
         return model.eval()
 
-    def _parameters_on_meta(self) -> AbstractContextManager[Any]:
+    def _parameters_on_meta(self, most: int) -> AbstractContextManager[Any]:
         thread, count = threading.get_ident(), 0
 
         def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
             nonlocal count
             if threading.get_ident() != thread:
                 return None
-            if (count := count + 1) > MAX_PARAMETER_TENSORS:
-                raise self._absurd(f"calls for over {MAX_PARAMETER_TENSORS} weight tensors")
+            if (count := count + 1) > most:
+                raise limits.absurd(self.checkpoint, f"calls for over {most} weight tensors")
             return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
         return register_module_parameter_registration_hook(empty)  # type: ignore[arg-type]
@@ -153,17 +148,6 @@ class Architecture:
         remote = get_class_from_dynamic_module(offered[kind], source.name, revision=source.revision)
         remote.register_for_auto_class(kind)
         return remote
-
-    def _refuse_absurd_counts(self, values: dict[str, Any]) -> None:
-        for key, value in values.items():
-            limit = MAX_LAYERS if _LAYERS.search(key) else MAX_COUNT if _COUNTS.search(key) else None
-            if isinstance(value, dict):
-                self._refuse_absurd_counts(value)
-            elif limit and isinstance(value, int | float) and value > limit:
-                raise self._absurd(f"gives {key} as {value}, which is over the limit of {limit}")
-
-    def _absurd(self, claim: str) -> CheckpointError:
-        return CheckpointError(f"{self.checkpoint.config_file} {claim}; correct it, or fetch it again")
 
     @contextmanager
     def _blaming_the_config(self) -> Iterator[None]:

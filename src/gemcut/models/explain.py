@@ -14,6 +14,7 @@ from gemcut.backend.torch.routes import device_for, dtype_name
 from gemcut.errors import ArgumentError, CoreError, SlowPathError
 from gemcut.formats.tiles import Packed
 from gemcut.models.experts import Experts
+from gemcut.models.layers import Reason, recorded
 from gemcut.models.report import Explanation, LayerReport
 from gemcut.routing.devices import CPU, Device, named_gpu
 from gemcut.routing.fp4 import lacking_fp4
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from gemcut.models.decoding.decoder import Loop
 
 __all__ = ["Explanation", "LayerReport", "explain"]
-
-_LEFT_ALONE = "_gemcut_left_alone"
 
 
 def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanation:
@@ -59,11 +58,6 @@ def explain_on(model: nn.Module, rows: int, elsewhere: Device | None) -> Explana
     )
 
 
-def leave_alone(module: nn.Module, reason: str, expected: bool = True) -> None:
-    """Records why a module keeps its own weights. Strict mode refuses one that is not `expected`."""
-    setattr(module, _LEFT_ALONE, (reason, expected))
-
-
 def require_fast(model: nn.Module, strict: bool = True) -> None:
     """Raises if, at any number of rows, a layer could not run or, when `strict`, would be slow."""
     for rows in (1, MANY_ROWS):
@@ -71,10 +65,12 @@ def require_fast(model: nn.Module, strict: bool = True) -> None:
         if refused := next((layer for layer in slow if layer.kernel == REFUSED), None):
             raise CoreError(f"{refused.name} cannot run: {refused.reason}")
         if slow and strict:
-            others = f" (and {len(slow) - 1} more layers)" if len(slow) > 1 else ""
-            raise SlowPathError(
-                f"{slow[0].name}{others} would be slow: {slow[0].reason}. Pass strict=False to accept that"
-            )
+            raise SlowPathError(f"{slowness(slow)}. Pass strict=False to accept that")
+
+
+def slowness(slow: list[LayerReport]) -> str:
+    others = f" (and {len(slow) - 1} more layers)" if len(slow) > 1 else ""
+    return f"{slow[0].name}{others} would be slow: {slow[0].reason}"
 
 
 def _notes(
@@ -86,7 +82,7 @@ def _notes(
     if any(isinstance(module, Experts) for module in model.modules()):
         yield "Experts run one by one, and each block waits for its router; there is no grouped kernel."
     if lacking:
-        yield f"{len(lacking)} layers ask for W4A4, but have no FP4 kernel here and keep 16-bit inputs."
+        yield f"W4A4 has no FP4 kernel here, so 16-bit inputs are kept in {len(lacking)} of the layers."
     levers = {policy.dispatch for _, policy in kinds} - {GemmDispatch()}
     if levers and not any(is_levered(*kind) for kind in kinds):
         yield "Levers are set, but none of them applies to a layer of this model."
@@ -116,7 +112,7 @@ def _layers(model: nn.Module, rows: int, elsewhere: Device | None) -> Iterator[L
             yield _quantized(name, module, rows, elsewhere or _device(module))
         elif isinstance(module, Routed):
             yield _dense(name, module, rows, elsewhere or _device(module))
-        elif hasattr(module, _LEFT_ALONE) or isinstance(module, nn.Linear):
+        elif recorded(module) or isinstance(module, nn.Linear):
             yield _left_alone(name, module)
 
 
@@ -143,11 +139,13 @@ def _routed(name: str, format: str, size: int, route: Route, copy: int, family: 
 
 
 def _left_alone(name: str, module: nn.Module) -> LayerReport:
-    reason, expected = getattr(module, _LEFT_ALONE, ("it is not quantised", True))
+    reason = recorded(module) or Reason("it is not quantised")
     weights = list(module.parameters())
     dtype = dtype_name(weights[0].dtype if weights else torch.get_default_dtype())
     size = sum(weight.nbytes for weight in weights)
-    return LayerReport(name, dtype, size, "torch", reason, not expected, family=role_of(name).family)
+    return LayerReport(
+        name, dtype, size, "torch", reason.text, not reason.expected, family=role_of(name).family
+    )
 
 
 def _format(packed: Packed) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,7 +13,6 @@ from torch import nn
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError, SlowPathWarning
 from gemcut.models.experts import can_unstack, holds_experts
-from gemcut.models.explain import leave_alone
 
 _PLAIN_FORWARDS = (
     "torch.nn.modules.linear.Linear.forward",
@@ -21,6 +20,7 @@ _PLAIN_FORWARDS = (
     "transformers.pytorch_utils.Conv1D.forward",
     "transformers.models.falcon.modeling_falcon.FalconLinear.forward",
 )
+_LEFT_ALONE = "_gemcut_left_alone"  # users' pickles hold it, as a pair
 _RESCALED = (("RwkvSelfAttention", "output"), ("RwkvFeedForward", "value"))
 
 
@@ -115,9 +115,27 @@ def survey(root: nn.Module, head: bool, skip: Iterable[str] | str) -> dict[str, 
     return {name: left.get(modules[name]) for name in names}
 
 
-def record(root: nn.Module, reasons: dict[str, Reason]) -> None:
+def stored_plain(root: nn.Module, among_quantized: bool) -> dict[str, Reason]:
+    """Why each plain layer is so, in a checkpoint that is taken as it is stored."""
+    reason = Reason("the checkpoint stores it unquantised")
+    if not among_quantized:
+        reason = Reason("the checkpoint is not quantised, and no `format` was given", expected=False)
+    return dict.fromkeys(survey(root, head=True, skip=()), reason)
+
+
+def record(root: nn.Module, reasons: Mapping[str, Reason | None]) -> None:
+    """Notes on each module why it keeps its own weights, for `explain`. None takes the note off."""
     for name, reason in reasons.items():
-        leave_alone(root.get_submodule(name), reason.text, expected=reason.expected)
+        attributes = vars(root.get_submodule(name))
+        if reason:
+            attributes[_LEFT_ALONE] = reason.text, reason.expected
+        else:
+            attributes.pop(_LEFT_ALONE, None)
+
+
+def recorded(module: nn.Module) -> Reason | None:
+    note = vars(module).get(_LEFT_ALONE)
+    return Reason(*note) if note else None
 
 
 def warn(reasons: dict[str, Reason], stacklevel: int = 3) -> None:

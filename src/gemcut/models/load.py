@@ -2,20 +2,19 @@
 
 import os
 import warnings
-from collections import Counter
 from collections.abc import Iterable
 
 import torch
 from transformers import GenerationMixin, PreTrainedModel
 
-from gemcut.checkpoints import Checkpoint, Stored, StoredTensor, StoredWeight
+from gemcut.checkpoints import Checkpoint, StoredWeight
 from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
-from gemcut.formats.base import FLOATS
 from gemcut.models.architecture import Architecture
 from gemcut.models.decoding.switch import set_fast_generate
+from gemcut.models.dtypes import parse_dtype, stored_dtype
 from gemcut.models.explain import require_fast
 from gemcut.models.fill import Filler
-from gemcut.models.layers import Reason, record, survey, warn
+from gemcut.models.layers import record, stored_plain, survey, warn
 from gemcut.models.parallel import ranks
 from gemcut.models.parallel.placement import (
     Budgets,
@@ -100,10 +99,10 @@ def load(
                 "time would lose more accuracy; leave out the format and its options, or use the original"
             )
         format = recipe = None
-    dtype = dtype or _stored_dtype(architecture, contents)
+    dtype = dtype or stored_dtype(architecture, contents)
 
     # The first plan proves that the sizes in the config are those of the files, before they are trusted.
-    outline = architecture.outline(dtype)
+    outline = architecture.outline(dtype, len(contents))
     make_plan(outline, checkpoint, contents)
     model = architecture.without_weights(dtype)
     plan = make_plan(model, checkpoint, contents)
@@ -123,7 +122,7 @@ def load(
     if format:
         left = {name: reason for name, reason in reasons.items() if reason}
     else:
-        left = dict.fromkeys(survey(model, True, ()), _stored_plain(bool(stored_formats))) | filler.expanded
+        left = stored_plain(model, bool(stored_formats)) | filler.expanded
     record(model, left)
     assign(model, policy, reasons.keys() - left.keys())
     settle(model)
@@ -164,7 +163,8 @@ def _packed_formats(
 ) -> dict[str, str]:
     """The format of each weight that will be packed."""
     if recipe:
-        matrices = (name for name, tensor in model.named_parameters() if tensor.dim() > 1)
+        parameters = model.named_parameters(remove_duplicate=False)  # a tied head becomes a second weight
+        matrices = (name for name, tensor in parameters if tensor.dim() > 1)
         return {name: recipe.format for name in matrices if name.rpartition(".")[0] in chosen}
     return {
         name: stored.format
@@ -172,26 +172,3 @@ def _packed_formats(
         for name in step.targets
         if isinstance(stored := step.sources[0][1], StoredWeight)
     }
-
-
-def _stored_plain(among_quantized: bool) -> Reason:
-    if among_quantized:
-        return Reason("the checkpoint stores it unquantised")
-    return Reason("the checkpoint is not quantised, and no `format` was given", expected=False)
-
-
-def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    if dtype is None or dtype == "auto":
-        return None
-    for known in FLOATS:
-        if dtype in (known, str(known).removeprefix("torch.")):
-            return known
-    raise ArgumentError(f"the dtype must be bfloat16, float16 or float32, not {dtype!r:.80}")
-
-
-def _stored_dtype(architecture: Architecture, contents: dict[str, Stored]) -> torch.dtype:
-    """The config's dtype, or else the one that most plain tensors have."""
-    if architecture.config.dtype in FLOATS:
-        return architecture.config.dtype
-    found = Counter(item.dtype for item in contents.values() if isinstance(item, StoredTensor))
-    return max(reversed(FLOATS), key=lambda dtype: found[dtype])

@@ -21,13 +21,13 @@ from gemcut.formats.base import FLOATS
 from gemcut.formats.tiles import STRIP, ceil_div
 from gemcut.models.architecture import Architecture
 from gemcut.models.decoding.switch import set_fast_generate
+from gemcut.models.dtypes import parse_dtype, stored_dtype
 from gemcut.models.experts import Experts
-from gemcut.models.layers import Reason, is_conv1d, is_linear, record, survey
-from gemcut.models.load import _stored_dtype, _stored_plain, parse_dtype
+from gemcut.models.layers import is_conv1d, is_linear, record, stored_plain, survey
 from gemcut.models.naming import as_stored
 from gemcut.models.progress import track
 from gemcut.models.routes import DECLARATIONS, assign, with_declarations
-from gemcut.models.swap import Recipe, _expert_names
+from gemcut.models.swap import Recipe, expert_names
 from gemcut.routing.policy import Policy
 
 
@@ -72,10 +72,9 @@ def outline(
         )
 
     if format and not reader:
-        record(model, {name: reason for name, reason in reasons.items() if reason})
+        record(model, reasons)
     else:
-        plain: Reason = _stored_plain(reader is not None)
-        record(model, dict.fromkeys(survey(model, True, ()), plain))
+        record(model, stored_plain(model, reader is not None))
     assign(model, policy, chosen if format == DENSE else ())
     if isinstance(model, GenerationMixin):
         set_fast_generate(model)
@@ -88,7 +87,7 @@ def _dtype(architecture: Architecture) -> torch.dtype:
         return architecture.config.dtype
     if checkpoint.source.repository is None:
         with suppress(CheckpointError):
-            return _stored_dtype(architecture, checkpoint.contents())
+            return stored_dtype(architecture, checkpoint.contents())
     # transformers began to record the type when it became possible to save anything but float32.
     return torch.float16 if checkpoint.reader else torch.float32
 
@@ -103,7 +102,7 @@ def _stored_names(model: PreTrainedModel, names: list[str]) -> dict[str, str]:
 def _pack(model: nn.Module, name: str, plan: Callable[[str], Forecast | Recipe | None]) -> None:
     layers = {name: model.get_submodule(name)}
     if not is_linear(layers[name]):
-        names = _expert_names(model)
+        names = expert_names(model)
         if not plan(f"{name}.0.{names[-1]}"):
             return
         model.set_submodule(name, experts := Experts(layers[name], names).eval())

@@ -79,6 +79,10 @@ def _unstack_experts(model: PreTrainedModel, contents: dict[str, Stored]) -> Non
         if stacks and isinstance(stored, StoredWeight) and (parts := _EXPERT.fullmatch(key)):
             stack = naming.renamed(f"{parts[1]}.down_proj", stacks)
             if stack in stacks:
+                if (count := len(stacks[stack].get_parameter("down_proj"))) > len(contents):
+                    raise CheckpointError(
+                        f"{stored.file}: {parts[1]} lacks most of its {count} experts; {_MISMATCH}"
+                    )
                 names = MIXTRAL_NAMES if parts[2] in MIXTRAL_NAMES else COMMON_NAMES
                 model.set_submodule(
                     stack.removesuffix(".down_proj"), Experts(stacks.pop(stack), names).eval()

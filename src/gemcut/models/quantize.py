@@ -8,8 +8,9 @@ from torch import nn
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
 from gemcut.models.explain import require_fast
-from gemcut.models.layers import Reason, is_linear, record, survey, warn
+from gemcut.models.layers import Reason, is_linear, record, recorded, survey, warn
 from gemcut.models.progress import track
+from gemcut.models.recovery import freeing_on_failure
 from gemcut.models.routes import DECLARATIONS, route_packed, route_plain, with_declarations
 from gemcut.models.swap import Recipe, settle
 from gemcut.routing.levers import GemmDispatch
@@ -18,6 +19,7 @@ from gemcut.routing.policy import Policy
 Module = TypeVar("Module", bound=nn.Module)
 
 
+@freeing_on_failure("gemcut.load quantises layer by layer, and needs less.", KeyboardInterrupt)
 def quantize(
     module: Module,
     format: str,
@@ -55,17 +57,19 @@ def quantize(
     for layer in replacements.values():
         route_packed(layer, policy)
     if not strict:
-        warn(left)
+        warn(left, stacklevel=4)
     originals: dict[str, nn.Module] = {}
+    notes = {name: recorded(module.get_submodule(name)) for name in reasons}
     try:
+        record(module, reasons)
         for name, layer in replacements.items():
             originals[name] = _exchange(module, name, layer)
-        record(module, left)
         if strict:
             require_fast(module)
     except BaseException:
         for name, layer in reversed(originals.items()):
             _exchange(module, name, layer)
+        record(module, notes)
         raise
     route_plain(module, policy, chosen)
     settle(module)

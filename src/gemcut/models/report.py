@@ -70,7 +70,7 @@ class Explanation:
             lines += ["", f"{kernel}{' (SLOW)' * slow}: {reason}"]
             lines += [f"  not {other}: {objection}" for other, objection in passed_over]
             for (name, format), layers in names.items():
-                size = _size(sum(layer.bytes for layer in layers))
+                size = size_text(sum(layer.bytes for layer in layers))
                 lines.append(f"    {name:{width}}  x{len(layers):<5}{size:>10}  {format}")
         if self.loop:
             batch = f"For a batch of {self.rows}, " * (self.rows > 1)
@@ -82,11 +82,11 @@ class Explanation:
     __repr__ = __str__
 
     def _memory(self) -> str:
-        parts = [f"weights {_size(self.weight_bytes)}"]
+        parts = [f"weights {size_text(self.weight_bytes)}"]
         if self.expanded_bytes:
-            parts.append(f"plus {_size(self.expanded_bytes)} of expanded copies")
+            parts.append(f"plus {size_text(self.expanded_bytes)} of expanded copies")
         verdicts = [
-            f"fit {size / 1e9:.0f} GB with {_size(size - self.weight_bytes)} to spare"
+            f"fit {size / 1e9:.0f} GB with {size_text(size - self.weight_bytes)} to spare"
             if self.weight_bytes < size
             else f"do NOT fit {size / 1e9:.0f} GB"
             for size in self.memory_bytes
@@ -94,6 +94,7 @@ class Explanation:
         return ", ".join(parts + [f"which {' and '.join(verdicts)}"] * bool(verdicts))
 
 
-def _size(count: int) -> str:
-    unit, size = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
-    return f"{count / size:.{2 if unit == 'GB' else 1}f} {unit}"
+def size_text(count: int, kilobytes: bool = True) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.2f} GB"
+    return f"{count / 1e3:.1f} kB" if kilobytes and count < 1e6 else f"{count / 1e6:.1f} MB"

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from gemcut.backend.torch.linear import Linear
+from gemcut.backend.torch.routes import dtype_name
 from gemcut.checkpoints import Checkpoint, Source
 from gemcut.checkpoints.settings import read_json
 from gemcut.checkpoints.staging import staged
@@ -127,7 +128,7 @@ def _write_configs(model: PreTrainedModel, quantization: dict[str, Any], folder:
     config["quantization_config"] = quantization
     for part in (config, *(config.get(name) for name in model.config.sub_configs)):
         if part is config or (isinstance(part, dict) and "dtype" in part):
-            part["dtype"] = str(model.dtype).removeprefix("torch.")
+            part["dtype"] = dtype_name(model.dtype)
         if isinstance(part, dict) and isinstance(model.get_output_embeddings(), Linear):
             part["tie_word_embeddings"] = bool(model.all_tied_weights_keys)
     write_json(folder / "config.json", config)

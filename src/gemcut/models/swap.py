@@ -30,8 +30,6 @@ class Recipe:
         if format == DENSE:
             refuse_settings(group_size, symmetric)
             return None
-        if not isinstance(format, str):
-            raise ArgumentError(f"the format must be one of {', '.join(formats.FORMATS)}, not {format!r:.80}")
         if symmetric is None:
             symmetric = format != "int4"  # zero points cost little time and keep much accuracy
         elif not isinstance(symmetric, bool):
@@ -51,7 +49,7 @@ class Recipe:
             raise ArgumentError(f"cannot quantise {name or 'the layer'}: {error}") from None
 
     def apply_to_experts(self, root: nn.Module, name: str) -> Experts:
-        experts = Experts(root.get_submodule(name), _expert_names(root))
+        experts = Experts(root.get_submodule(name), expert_names(root))
         for part, layer in list(experts.named_modules()):
             if isinstance(layer, nn.Linear):
                 experts.set_submodule(part, self.apply(layer, layer.weight, f"{name}.{part}"))
@@ -62,9 +60,8 @@ def replacement(layer: Any, weight: QuantizedWeight, name: str) -> Linear:
     packed = Linear(weight, layer.bias, dtype=layer.weight.dtype, name=name)
     if layer.bias is not None:
         packed.bias = layer.bias  # the same object, which an optimiser or a tied layer may hold
-    vars(packed)["replaces"] = (
-        "Conv1D" if is_conv1d(layer) else type(layer).__name__
-    )  # `save` warns of those that others do not read
+    # `save` warns of those that others do not read.
+    vars(packed)["replaces"] = "Conv1D" if is_conv1d(layer) else type(layer).__name__
     return packed.train(layer.training)
 
 
@@ -105,7 +102,7 @@ def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:  # use
     )
 
 
-def _expert_names(root: nn.Module) -> tuple[str, str, str]:
+def expert_names(root: nn.Module) -> tuple[str, str, str]:
     """The names that this architecture's checkpoints use, so that a saved model has them too."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 

@@ -6,12 +6,13 @@ import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from gemcut.backend.torch.dense import DENSE
 from gemcut.checkpoints import Checkpoint
 from gemcut.formats.base import FLOATS
 from gemcut.models.architecture import Architecture
 from gemcut.models.decoding.switch import set_fast_generate
+from gemcut.models.dtypes import parse_dtype
 from gemcut.models.layers import is_linear, record, survey
-from gemcut.models.load import parse_dtype
 from gemcut.models.parallel.placement import choose_device
 from gemcut.models.progress import track
 from gemcut.models.routes import assign
@@ -33,12 +34,12 @@ def random_model(
     architecture = Architecture(Checkpoint.open(source, revision), trust_remote_code)
     stored = architecture.config.dtype if architecture.config.dtype in FLOATS else torch.bfloat16
     model = architecture.without_weights(parse_dtype(dtype) or stored)
-    reasons = survey(model, head=False, skip=())
+    reasons = survey(model, head=format == DENSE, skip=())
     generator = torch.Generator(place).manual_seed(0)
     made: dict[nn.Parameter, nn.Parameter] = {}  # tied weights stay tied
 
     for name, module in track(list(model.named_modules()), "Making random weights"):
-        chosen = recipe and is_linear(module) and reasons.get(name, "") is None
+        chosen = recipe and reasons.get(name, "") is None
         for part, blank in list(module.named_parameters(recurse=False)):
             if blank.is_meta and blank not in made:
                 values = torch.empty_like(blank, device=place)
@@ -48,12 +49,16 @@ def random_model(
             if chosen:
                 made.pop(blank, None)
         if recipe and chosen:
-            model.set_submodule(name, recipe.apply(module, module.weight, name))
-            module.weight = None
+            if is_linear(module):
+                model.set_submodule(name, recipe.apply(module, module.weight, name))
+                module.weight = None
+            else:
+                model.set_submodule(name, recipe.apply_to_experts(model, name))
+                module.to("meta")  # frees the stack
     if recipe:
-        record(model, {name: reason for name, reason in reasons.items() if reason})
+        record(model, reasons)
         settle(model)
-    assign(model, Policy.make())
+    assign(model, Policy.make(), reasons if format == DENSE else ())
     model.to(place)
     if isinstance(model, GenerationMixin):
         set_fast_generate(model)

@@ -55,7 +55,7 @@ _BARE_HEADS = ("head", "output", "decoder")  # a head only as the model's own ch
 def role_of(name: str) -> Role:
     """`name` is the module's path, such as "model.layers.0.self_attn.q_proj"."""
     *parents, leaf = [part for part in name.lower().split(".") if not part.isdigit()] or [""]
-    if leaf == "linear" and parents:  # a wrapper's inner layer
+    if leaf in ("linear", "base_layer") and parents:  # a wrapper's inner layer
         leaf = parents.pop()
     family = _family(parents, leaf)
     return Role(family, {"attn": _ATTENTION, "ssm": _STATE_SPACE}.get(family or "", {}).get(leaf))

@@ -145,6 +145,11 @@ class Linear(nn.Linear):
         buffers: Any = {name: self._buffers[name] for name in op.BUFFERS}
         return Packed(self._layout, **buffers)
 
+    @property
+    def reset_parameters(self) -> NoReturn:  # type: ignore[override]
+        """Absent, so that code which resets every module that can be reset passes over this one."""
+        raise AttributeError("reset_parameters")
+
     def set_packed(self, packed: Packed) -> None:
         self._layout, self.description = packed.layout, op.as_text(packed.layout, self.policy)
         for name in op.BUFFERS:

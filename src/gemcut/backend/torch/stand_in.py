@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemcut.backend.routes import warn_once
 from gemcut.errors import ArgumentError
@@ -41,6 +41,9 @@ class WeightStandIn(Tensor):
     def data(self, values: Tensor) -> None:
         refuse_write()
 
+    def __setitem__(self, index: Any, values: Any) -> NoReturn:
+        refuse_write()  # torch would take a slice first, and write to that copy
+
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"<{self.layer.format} weight of shape {list(self.shape)}; layer.dequantize() gives its values>"
@@ -52,14 +55,17 @@ class WeightStandIn(Tensor):
         if op is torch.ops.aten.detach.default:
             return cls(args[0].layer)
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-        for argument in op._schema.arguments:
-            if (
-                argument.alias_info
-                and argument.alias_info.is_write
-                and isinstance(given.get(argument.name), cls)
-            ):
-                refuse_write()
-        warn_once("code computes with a quantised layer's `.weight`, which expands it at every use")
+        written = [
+            given.get(argument.name)
+            for argument in op._schema.arguments
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+        if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):  # some operators take lists
+            refuse_write()
+        warn_once(
+            "code computes with a quantised layer's `.weight`, which expands it at every use; "
+            "even a slice of it is a copy, and changing that does not change the layer"
+        )
         args, kwargs = tree_map_only(
             cls, lambda one: one.layer.quantized().dequantize(one.dtype), (args, kwargs)
         )

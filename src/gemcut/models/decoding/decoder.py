@@ -19,7 +19,6 @@ from gemcut.models.decoding.probe import Probe
 from gemcut.models.decoding.session import MakeStep, Session, Unsupported
 from gemcut.models.layers import is_peft
 from gemcut.models.parallel.sharding import rank_count
-from gemcut.models.routes import loop_obstacles
 from gemcut.routing.devices import Device
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -75,7 +74,7 @@ class Decoder:
         if obstacle := obstacles.in_model(model, self.stock_class):
             return Loop("stock", obstacle), None
 
-        uncaptured, unfused = loop_obstacles(model, rows, model.dtype, elsewhere)
+        uncaptured, unfused = obstacles.in_routes(model, rows, model.dtype, elsewhere)
         if uncaptured:
             return Loop("stock", uncaptured), None
         if elsewhere is None:

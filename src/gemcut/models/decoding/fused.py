@@ -26,10 +26,8 @@ class FusedModel:
             for block in llama.blocks
         ]
         # The first norm has no matmul before it. The last is listed because a matmul must have one after it.
-        self._modules = [norm for block in llama.blocks for norm in (block.attention_norm, block.mlp_norm)][
-            1:
-        ]
-        self._modules.append(llama.norm)
+        in_blocks = [norm for block in llama.blocks for norm in (block.attention_norm, block.mlp_norm)]
+        self._modules = [*in_blocks[1:], llama.norm]
         self._gains = self._stack_gains()
         # Residual times gain is kept in 16 bits before it is normalised; a gain up to 1 cannot overflow.
         self._factors = self._gains.abs().amax(1, keepdim=True).clamp(min=2**-20).log2().ceil().exp2()

@@ -1,4 +1,4 @@
-"""What only the stock loop can serve. Each function gives a reason, or None."""
+"""What only the stock loop can serve. An obstacle is a reason, or None."""
 
 import inspect
 from typing import Any
@@ -7,7 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin
 
+from gemcut.backend.torch.linear import Linear
+from gemcut.backend.torch.routes import device_for
 from gemcut.models.decoding.loop import Request
+from gemcut.models.experts import Experts
+from gemcut.routing import methods
+from gemcut.routing.devices import Device
+from gemcut.routing.rules import FUSED_ROWS, REFUSED
 
 # A graph replays kernels and no Python, so only modules known to keep no state in Python can be in one.
 _KNOWN_CODE = ("torch.nn.", "transformers.", "gemcut.", "peft.tuners.lora.layer", "peft.utils.other")
@@ -41,6 +47,37 @@ def in_model(model: Any, stock_class: type) -> str | None:
         if module.training:
             return f"{name} is in training mode; call model.eval()"
     return None
+
+
+def in_routes(
+    model: nn.Module, rows: int, dtype: torch.dtype, elsewhere: Device | None
+) -> tuple[str | None, str | None]:
+    """What the routes have against any CUDA graph, and what they have against the fused step.
+
+    That step calls the decode kernel itself, for every layer but the head.
+    """
+    # On a GPU that is here, a trial run shows this.
+    if elsewhere and any(isinstance(module, Experts) for module in model.modules()):
+        return "each block reads its router's choice back from the GPU", None
+    kinds = {layer.description: layer for layer in model.modules() if isinstance(layer, Linear)}
+    unfused = None
+    for layer in kinds.values():
+        policy = layer.policy
+        device = elsewhere or device_for(layer.codes.device, policy)
+        if layer.matmul.route(rows, dtype, device).kernel in ("eager", REFUSED):
+            return "some layers run on no kernel of gemcut's", None
+        if unfused or policy.role.family == "head":
+            continue
+        # Up to FUSED_ROWS only a lever counts against it, and those show at one row.
+        route = layer.matmul.route(1 if rows <= FUSED_ROWS else rows, dtype, device)
+        if route.method is not methods.DECODE:
+            objection = dict(route.passed_over).get(
+                "decode", f"{layer.name} runs {route.kernel}: {route.reason}"
+            )
+            unfused = f"the decode kernel is passed over ({objection})"
+        elif cause := methods.ATTENTION.unavailable(device, policy.absent):
+            unfused = f"the attention kernel is passed over ({cause})"
+    return None, unfused
 
 
 def in_request(model: Any, request: Request) -> str | None:

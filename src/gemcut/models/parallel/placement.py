@@ -72,9 +72,10 @@ def share_out(
     """
     from accelerate.utils import get_balanced_memory, infer_auto_device_map
 
+    counts = {name: outline.get_parameter(name).numel() for name in formats}  # a module may have two names
     for name, format in formats.items():
         owner, _, part = name.rpartition(".")
-        size = int(outline.get_parameter(name).numel() * _MOST_BITS.get(format, 16) / 8)
+        size = int(counts[name] * _MOST_BITS.get(format, 16) / 8)
         packed = nn.Parameter(torch.empty(size, dtype=torch.uint8, device="meta"), requires_grad=False)
         setattr(outline.get_submodule(owner), part, packed)
     blocks = sorted(outline._no_split_modules or ())
