@@ -9,7 +9,7 @@ import gemcut
 from gemcut.models.report import size_text
 
 if TYPE_CHECKING:
-    from gemcut.routing.devices import Device
+    from gemcut.routing import devices
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, or a model id on Hugging Face.")]
 Format = Annotated[
@@ -44,7 +44,7 @@ def formats_of(model: Any) -> str:
     return ", ".join(sorted(formats)) or "unquantised"
 
 
-def described_device(gpu: str | None) -> "Device":
+def described_device(gpu: str | None) -> "devices.Device":
     if gpu is None:
         from gemcut.backend.torch.routes import default_device
 

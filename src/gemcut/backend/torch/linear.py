@@ -146,7 +146,7 @@ class Linear(nn.Linear):
         return Packed(self._layout, **buffers)
 
     @property
-    def reset_parameters(self) -> NoReturn:  # type: ignore[override]
+    def reset_parameters(self) -> NoReturn:
         """Absent, so that code which resets every module that can be reset passes over this one."""
         raise AttributeError("reset_parameters")
 
