@@ -239,7 +239,7 @@ def test_nothing_writes_to_a_packed_weight_in_silence(tmp_path):
     for write in (
         lambda: setattr(model.lm_head, "weight", torch.nn.Parameter(values)),
         lambda: setattr(model.lm_head.weight, "data", values),
-        lambda: model.lm_head.reset_parameters(),
+        lambda: torch.nn.Linear.reset_parameters(model.lm_head),
         lambda: adapted(copy.deepcopy(model), init_lora_weights="pissa"),
     ):
         with warnings.catch_warnings(action="ignore"), pytest.raises(ArgumentError, match="in place"):
