@@ -86,6 +86,12 @@ def test_diagnostics_follow_the_machine_and_neither_load_nor_build(toolkit, pret
         assert not gemcut.is_torch_binding_available() and reason in binding.diagnostics()["reason"]
 
 
+def test_diagnostics_say_why_a_named_core_is_passed_over(pretend, monkeypatch):
+    monkeypatch.setenv("GEMCUT_CORE", "nowhere")
+    report = binding.diagnostics()
+    assert report["usable"] and "GEMCUT_CORE=nowhere is not a file" in report["shipped_core"]["reason"]
+
+
 def test_diagnostics_remember_a_failed_build(toolkit, pretend):
     toolkit.file(".fails").touch()
     with pytest.raises(CoreError):

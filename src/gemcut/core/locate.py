@@ -62,7 +62,7 @@ def shipped_core(machine: Machine) -> Path:
     return path
 
 
-def named_core(name: str, machine: Machine) -> Path:
+def _named_core(name: str, machine: Machine) -> Path:
     path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111
     if path.name != LIBRARY or not os.path.isfile(path):  # noqa: PTH113
         raise CoreError(f"GEMCUT_CORE={name} is not a file called {LIBRARY}")
@@ -78,13 +78,18 @@ def _fitting(library: Path, machine: Machine) -> Manifest:
     return manifest
 
 
+def prebuilt(machine: Machine) -> Ready:
+    """The named core if there is one, else the shipped one. Raises the reason if it does not serve."""
+    if name := os.environ.get("GEMCUT_CORE"):
+        return Ready(_named_core(name, machine), "GEMCUT_CORE")
+    return Ready(shipped_core(machine), "shipped")
+
+
 def survey(machine: Machine) -> Ready | ToBuild:
     """The core that there is, or how to build one. Loads, builds and writes nothing."""
     _check_driver(machine)
     try:
-        if name := os.environ.get("GEMCUT_CORE"):
-            return Ready(named_core(name, machine), "GEMCUT_CORE")
-        return Ready(shipped_core(machine), "shipped")
+        return prebuilt(machine)
     except CoreError as error:
         rejection = str(error)
     cached = Ready(cache_folder() / LIBRARY, "cached", rejection)

@@ -82,7 +82,7 @@ def diagnostics() -> dict[str, Any]:
         },
     }
     try:
-        report["shipped_core"]["path"] = str(locate.shipped_core(machine))
+        report["shipped_core"]["path"] = str(locate.prebuilt(machine).path)
     except (CoreError, OSError) as error:
         report["shipped_core"]["reason"] = str(error)
     with suppress(Exception):  # whatever fails here that matters is in the reason already

@@ -95,8 +95,11 @@ class _Checkup:
 
     def _core(self) -> dict[str, Any] | None:
         has_gpu = bool(self.machine.gpus)
-        if (name := os.environ.get("GEMCUT_CORE")) and (rejection := self._rejection_of(name)):
-            self._add(rejection, "unset GEMCUT_CORE", serious=True)
+        if os.environ.get("GEMCUT_CORE"):
+            try:
+                locate.prebuilt(self.machine)
+            except CoreError as error:
+                self._add_error(error, "unset GEMCUT_CORE")
         try:
             plan = locate.survey(self.machine)
         except CoreError as error:
@@ -120,13 +123,6 @@ class _Checkup:
             }
             self._add_error(error, commands[plan.origin])
         return report
-
-    def _rejection_of(self, name: str) -> str | None:
-        try:
-            locate.named_core(name, self.machine)
-        except CoreError as error:
-            return str(error)
-        return None
 
     def _contents(self, library: Path) -> dict[str, Any]:
         if not library.with_name(MANIFEST).exists():
