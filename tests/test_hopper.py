@@ -20,12 +20,17 @@ WGMMA = [
     (64, 256, 4),
     (96, 128, 2),
     (128, 256, 4),
+    (144, 128, 2),
+    (176, 192, 3),
     (192, 192, 3),
     (256, 128, 2),
 ]
 W8A8 = [
     (64, 64, 1),
     (256, 64, 4),
+    (128, 80, 2),
+    (256, 80, 2),
+    (128, 160, 2),
     (128, 96, 2),
     (192, 112, 3),
     (128, 128, 2),
@@ -56,7 +61,7 @@ def tilings(patches, rows, n):
     for tokens, outputs, groups in patches:
         in_teams = [(2, 1, 1, 4, 0), (3, 2, 1, 6, 0)] if groups == 1 else []
         for teams, split, pair, stages, clusters in spreads + in_teams:
-            if pair == 2 and patches is WGMMA and tokens <= 128:
+            if pair == 2 and (tokens, outputs, groups) in WGMMA and tokens <= 128:
                 continue
             if n % 8 == 0 or (pair == 1 and not clusters):
                 count = clusters or ceil_div(rows, tokens) * ceil_div(n, outputs * pair)

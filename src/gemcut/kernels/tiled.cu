@@ -95,7 +95,7 @@ class Block {
 #pragma unroll 1
     for (int column = team_ * kDepth; column < weight_.k; column += stride()) {
       wait_for_copy_groups<kMaxStages - 2>(ahead - 1);
-      sync_team(team_, schedule_.team_warps * kWarp);  // `stage` is whole, and nobody reads `spent`
+      sync_own_team();  // `stage` is whole, and nobody reads `spent`
       Inputs inputs;
       read_inputs(inputs, stage);
       // The first strip comes before the copies, so that the tensor cores have work meanwhile.
@@ -123,6 +123,11 @@ class Block {
   }
 
  private:
+  GEMCUT_DEVICE void sync_own_team() const {
+    const int warps = schedule_.team_warps;
+    warps == 4 ? sync_team<4 * kWarp>(team_) : warps == 2 ? sync_team<2 * kWarp>(team_) : __syncwarp();
+  }
+
   // Eight lanes copy a line of 128 bytes, and a warp four: one of each of its strips, or four rows of x.
   GEMCUT_DEVICE int line() const { return unsigned(lane_) / 8; }
   GEMCUT_DEVICE int chunk() const { return unsigned(lane_) % 8; }

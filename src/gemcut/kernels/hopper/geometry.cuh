@@ -47,10 +47,12 @@ struct Part {
   __host__ __device__ constexpr int y_bytes() const { return tokens * outputs * 2; }
 };
 
-constexpr Part kWgmmaParts[] = {{false, 16, 64},  {false, 32, 64},  {false, 64, 64}, {false, 96, 64},
-                                {false, 128, 64}, {false, 192, 64}, {false, 256, 64}};
-constexpr Part kW8a8Parts[] = {{true, 64, 64},  {true, 64, 96},  {true, 64, 112},  {true, 64, 128},
-                               {true, 64, 192}, {true, 128, 96}, {true, 128, 112}, {true, 128, 128}};
+constexpr Part kWgmmaParts[] = {{false, 16, 64},  {false, 32, 64},  {false, 64, 64},
+                                {false, 96, 64},  {false, 128, 64}, {false, 144, 64},
+                                {false, 176, 64}, {false, 192, 64}, {false, 256, 64}};
+constexpr Part kW8a8Parts[] = {{true, 64, 64},  {true, 64, 80},   {true, 64, 96},  {true, 64, 112},
+                               {true, 64, 128}, {true, 64, 160},  {true, 64, 192}, {true, 128, 80},
+                               {true, 128, 96}, {true, 128, 112}, {true, 128, 128}};
 
 template <int kCount>
 bool is_one_of(const Part (&parts)[kCount], const Part& part) {

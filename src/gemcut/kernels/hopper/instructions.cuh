@@ -19,8 +19,6 @@ GEMCUT_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-GEMCUT_DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(2 + group) : "memory"); }
-
 // ---- Clusters
 
 GEMCUT_DEVICE uint32_t address_in_block(int rank, const void* own) {
@@ -161,9 +159,13 @@ GEMCUT_DEVICE void hold(Operand& operand) { asm volatile("" : "+r"(operand.low):
                           "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
 #define GEMCUT_SUMS_32(i) GEMCUT_SUMS_16(i), GEMCUT_SUMS_16(i + 8)
 #define GEMCUT_SUMS_64(i) GEMCUT_SUMS_32(i), GEMCUT_SUMS_32(i + 16)
+#define GEMCUT_SUMS_80(i) GEMCUT_SUMS_64(i), GEMCUT_SUMS_16(i + 32)
 #define GEMCUT_SUMS_96(i) GEMCUT_SUMS_64(i), GEMCUT_SUMS_32(i + 32)
 #define GEMCUT_SUMS_112(i) GEMCUT_SUMS_96(i), GEMCUT_SUMS_16(i + 48)
 #define GEMCUT_SUMS_128(i) GEMCUT_SUMS_64(i), GEMCUT_SUMS_64(i + 32)
+#define GEMCUT_SUMS_144(i) GEMCUT_SUMS_128(i), GEMCUT_SUMS_16(i + 64)
+#define GEMCUT_SUMS_160(i) GEMCUT_SUMS_128(i), GEMCUT_SUMS_32(i + 64)
+#define GEMCUT_SUMS_176(i) GEMCUT_SUMS_160(i), GEMCUT_SUMS_16(i + 80)
 #define GEMCUT_SUMS_192(i) GEMCUT_SUMS_128(i), GEMCUT_SUMS_64(i + 64)
 #define GEMCUT_SUMS_256(i) GEMCUT_SUMS_128(i), GEMCUT_SUMS_128(i + 64)
 
@@ -175,8 +177,10 @@ GEMCUT_DEVICE void hold(Operand& operand) { asm volatile("" : "+r"(operand.low):
                    GEMCUT_SUMS_##n(0))
 #define GEMCUT_WGMMA(...)                                                                          \
   GEMCUT_WGMMA_OF(16, __VA_ARGS__); else GEMCUT_WGMMA_OF(32, __VA_ARGS__);                         \
-  else GEMCUT_WGMMA_OF(64, __VA_ARGS__); else GEMCUT_WGMMA_OF(96, __VA_ARGS__);                    \
-  else GEMCUT_WGMMA_OF(112, __VA_ARGS__); else GEMCUT_WGMMA_OF(128, __VA_ARGS__);                  \
+  else GEMCUT_WGMMA_OF(64, __VA_ARGS__); else GEMCUT_WGMMA_OF(80, __VA_ARGS__);                    \
+  else GEMCUT_WGMMA_OF(96, __VA_ARGS__); else GEMCUT_WGMMA_OF(112, __VA_ARGS__);                   \
+  else GEMCUT_WGMMA_OF(128, __VA_ARGS__); else GEMCUT_WGMMA_OF(144, __VA_ARGS__);                  \
+  else GEMCUT_WGMMA_OF(160, __VA_ARGS__); else GEMCUT_WGMMA_OF(176, __VA_ARGS__);                  \
   else GEMCUT_WGMMA_OF(192, __VA_ARGS__); else GEMCUT_WGMMA_OF(256, __VA_ARGS__);                  \
   else static_assert(kCount == 0, "list this width")
 // clang-format on

@@ -84,7 +84,7 @@ class Output {
     }
     state_.factors_free.arrive();
     wait_until_stores_have_read();
-    g_.after == 0 ? sync_first(math_threads()) : sync_group(seat_.group);
+    g_.after == 0 ? sync_first(math_threads()) : sync_team<kGroupThreads>(seat_.group);
 #pragma unroll
     for (int square = 0; square < kQuads / 2; ++square) {
       auto pair = [&](int i) {
@@ -96,7 +96,7 @@ class Output {
                              {pair(0), pair(1), pair(2), pair(3)});
     }
     publish_shared();
-    sync_group(seat_.group);
+    sync_team<kGroupThreads>(seat_.group);
     if (seat_.warp % 4 != 0 || seat_.lane != 0) return;
 #pragma unroll 1
     for (int box = 0; box < kPart.outputs / kPart.box_outputs(); ++box) {
