@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import gemcut
 from gemcut.models.decoding import decoder, session
+from gemcut.routing.crossovers import W8A16_ROWS
 from gemcut.routing.rules import FUSED_ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
@@ -140,7 +141,8 @@ def test_logits_agree_at_each_step(device, name):
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_every_format_and_batch_size_in_bfloat16(name, format):
     model = build(name, format=format)
-    for rows, loop in [(1, "fused"), (8, "fused"), (FUSED_ROWS, "fused"), (100, "graph")]:
+    many = W8A16_ROWS if format == "fp8" else FUSED_ROWS  # beyond that the stock loop alone rounds x to FP8
+    for rows, loop in [(1, "fused"), (8, "fused"), (many, "fused"), (100, "graph")]:
         # FP8 activations turn the loops' small differences into different roundings.
         limit = 0.15 if (format, loop) == ("fp8", "graph") else None
         assert_same_logits(model, prompt(model, *range(4, 4 + rows)), 4, limit)

@@ -67,19 +67,20 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   gemcut_schedule s{};
   s.clusters = device.multiprocessors, s.split = 1;
   if (can_split(call, device, device.multiprocessors / 2)) s.clusters /= 2, s.split = 2;
-  // A lone block's warps are too busy to keep up with memory, and a strip without a partner wastes their
-  // time. Over a long run of either, take two blocks.
-  const int strips = most_strips(call, s.clusters);
-  const bool is_long = s.split == 2 && strips % 2 == 1 && strips * call.weight.k > 160 * kSpan;
-  const bool takes_two = strips > kPassStrips || is_long;
-  if (takes_two) s.clusters *= 2;
+  // A lone block's warps are too busy to keep up with memory, most of all when a strip lacks a partner.
+  // Over a long run that matters more than leaving room for the next kernel, so take two blocks.
   const bool fp8 = call.weight.format == GEMCUT_FP8;
+  const int strips = most_strips(call, s.clusters);
+  const int run = ceil_div(strips, kWarpsAlongN) * ceil_div(call.weight.k, kSpan * s.split);  // in slots
+  const bool has_room = device.code >= 90 && device.shared_bytes > 200 * 1024;
+  const bool takes_two = strips > kPassStrips || (has_room && run >= (fp8 && strips % 2 == 1 ? 30 : 48));
+  if (takes_two) s.clusters *= 2;
   // Stages of x take the room of slots, of which FP8 has the fewest.
   const bool brief = s.split == 2 && call.weight.k <= 8 * kSpan;
   s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : !fp8 && call.m <= 8 ? 3 : 2;
 
   s.reserved = device.shared_bytes;
-  if (device.code >= 90 && device.shared_bytes > 200 * 1024) {
+  if (has_room) {
     // Half of a multiprocessor, less the 1 KiB that the system keeps for each block. Two blocks of one
     // kernel on the same multiprocessor would take twice as long, and happen when it starts beside the
     // attention kernel's few blocks. So every other matmul of a transformer takes a little over half.
@@ -90,7 +91,8 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   // A longer queue only makes x, and the other kernel's weights, wait behind it.
   s.in_flight = std::min(s.slots, brief && call.m > 4 ? 3 : 4);
   // Under a ring's worth: sooner, and the next kernel would take memory time that this one needs.
-  s.lead = !fp8 || s.split == 1 ? 8 : brief && call.m > 4 ? 2 : 4;
+  s.lead = 8;
+  if (fp8 && s.split == 2 && !takes_two && (brief || strips <= 4)) s.lead = brief && call.m > 4 ? 2 : 4;
   return s;
 }
 

@@ -64,8 +64,7 @@ GEMCUT_DEVICE void cluster_wait() {
 // __syncthreads() for the block's first `threads` threads.
 GEMCUT_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
-// __syncthreads() among the kThreads threads that name this team, which is less than 14. With the count in
-// a register too, compute-sanitizer takes it for the whole block's barrier.
+// __syncthreads() among the kThreads threads that name this team, which is less than 14.
 template <int kThreads>
 GEMCUT_DEVICE void sync_team(int team) {
   asm volatile("bar.sync %0, %1;" ::"r"(team + 2), "n"(kThreads) : "memory");

@@ -111,14 +111,15 @@ class Block {
       stage = stage == last ? ring : stage + schedule_.stage_bytes;
     }
     wait_for_copies();  // the last ones write only zeros, but to where the sums go
-    let_next_kernel_start();
+    if (threadIdx.x == 0) let_next_kernel_start();
 
+    __syncthreads();  // everyone is done with the stages
 #pragma unroll
     for (int first = 0; first < kRows; first += kRoundRows) {
-      __syncthreads();  // everyone is done with the stages, or with the last round's sums
       share_sums(sums, first);
       __syncthreads();
       write_outputs(first);
+      __syncthreads();
     }
   }
 

@@ -12,7 +12,9 @@ from gemcut.routing.policy import Policy
 
 _LIMITS = [decode_rows(format, hopper) for format in ("int4", "fp8", "nvfp4") for hopper in (False, True)]
 MANY_ROWS = max(*_LIMITS, W8A16_ROWS) + 1  # no rule tells larger counts apart
-FUSED_ROWS = 32  # the fused decoding step keeps the decode kernel up to here, whatever a lone layer does
+# The fused decoding step keeps the decode kernel up to here, whatever a lone layer does: its attention
+# and its few launches save more than wgmma would.
+FUSED_ROWS = 96
 REFUSED = "none"  # the route of a layer that raises when it is called
 
 _NVFP4_LEVERS = {
