@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gemcut.models.quantize import quantize
     from gemcut.models.save import save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ControlError",
     "GemcutError",
