@@ -12,9 +12,9 @@
 //     1-4 strips   | w3 | w7 | w3 | w7 |
 //                  +----+----+----+----+
 //
-// Each team fills a ring of stages with cp.async and has a barrier of its own. A warp holds a stage's x
-// in registers while it unpacks and multiplies its strips one by one. At the end the teams' sums meet in
-// shared memory, which also turns them so that y is written in whole lines.
+// Each team fills a ring of stages with cp.async. A warp holds a stage's x in registers while it unpacks
+// and multiplies its strips one by one. At the end the teams' sums meet in shared memory, which also turns
+// them so that y is written in whole lines.
 //
 // Only the rows are a template parameter; the rest of the shape costs a few uniform branches a stage.
 // Every sum has a fixed order. Needs sm_80; overlap needs sm_90.
@@ -92,10 +92,13 @@ class Block {
     Sums sums[kStrips] = {};
     uint8_t* const last = ring + ahead * schedule_.stage_bytes;
     uint8_t *stage = ring, *spent = last;
+    // All teams go round equally often, to share one barrier. One for each is 5% faster, but racecheck then
+    // reports races across the barriers after the loop.
 #pragma unroll 1
-    for (int column = team_ * kDepth; column < weight_.k; column += stride()) {
+    for (int column = team_ * kDepth; column < weight_.k + team_ * kDepth; column += stride()) {
       wait_for_copy_groups<kMaxStages - 2>(ahead - 1);
-      sync_own_team();  // `stage` is whole, and nobody reads `spent`
+      __syncthreads();  // `stage` is whole, and nobody reads `spent`
+      if (column >= weight_.k) break;
       Inputs inputs;
       read_inputs(inputs, stage);
       // The first strip comes before the copies, so that the tensor cores have work meanwhile.
@@ -124,11 +127,6 @@ class Block {
   }
 
  private:
-  GEMCUT_DEVICE void sync_own_team() const {
-    const int warps = schedule_.team_warps;
-    warps == 4 ? sync_team<4 * kWarp>(team_) : warps == 2 ? sync_team<2 * kWarp>(team_) : __syncwarp();
-  }
-
   // Eight lanes copy a line of 128 bytes, and a warp four: one of each of its strips, or four rows of x.
   GEMCUT_DEVICE int line() const { return unsigned(lane_) / 8; }
   GEMCUT_DEVICE int chunk() const { return unsigned(lane_) % 8; }
