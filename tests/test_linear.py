@@ -4,7 +4,9 @@ import copy
 import io
 import operator
 import pickle
+import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -14,6 +16,7 @@ from reference import BF16, E4M3, FP16, FP32, KINDS, assert_matches, int4, nvfp4
 import gemcut
 from gemcut import GemcutError, Linear, SlowPathWarning
 from gemcut.backend import routes
+from gemcut.backend.torch import native
 from gemcut.backend.torch.selfcheck import exact_inputs
 from gemcut.formats import Int4Weight, Nvfp4Weight
 
@@ -271,3 +274,18 @@ def test_float32_on_the_gpu_warns_once(recwarn):
         str(one.message).count("float32; cast") for one in recwarn if one.category is SlowPathWarning
     ] == [1]
     assert gemcut.explain(layer).layers[0].slow
+
+
+def test_each_expanded_piece_is_freed_before_the_next_is_made(monkeypatch):
+    weight, x, made = torch.randn(48, 8), torch.randn(3, 8), []
+
+    def dequantize(first, end, dtype, columns):
+        assert all(earlier() is None for earlier in made)
+        made.append(weakref.ref(piece := weight[first:end].clone()))
+        return piece
+
+    monkeypatch.setattr(native, "dense_product", torch.nn.functional.linear)
+    pieces = [(0, 16), (16, 32), (32, 48)]
+    on_cpu = SimpleNamespace(n=48, arrange=lambda x: x, pieces=lambda dtype: pieces, dequantize=dequantize)
+    torch.testing.assert_close(native.NativeWeight.dequantize_and_multiply(on_cpu, x, None), x @ weight.T)
+    assert len(made) == len(pieces)

@@ -182,6 +182,7 @@ class NativeWeight:
         for first, end in pieces:
             weight = self.dequantize(first, end, x.dtype, x.shape[1])
             y[:, first:end] = dense_product(x, weight, None if bias is None else bias[first:end])
+            del weight  # before the next piece is made
         return y.view(shape)
 
     def pieces(self, dtype: torch.dtype) -> list[tuple[int, int]]:
