@@ -39,7 +39,7 @@ class Int4Weight(QuantizedWeight):
     ) -> Self:
         k = weight.shape[1]
         if group_size is None:
-            group_size = next((size for size in GROUP_SIZES if k % size == 0), GROUP_SIZES[-1])
+            group_size = largest_group(k)
         elif group_size == WHOLE_ROW:
             group_size = k
         chunks = [_round(weight[rows], group_size, symmetric, clips) for rows in tiles.row_chunks(weight)]
@@ -84,7 +84,7 @@ class Int4Weight(QuantizedWeight):
         """A group's record is 16 scales, then 16 zero points if any, each as rows 0, 8, 1, 9, ..."""
         n, k = self.shape
         whole_row = self.scales.shape[1] == 1
-        group = TILE if whole_row else _kernel_group(self.group_size)
+        group = TILE if whole_row else largest_group(self.group_size)
         order = groups = None
         if whole_row or (self.group_index is None and self.group_size % group == 0):
             runs = _groups_in_order(k, self.group_size, group, self.codes.device)
@@ -143,8 +143,9 @@ class Int4Weight(QuantizedWeight):
         return cls(codes[:n], scales, k, group_size, zeros, group_index)
 
 
-def _kernel_group(group_size: int) -> int:
-    return next((size for size in GROUP_SIZES if group_size % size == 0), GROUP_SIZES[-1])
+def largest_group(inputs: int) -> int:
+    """The largest of the kernels' groups that divides `inputs`, or else the smallest."""
+    return next((size for size in GROUP_SIZES if inputs % size == 0), GROUP_SIZES[-1])
 
 
 def _groups_in_order(k: int, group_size: int, run: int, device: torch.device) -> Tensor:

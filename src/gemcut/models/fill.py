@@ -13,7 +13,7 @@ from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats import FORMATS, QuantizedWeight, quantize
 from gemcut.formats.base import expect_finite
 from gemcut.formats.fp8 import BLOCK
-from gemcut.formats.int4 import GROUP_SIZES, WHOLE_ROW
+from gemcut.formats.int4 import WHOLE_ROW, largest_group
 from gemcut.formats.tiles import row_chunks
 from gemcut.models.layers import Reason, is_conv1d, is_linear, obstacle
 from gemcut.models.naming import convert, moves_whole_rows
@@ -197,7 +197,7 @@ def _scale_extent(recipe: Recipe, n: int, k: int) -> tuple[int | None, tuple[int
         return WHOLE_ROW, (1, k)
     if recipe.format == "fp8":
         return None, (BLOCK, BLOCK)
-    size = recipe.group_size or next((size for size in GROUP_SIZES if k % size == 0), GROUP_SIZES[-1])
+    size = recipe.group_size or largest_group(k)
     return size, (1, size)
 
 
