@@ -74,10 +74,9 @@ def test_commands_and_their_options_exist(page):
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
 
 
-@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
-def test_the_row_limits_are_the_rules_own(format):
+def test_the_row_limits_are_the_rules_own():
     routing = prose(ROOT / "docs/routing.md")
-    assert f"Up to {decode_rows(format, True)} rows on Hopper, and {decode_rows(format, False)} " in routing
+    assert f"Up to {decode_rows(True)} rows on Hopper, and {decode_rows(False)} " in routing
     assert f"More than {W8A16_ROWS} rows; Hopper" in routing
     assert f"a batch of at most {FUSED_ROWS} " in prose(ROOT / "docs/generate.md")
 

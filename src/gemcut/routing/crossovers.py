@@ -1,7 +1,7 @@
 """The row counts at which one kernel overtakes another."""
 
 
-def decode_rows(format: str, hopper: bool) -> int:
+def decode_rows(hopper: bool) -> int:
     """Up to here the decode kernel is the fastest. It reads the weights again for every 16 rows."""
     return 8 if hopper else 16
 

@@ -10,8 +10,7 @@ from gemcut.routing.devices import CPU, Device
 from gemcut.routing.methods import Method, Objection, Problem
 from gemcut.routing.policy import Policy
 
-_LIMITS = [decode_rows(format, hopper) for format in ("int4", "fp8", "nvfp4") for hopper in (False, True)]
-MANY_ROWS = max(*_LIMITS, W8A16_ROWS) + 1  # no rule tells larger counts apart
+MANY_ROWS = max(decode_rows(False), decode_rows(True), W8A16_ROWS) + 1  # no rule tells larger counts apart
 # The fused decoding step keeps the decode kernel up to here, whatever a lone layer does: its attention
 # and its few launches save more than wgmma would.
 FUSED_ROWS = 96
@@ -116,7 +115,7 @@ def _varies(problem: Problem, device: Device, policy: Policy) -> str | None:
 
 
 def _few_rows(problem: Problem, device: Device, policy: Policy) -> str | None:
-    limit = decode_rows(problem.format, methods.WGMMA.unavailable(device, policy.absent) is None)
+    limit = decode_rows(hopper=methods.WGMMA.unavailable(device, policy.absent) is None)
     return None if problem.rows <= limit else f"there are more than {limit} rows"
 
 
