@@ -10,7 +10,8 @@ from reference import E4M3, assert_matches
 from gemcut import formats
 from gemcut.backend.torch.matmul import EagerWeight
 from gemcut.backend.torch.native import NativeWeight
-from gemcut.backend.torch.routes import describe, dtype_name, function
+from gemcut.backend.torch.routes import describe, function
+from gemcut.formats.base import dtype_name
 from gemcut.formats.tiles import TILE, pad_to
 from gemcut.routing import methods
 from gemcut.routing.policy import Policy

@@ -37,7 +37,7 @@ def bench(
 
     import torch
 
-    from gemcut.backend.torch.routes import dtype_name
+    from gemcut.formats.base import dtype_name
     from gemcut.models.measure import Workload, check_workload, expand, measure
     from gemcut.models.synthetic import random_model
 

@@ -13,6 +13,10 @@ from gemcut.formats.tiles import Packed, row_chunks
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class QuantizedWeight(ABC):
     """An N x K weight in its plain layout. Subclasses are dataclasses of tensors and integers."""
 

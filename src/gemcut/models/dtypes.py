@@ -4,10 +4,9 @@ from collections import Counter
 
 import torch
 
-from gemcut.backend.torch.routes import dtype_name
 from gemcut.checkpoints import Stored, StoredTensor
 from gemcut.errors import ArgumentError
-from gemcut.formats.base import FLOATS
+from gemcut.formats.base import FLOATS, dtype_name
 from gemcut.models.architecture import Architecture
 
 

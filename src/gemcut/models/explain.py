@@ -10,8 +10,9 @@ from torch import nn
 from gemcut.backend.torch.dense import Routed
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.matmul import expanded_dtype
-from gemcut.backend.torch.routes import device_for, dtype_name
+from gemcut.backend.torch.routes import device_for
 from gemcut.errors import ArgumentError, CoreError, SlowPathError
+from gemcut.formats.base import dtype_name
 from gemcut.formats.tiles import Packed
 from gemcut.models.experts import Experts
 from gemcut.models.layers import Reason, recorded

@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from gemcut.backend.torch.linear import Linear
-from gemcut.backend.torch.routes import dtype_name
 from gemcut.checkpoints import Checkpoint, Source
 from gemcut.checkpoints.settings import read_json
 from gemcut.checkpoints.staging import staged
 from gemcut.checkpoints.writer import Writer, write_json
 from gemcut.errors import ArgumentError, CheckpointError, GemcutError
+from gemcut.formats.base import dtype_name
 from gemcut.models.architecture import Architecture
 from gemcut.models.layers import is_linear, is_peft
 from gemcut.models.naming import as_stored

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from gemcut.formats import int4, nvfp4
+from gemcut.formats.base import dtype_name
 from gemcut.formats.tiles import STRIP, TILE, Layout
 
 
@@ -31,7 +32,7 @@ def _int4(layout: Layout, codes: Array, scales: Array, per_row: Array | None) ->
     values, scale_bytes = _untile(_nibbles(codes)), STRIP * layout.scale_dtype.itemsize
     records = scales.reshape(len(scales), -1, scale_bytes + STRIP * layout.zeros)
     zeros = spread(records[..., scale_bytes:]) if layout.zeros else int4.MIDPOINT
-    scale_type = str(layout.scale_dtype).removeprefix("torch.")
+    scale_type = dtype_name(layout.scale_dtype)
     return (values - zeros) * spread(_view(records[..., :scale_bytes], scale_type))
 
 

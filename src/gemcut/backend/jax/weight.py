@@ -17,6 +17,7 @@ from gemcut.backend.jax import unpack
 from gemcut.backend.torch import state
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
+from gemcut.formats.base import dtype_name
 from gemcut.formats.tiles import Layout, Packed
 from gemcut.routing import GemmDispatch
 from gemcut.routing.policy import Policy
@@ -95,7 +96,7 @@ def from_torch(layer: Linear) -> tuple[Weight, Array | None]:
         raise ArgumentError("the layer is on the meta device and has no values; load it first")
     bias = None
     if layer.bias is not None:
-        dtype = str(layer.bias.dtype).removeprefix("torch.")
+        dtype = dtype_name(layer.bias.dtype)
         bias = jnp.array(layer.bias.detach().float().cpu().numpy(), dtype)
     return from_packed(layer.packed, layer.policy), bias
 

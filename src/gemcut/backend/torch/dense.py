@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from gemcut.backend.routes import announce
-from gemcut.backend.torch.routes import device_for, dtype_name, function
+from gemcut.backend.torch.routes import device_for, function
 from gemcut.backend.torch.selfcheck import check_dense
 from gemcut.errors import ArgumentError
-from gemcut.formats.base import FLOATS, expect
+from gemcut.formats.base import FLOATS, dtype_name, expect
 from gemcut.routing.devices import Device
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy

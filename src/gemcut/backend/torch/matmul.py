@@ -11,9 +11,10 @@ from gemcut import formats
 from gemcut.backend.routes import announce, problem_for
 from gemcut.backend.torch import backward
 from gemcut.backend.torch.native import NativeWeight, Shortcut
-from gemcut.backend.torch.routes import device_for, dtype_name, function
+from gemcut.backend.torch.routes import device_for, function
 from gemcut.backend.torch.selfcheck import check_matmul
 from gemcut.errors import SlowPathError
+from gemcut.formats.base import dtype_name
 from gemcut.formats.int4 import WHOLE_ROW
 from gemcut.formats.tiles import Layout, Packed
 from gemcut.routing import methods

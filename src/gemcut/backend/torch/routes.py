@@ -35,10 +35,6 @@ def default_device() -> Device:
     return describe(place)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def device_for(place: torch.device, policy: Policy) -> Device:
     """`impl="eager"` must neither load the core nor build it."""
     return describe(place, False) if policy.impl == "eager" else describe(place)

@@ -20,13 +20,12 @@ from gemcut.core.cublaslt import Scaling
 from gemcut.core.locate import load_core
 from gemcut.errors import CoreError
 from gemcut.formats import Nvfp4Weight, pack
+from gemcut.formats.base import dtype_name
 from gemcut.formats.fp8 import BLOCK, E4M3
 from gemcut.formats.nvfp4 import GROUP
 from gemcut.formats.tiles import STRIP, Packed, ceil_div, pad_to
 
-_TYPE_NAMES = {
-    dtype: str(dtype).removeprefix("torch.") for dtype in (torch.float16, torch.bfloat16, torch.float32, E4M3)
-}
+_TYPE_NAMES = {dtype: dtype_name(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32, E4M3)}
 
 
 # ---- Dense weights
