@@ -48,7 +48,7 @@ def describe_gpu(name: str, capability: tuple[int, int], index: int, use_core: b
     lacks = _cublaslt_lacks()
     try:
         core = load_core()
-        manifest = _manifest(core)
+        manifest = Manifest.beside(core.path)
         found = present_gpu(
             name, capability, core.architecture(index), manifest.targets.archs if manifest else ()
         )
@@ -56,13 +56,6 @@ def describe_gpu(name: str, capability: tuple[int, int], index: int, use_core: b
     except CoreError as error:
         found = present_gpu(name, capability, str(error))
     return replace(found, lacks=tuple(lacks.items()))
-
-
-def _manifest(core: Core) -> Manifest | None:
-    try:
-        return Manifest.read(core.path.parent)
-    except CoreError:  # a custom core need not have one
-        return None
 
 
 def _cublaslt_lacks() -> dict[str, str]:

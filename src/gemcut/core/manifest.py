@@ -45,6 +45,14 @@ class Manifest:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise CoreError(f"{folder / MANIFEST} is unreadable ({error!r})") from error
 
+    @classmethod
+    def beside(cls, core: Path) -> "Manifest | None":
+        """None if it cannot be read: a custom core need not have one."""
+        try:
+            return cls.read(core.parent)
+        except CoreError:
+            return None
+
     def text(self) -> str:
         fields = {
             "abi": self.abi,

@@ -8,10 +8,9 @@ from os.path import normpath
 from pathlib import Path
 
 from gemcut.availability import device_table, guard_of, kernel_class, kernels_in
+from gemcut.availability.shipped import KERNELS
 from gemcut.core.parts import PARTS, Part
 from gemcut.core.targets import Targets, capability
-
-KERNELS = Path(__file__).parents[1] / "kernels"
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 

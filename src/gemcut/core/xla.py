@@ -11,7 +11,6 @@ from gemcut.errors import CoreError
 def matmul_handler(core: Path) -> "ctypes._NamedFuncPointer":
     with suppress(AttributeError):
         return ctypes.CDLL(str(core)).gemcut_xla_matmul
-    reason = None
-    with suppress(CoreError):  # a custom core need not have a manifest
-        reason = Manifest.read(core.parent).left_out.get("jax")
+    manifest = Manifest.beside(core)
+    reason = manifest.left_out.get("jax") if manifest else None
     raise CoreError(f"{core} has no handler for JAX: {reason or 'build it again with jaxlib installed'}")

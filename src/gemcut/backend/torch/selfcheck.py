@@ -9,6 +9,7 @@ from torch import Tensor
 from gemcut import formats
 from gemcut.backend.torch.native import NativeWeight
 from gemcut.errors import CoreError
+from gemcut.formats.tiles import ceil_div
 
 _SHAPE = 72, 1216  # ragged for every tile
 _ROWS = 1, 13, 150
@@ -36,7 +37,7 @@ def check_dense(kernel: Callable, dtype: torch.dtype, device: torch.device) -> N
 def exact_inputs(rows: int, k: int) -> Tensor:
     """Activations that FP8 and NVFP4 hold exactly, so that one tolerance serves every kernel."""
     generator = torch.Generator().manual_seed(rows)
-    shape = rows, -(-k // 16), 16
+    shape = rows, ceil_div(k, 16), 16
 
     def draw(values: tuple[float, ...], *size: int) -> Tensor:
         choices = torch.randint(len(values), size, generator=generator, device="cpu")
