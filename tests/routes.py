@@ -8,6 +8,7 @@ import torch
 from reference import E4M3, assert_matches
 
 from gemcut import formats
+from gemcut.backend.routes import problem_for
 from gemcut.backend.torch.matmul import EagerWeight
 from gemcut.backend.torch.native import NativeWeight
 from gemcut.backend.torch.routes import describe, function
@@ -81,9 +82,7 @@ class Bound:
 
     def objection(self, dtype):
         """Why the rules would keep this weight and such activations from the route."""
-        layout = self.packed.layout
-        traits = layout.fits_float16, layout.block[1] < layout.k
-        problem = methods.Problem(layout.format, layout.n, layout.k, 1, dtype_name(dtype), *traits)
+        problem = problem_for(self.packed.layout, 1, dtype_name(dtype))
         return self.route.method and self.route.method.objection(problem, gpu(), Policy())
 
     def check(self, y, x, values, bias=None):
