@@ -3,19 +3,20 @@
     python bench/lora.py [--formats int4 fp8 nvfp4] [--tokens 2048] [--blocks 32] [--checkpointing]
 
 A step is the forward pass with the loss, the backward pass and AdamW, for one sequence. Every linear layer
-of the blocks has an adapter of rank 16 with PEFT's defaults. The weights are random. The time is
-the median wall time of the steps after the first two.
+of the blocks has an adapter of rank 16 with PEFT's defaults. The weights are random. The formats take
+turns under the same adapters, so that the host's drift hits all alike. A time is the median wall time of
+a format's steps after its first two. Memory leaves out the layers that wait for their turn.
 """
 
 import argparse
 import copy
-import gc
 import statistics
 import time
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn import Module
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gemcut
@@ -23,7 +24,7 @@ import gemcut
 WARM_UP = 2
 
 
-def build(options: argparse.Namespace) -> torch.nn.Module:
+def build(options: argparse.Namespace) -> Module:
     config = AutoConfig.from_pretrained(options.config, num_hidden_layers=options.blocks, use_cache=False)
     with torch.device(options.device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -33,41 +34,30 @@ def build(options: argparse.Namespace) -> torch.nn.Module:
     return model.train()
 
 
-def adapted_layers(model: torch.nn.Module) -> list[list[torch.nn.Module]]:
-    blocks = model.get_base_model().model.layers
-    return [[module for module in block.modules() if hasattr(module, "base_layer")] for block in blocks]
-
-
-def repack(model: torch.nn.Module, weights: list[torch.Tensor], format: str) -> None:
-    """Puts packed copies of one block's weights under every block's adapters, which is quick."""
-    layers = [
-        gemcut.Linear.from_float(weight.to(model.device), format, symmetric=format != "int4")
-        for weight in weights
+def pack(layers: list[Module], blocks: int, format: str) -> list[Module]:
+    """Every block gets packed copies of the first one's weights, which is quick."""
+    first = [
+        gemcut.Linear.from_float(layer.weight, format, symmetric=format != "int4")
+        for layer in layers[: len(layers) // blocks]
     ]
-    for block in adapted_layers(model):
-        for adapted, layer in zip(block, layers, strict=True):
-            adapted.base_layer = copy.deepcopy(layer)
+    return [copy.deepcopy(layer) for _ in range(blocks) for layer in first]
 
 
-def measure(model: torch.nn.Module, tokens: int, steps: int) -> tuple[float, float, float]:
-    """Seconds a step, the bytes of the weights, and the most bytes allocated."""
-    on_gpu = model.device.type == "cuda"
-    ids = torch.randint(model.config.vocab_size, (1, tokens), device=model.device)
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-4)
-    gc.collect()
-    if on_gpu:
+def held_bytes(*modules: Module) -> int:
+    return sum(tensor.nbytes for module in modules for tensor in (*module.parameters(), *module.buffers()))
+
+
+def step(model: Module, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> tuple[float, int]:
+    """Its seconds, and the most bytes allocated on the GPU."""
+    if ids.is_cuda:
         torch.cuda.reset_peak_memory_stats()
-    times = []
-    for _ in range(WARM_UP + steps):
-        start = time.perf_counter()
-        loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        assert loss.isfinite()  # which also waits for the GPU
-        times.append(time.perf_counter() - start)
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    return statistics.median(times[WARM_UP:]), weights, torch.cuda.max_memory_allocated() if on_gpu else 0
+    start = time.perf_counter()
+    loss = model(input_ids=ids, labels=ids).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    assert loss.isfinite()  # which also waits for the GPU
+    return time.perf_counter() - start, torch.cuda.max_memory_allocated() if ids.is_cuda else 0
 
 
 def main() -> None:
@@ -75,7 +65,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["int4", "fp8", "nvfp4"])
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--blocks", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--config", default=Path(__file__).with_name("llama-3-8b"))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -87,16 +77,28 @@ def main() -> None:
     card = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     print(f"{card}, torch {torch.__version__}, {options.blocks} blocks, {options.tokens} tokens", flush=True)
     model = build(options)
-    weights = [adapted.base_layer.weight.cpu() for adapted in adapted_layers(model)[0]]
-    print("format  step ms  over bf16  weights GB  peak GB", flush=True)
-    baseline = None
-    for format in ("bf16", *options.formats):
-        if format != "bf16":
-            repack(model, weights, format)
-        seconds, held, peak = measure(model, options.tokens, options.steps)
-        baseline = baseline or seconds
-        memory = f"{held / 1e9:11.2f} {peak / 1e9:8.2f}"
-        print(f"{format:6} {seconds * 1e3:8.1f} {seconds / baseline:10.2f} {memory}", flush=True)
+    ids = torch.randint(model.config.vocab_size, (1, options.tokens), device=model.device)
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-4)
+    adapters = [module for module in model.modules() if hasattr(module, "base_layer")]
+    bases = {"bf16": [adapter.base_layer for adapter in adapters]}
+    bases |= {format: pack(bases["bf16"], options.blocks, format) for format in options.formats}
+    sizes = {format: held_bytes(*layers) for format, layers in bases.items()}
+    shared = held_bytes(model) - sizes["bf16"]
+
+    steps: dict[str, list[tuple[float, int]]] = {format: [] for format in bases}
+    for _ in range(WARM_UP + options.steps):
+        for format, layers in bases.items():
+            for adapter, layer in zip(adapters, layers, strict=True):
+                adapter.base_layer = layer
+            steps[format].append(step(model, optimizer, ids))
+
+    print("format  step ms  over bf16  weights GB  peak GB")
+    times = {format: statistics.median(one[0] for one in steps[format][WARM_UP:]) for format in bases}
+    for format, seconds in times.items():
+        waiting = sum(sizes.values()) - sizes[format]
+        peak = max(0, max(one[1] for one in steps[format]) - waiting)
+        memory = f"{(shared + sizes[format]) / 1e9:11.2f} {peak / 1e9:8.2f}"
+        print(f"{format:6} {seconds * 1e3:8.1f} {seconds / times['bf16']:10.2f} {memory}")
 
 
 if __name__ == "__main__":

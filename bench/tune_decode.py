@@ -10,10 +10,11 @@ import itertools
 import json
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
-from timing import cold_copies, parse_shapes, replay_us
+from timing import capture, cold_copies, parse_shapes, replay_us
 
 import gemcut
 from gemcut.backend.torch.native import NativeWeight
@@ -48,11 +49,7 @@ def time_us(weights: list[NativeWeight], x: torch.Tensor, schedule: Schedule) ->
         y = weights[0].decode(x, None)
     except CoreError:
         return float("inf")  # it does not fit
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()  # torch.cuda.graph would spend most of the time emptying caches
-    for weight in weights:
-        weight.decode_into(y, x, None)
-    graph.capture_end()
+    graph = capture([partial(weight.decode_into, y, bias=None) for weight in weights], x)
     return statistics.median(replay_us(graph) for _ in range(3)) / len(weights)
 
 

@@ -66,6 +66,17 @@ def gpu():
     return describe(torch.device("cuda", torch.cuda.current_device()))
 
 
+def launches(call):
+    """The names of the GPU kernels that a call runs."""
+    for _ in range(3):  # the profiler now and then loses a short trace
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call()
+            torch.cuda.synchronize()
+        if names := [event.name for event in profile.events() if event.device_type.name == "CUDA"]:
+            break
+    return names
+
+
 class Bound:
     """A route with its weight. Call it as a layer."""
 
@@ -91,14 +102,8 @@ class Bound:
             return assert_matches(y, x, values, bias)
         assert (y.shape, y.dtype, y.device) == ((*x.shape[:-1], len(values)), x.dtype, x.device)
         values, bias = values.to(x.device, torch.float64), 0 if bias is None else bias.double()
-        rounded, y = self.rounded(x), y.reshape(-1, len(values))
-        alike = rounded @ values.T + bias
-        error, terms = (y - alike).abs(), (rounded.square() @ values.square().T + bias**2).sqrt()
-        # The second part is for Hopper's FP8 sums, which keep about 14 bits.
-        bound = torch.finfo(y.dtype).eps * alike.abs() + 8e-3 * terms + torch.finfo(y.dtype).tiny
-        assert (error <= bound).all(), f"worst element is {(error / bound).max():.3g} times its bound"
-        if y.numel() >= 64:
-            assert error.norm() <= 5e-3 * alike.norm(), "too far from a product with x rounded alike"
+        y = y.reshape(-1, len(values))
+        assert_matches_rounded(y, self.rounded(x), values, bias)
         if len(y) >= 16 and 0 not in x.stride() and min(values.shape) >= 128:  # enough to average out
             exact = x.reshape(len(y), -1).double() @ values.T + bias
             assert (y - exact).norm() <= 4e-2 * exact.norm(), "too far from the exact product"
@@ -108,6 +113,17 @@ class Bound:
         if self.route.method is methods.CUBLASLT_FP8:
             row_scale = self.packed.row_scales is not None
         return rounded_by_kernel(self.native, x, row_scale)
+
+
+def assert_matches_rounded(y, rounded, values, bias):
+    """Holds y to the product with x rounded as the kernel rounds it. The last three are float64."""
+    alike = rounded @ values.T + bias
+    error, terms = (y - alike).abs(), (rounded.square() @ values.square().T + bias**2).sqrt()
+    # The second part is for Hopper's FP8 sums, which keep about 14 bits.
+    bound = torch.finfo(y.dtype).eps * alike.abs() + 8e-3 * terms + torch.finfo(y.dtype).tiny
+    assert (error <= bound).all(), f"worst element is {(error / bound).max():.3g} times its bound"
+    if y.numel() >= 64:
+        assert error.norm() <= 5e-3 * alike.norm(), "too far from a product with x rounded alike"
 
 
 def rounded_by_kernel(native, x, row_scale):

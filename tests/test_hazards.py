@@ -4,13 +4,15 @@ Those of installing, caches, checkpoints and shards are tested with those parts.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from filelock import FileLock
 from reference import BF16, E4M3, FP16, KINDS, assert_matches
-from routes import FORMATS, LAYOUTS, NATIVE_ROUTES, ROUTES, Bound, among_nans, gpu
+from routes import FORMATS, LAYOUTS, NATIVE_ROUTES, ROUTES, Bound, among_nans, gpu, launches
 
 import gemcut
 from gemcut import formats
@@ -336,13 +338,6 @@ def make_layer(format, lever, device, n=256, k=256):
     return gemcut.Linear.from_float(weight, format, dispatch=GemmDispatch(**LEVERS[lever]))
 
 
-def launches(layer, x):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        layer(x)
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-
-
 @unhonoured
 @every_lever
 def test_no_rows_launch_nothing(device, format, lever):
@@ -351,7 +346,7 @@ def test_no_rows_launch_nothing(device, format, lever):
         x = torch.empty(shape, device=device, dtype=FP16)
         y = layer(x)
         assert (y.shape, y.dtype, y.device) == ((*shape[:-1], 128), FP16, x.device)
-    assert device == "cpu" or launches(layer, x) == []
+    assert device == "cpu" or launches(partial(layer, x)) == []
 
 
 @pytest.mark.gpu
@@ -363,9 +358,20 @@ def test_the_kernel_that_explain_names_is_the_one_that_runs(format, lever):
     for rows in ROWS:
         x = torch.randn(rows, 256, device="cuda").half()
         layer.half()(x)  # the self-check of an untested GPU launches kernels too
-        ran = launches(layer, x)
+        ran = launches(partial(layer, x))
         seen = {name for name, kernel in main_kernels.items() if any(kernel in one for one in ran)}
         assert seen == {gemcut.explain(layer, rows).layers[0].kernel}, ran
+
+
+@pytest.mark.gpu
+@unhonoured
+@every_lever
+def test_a_shortcut_gives_the_bits_of_a_first_call(format, lever):
+    layer = make_layer(format, lever, "cuda").half()
+    for rows in ROWS:
+        first, second = torch.randn(2, rows, 256, device="cuda").half()
+        layer(first)
+        assert torch.equal(layer(second), deepcopy(layer)(second))
 
 
 @pytest.mark.gpu

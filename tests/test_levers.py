@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from reference import BF16, FP16, assert_matches
+from routes import launches
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import gemcut
@@ -39,12 +40,7 @@ def make(format, dtype=BF16, **options):
 
 def launched(call):
     """gemcut's kernels that a call launches, and the names of any others."""
-    for _ in range(3):  # the profiler now and then loses a short trace
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            call()
-            torch.cuda.synchronize()
-        if names := [event.name for event in profile.events() if event.device_type.name == "CUDA"]:
-            break
+    names = launches(call)
     ours = {kernel for kernel in OURS for name in names if f"::{kernel}" in name and "gemcut" in name}
     return ours, [name for name in names if "gemcut" not in name]
 

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from reference import BF16, E4M3, FP16, FP32, KINDS, assert_matches, fp8
+from routes import assert_matches_rounded, rounded_by_kernel
 
 from gemcut import formats
 from gemcut.backend.torch import vendor
@@ -118,25 +119,15 @@ def assert_matches_w4a4(y, x, weight, bias):
 
 
 def assert_matches_w8a8(y, x, weight, bias):
-    row_scale = weight.block_columns >= x.shape[1]
-    groups = pad_to(x.float(), 1, 128).unflatten(1, (-1, 128))
-    codes, scales = on_gpu(weight).quantize_rows(x, row_scale)
-    plain = codes.view(E4M3).double().view(len(x), -1, 4, 2, 2).transpose(2, 3).reshape(groups.shape)
-    rounded = (plain * scales.T[: len(x), :, None]).flatten(1)[:, : x.shape[1]]
-    assert (rounded - x).norm() <= 4e-2 * x.double().norm()
+    rounded = rounded_by_kernel(on_gpu(weight), x, row_scale=weight.block_columns >= x.shape[1])
     assert_close_to_product(y, rounded, weight, bias, x.dtype)
 
 
 def assert_close_to_product(y, rounded, weight, bias, dtype):
     assert (y.shape, y.dtype, y.is_contiguous()) == ((len(rounded), weight.shape[0]), dtype, True)
-    values, bias = weight.dequantize().cuda().double(), 0 if bias is None else bias.double()
-    exact = rounded @ values.T + bias
-    terms = (rounded.square() @ values.square().T + bias**2).sqrt()
-    error = (y - exact).abs()
-    # The second part is for Hopper's FP8 sums, which keep about 14 bits.
-    worst = (error / (torch.finfo(dtype).eps * exact.abs() + 8e-3 * terms + 1e-7)).max()
-    assert worst <= 1, f"worst element is {worst:.3g} times its bound"
-    assert y.numel() < 64 or error.norm() <= 5e-3 * exact.norm()
+    assert_matches_rounded(
+        y, rounded, weight.dequantize().cuda().double(), 0 if bias is None else bias.double()
+    )
 
 
 @pytest.fixture
@@ -280,7 +271,7 @@ def test_fp8_edges(kind, dtype):
 def test_fp8_where_cublaslt_takes_no_vector_of_scales(kind, monkeypatch):
     require(kind)
     monkeypatch.setattr(vendor, "_has_vector_scales", lambda device: False)
-    monkeypatch.setattr(vendor, "SCRATCH_BYTES", 1 << 18)
+    monkeypatch.setattr("gemcut.backend.torch.native.SCRATCH_BYTES", 1 << 18)
     for n, k, rows, bias in with_biases(ALIGNED + ODD, FP16):
         weight, x = KINDS[kind](n, k), inputs(rows, k, FP16)
         assert_matches_w8a8(vendor.cublaslt_fp8(on_gpu(weight), x, bias), x, weight, bias)
@@ -290,7 +281,7 @@ def test_fp8_where_cublaslt_takes_no_vector_of_scales(kind, monkeypatch):
 @pytest.mark.parametrize("kind", FP8_KINDS)
 def test_a_large_fp8_weight_goes_in_pieces(kind, monkeypatch):
     require(kind)
-    monkeypatch.setattr(vendor, "SCRATCH_BYTES", 1 << 16)
+    monkeypatch.setattr("gemcut.backend.torch.native.SCRATCH_BYTES", 1 << 16)
     weight, x, bias = KINDS[kind](600, 330), inputs(50, 330), inputs(1, 600)[0]
     assert_matches_w8a8(vendor.cublaslt_fp8(on_gpu(weight), x, bias), x, weight, bias)
 
@@ -342,7 +333,7 @@ def test_nvfp4_weights_keep_every_code_and_scale(kind):
 @gpu
 @pytest.mark.parametrize(("dtype", "scratch_bytes"), [(BF16, 1 << 28), (FP16, 1 << 14)])
 def test_nvfp4_edges(w4a4, dtype, scratch_bytes, monkeypatch):
-    monkeypatch.setattr(vendor, "SCRATCH_BYTES", scratch_bytes)
+    monkeypatch.setattr("gemcut.backend.torch.native.SCRATCH_BYTES", scratch_bytes)
     for n, k, rows, bias in with_biases(ALIGNED + ODD, dtype):
         weight, x = KINDS["nvfp4"](n, k), inputs(rows, k, dtype)
         assert_matches_w4a4(w4a4(on_gpu(weight), x, bias), x, weight, bias)

@@ -3,13 +3,13 @@
 import warnings
 from dataclasses import replace
 
-from gemcut.core import cublaslt, vendor
+from gemcut.core import vendor
 from gemcut.core.abi import Core
 from gemcut.core.locate import load_core
 from gemcut.core.manifest import Manifest
 from gemcut.errors import CoreError, SlowPathError, SlowPathWarning
 from gemcut.formats.tiles import Layout
-from gemcut.routing.devices import CUBLASLT, CUBLASLT_BLOCK_SCALES, CUTLASS, Device, present_gpu
+from gemcut.routing.devices import CUTLASS, Device, present_gpu
 from gemcut.routing.methods import METHODS, Problem
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import REFUSED, Route
@@ -45,28 +45,15 @@ def describe_gpu(name: str, capability: tuple[int, int], index: int, use_core: b
     """This loads the core, and builds it if need be, unless `use_core` is false."""
     if not use_core:
         return present_gpu(name, capability, "the core is not in use")
-    lacks = _cublaslt_lacks()
     try:
         core = load_core()
         manifest = Manifest.beside(core.path)
         found = present_gpu(
             name, capability, core.architecture(index), manifest.targets.archs if manifest else ()
         )
-        lacks |= _cutlass_lacks(core, manifest)
+        return replace(found, lacks=tuple(_cutlass_lacks(core, manifest).items()))
     except CoreError as error:
-        found = present_gpu(name, capability, str(error))
-    return replace(found, lacks=tuple(lacks.items()))
-
-
-def _cublaslt_lacks() -> dict[str, str]:
-    try:
-        version = cublaslt.version()
-    except CoreError as error:
-        return {CUBLASLT: str(error)}
-    if version < cublaslt.VECTOR_SCALES_VERSION:
-        found = f"{version // 10000}.{version // 100 % 100}"
-        return {CUBLASLT_BLOCK_SCALES: f"FP8 block scales need cuBLAS 12.9 or later, and this is {found}"}
-    return {}
+        return present_gpu(name, capability, str(error))
 
 
 def _cutlass_lacks(core: Core, manifest: Manifest | None) -> dict[str, str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemcut import formats
 from gemcut.backend.routes import warn_once
-from gemcut.backend.torch.native import SCRATCH_BYTES, NativeWeight, dense_product
+from gemcut.backend.torch.native import SCRATCH_BYTES, NativeWeight, dense_product, has_float32_gemm
 from gemcut.backend.torch.routes import describe
 from gemcut.errors import SlowPathError
 from gemcut.formats.tiles import Packed
@@ -49,8 +49,7 @@ def by_kernel(native: NativeWeight, y: Tensor) -> Tensor:
         for first, end in pieces:
             total += _float32_product(y[:, first:end], native.dequantize(first, end, y.dtype, columns))
         result = total.to(y.dtype)
-    # Act-order columns are stored sorted by group. Their padding, at -1, sorts first.
-    return result if order is None else result.index_select(1, order.argsort()[-native.k :])
+    return result if order is None else result.index_select(1, native.stored_columns)
 
 
 def in_float32(packed: Packed, y: Tensor) -> Tensor:
@@ -66,6 +65,6 @@ def in_float32(packed: Packed, y: Tensor) -> Tensor:
 
 def _float32_product(a: Tensor, b: Tensor) -> Tensor:
     """A part of a sum, which in 16 bits would be rounded twice and could overflow where the whole fits."""
-    if torch.cuda.get_device_capability(a.device) < (8, 0) and a.dtype == torch.bfloat16:
-        return a.float() @ b.float()  # torch has no such GEMM there
-    return torch.mm(a, b, out_dtype=torch.float32)
+    if has_float32_gemm(a.dtype, a.device):
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return a.float() @ b.float()

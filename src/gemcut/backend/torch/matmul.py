@@ -26,7 +26,7 @@ Kernel = Callable[[Tensor, Tensor | None], Tensor]  # x, bias -> y
 
 MOST_SHORTCUTS = 64
 
-_ONE_LAUNCH = (methods.DECODE, methods.TILED, methods.WGMMA)  # these have shortcuts
+_WITH_SHORTCUTS = (methods.DECODE, methods.TILED, methods.WGMMA, methods.W8A8)
 
 
 def expanded_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
@@ -135,5 +135,5 @@ class Matmul:
                     return kernel, None  # the check reads results back, so it waits for a later call
                 whole_rows = layout.format != "nvfp4" and layout.block[1] >= layout.k
                 check_matmul(call, layout.format, dtype, place, WHOLE_ROW if whole_rows else None)
-        resolved = self._kernels[rows, dtype] = kernel, chosen if method in _ONE_LAUNCH else None
+        resolved = self._kernels[rows, dtype] = kernel, chosen if method in _WITH_SHORTCUTS else None
         return resolved

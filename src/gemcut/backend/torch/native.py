@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
 TYPE_CODES = {getattr(torch, name): code for name, code in abi.TYPE_CODES.items()}
 OVERLAP = os.environ.get("GEMCUT_DEPENDENT_LAUNCH") != "0"
 SCRATCH_BYTES = 1 << 28  # the most of a weight that is expanded at a time
-SMALL_PRODUCT = 1 << 23  # elements of y; more than this fill any GPU with no need to split K
+SMALL_PRODUCT = 1 << 23  # elements of y; this many fill any GPU with no need to split K
 
 Shortcut = Callable[[Tensor], Tensor | None]
 
@@ -50,10 +51,21 @@ def weight_struct(packed: Packed) -> abi.Weight:
     )
 
 
+def scratch_pieces(outputs: int, bytes_per_output: int) -> list[tuple[int, int]]:
+    """Runs of outputs that each fit the scratch memory. They start on multiples of 128, as FP8 blocks do."""
+    step = max(1, SCRATCH_BYTES // (bytes_per_output * 128)) * 128
+    return [(first, min(first + step, outputs)) for first in range(0, outputs, step)]
+
+
+@cache
+def has_float32_gemm(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether torch can give the product of two 16-bit matrices in float32."""
+    return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """By torch's GEMM, which splits K where y is small, and then adds the parts up in y's own type."""
-    has_float32_form = x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
-    if len(x) * len(weight) > SMALL_PRODUCT or not has_float32_form:
+    if x.shape[0] * weight.shape[0] >= SMALL_PRODUCT or not has_float32_gemm(x.dtype, x.device):
         return linear(x, weight, None if bias is None else bias.to(x.dtype))
     y = torch.mm(x, weight.T, out_dtype=torch.float32)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
@@ -72,6 +84,12 @@ class NativeWeight:
         self.schedule, self.tiling = abi.Schedule(), abi.Tiling()  # empty, except for tuning
         # Kernels read weights before the previous kernel ends, and the first one's may be writing them.
         self.overlap = False
+
+    @cached_property
+    def stored_columns(self) -> Tensor | None:
+        """Where each input of an act-order weight is stored."""
+        order = self.packed.order
+        return None if order is None else order.argsort()[-self.k :]  # padding, at -1, sorts first
 
     def queue(self) -> abi.Queue:
         queue = abi.Queue(current_stream(self.index), self.index, self.overlap)
@@ -98,21 +116,21 @@ class NativeWeight:
 
     def w8a8(self, x: Tensor, bias: Tensor | None, row_scale: bool = False) -> Tensor:
         y, x = x.new_empty((*x.shape[:-1], self.n)), self.arrange(x)
-        self._launch("w8a8", self._call(x, bias), *self._quantize(x, row_scale), y)
+        call = self._call(x, bias)
+        self._launch("w8a8", call, *self._quantize(self.queue(), call, x.data_ptr(), row_scale), y)
         return y
 
     def quantize_rows(self, x: Tensor, row_scale: bool = False) -> tuple[Tensor, Tensor]:
         """x in E4M3 and its scales, laid out as gemcut.h describes."""
-        return self._quantize(self.arrange(x), row_scale)
+        x = self.arrange(x)
+        return self._quantize(self.queue(), self._call(x, None), x.data_ptr(), row_scale)
 
-    def _quantize(self, x: Tensor, row_scale: bool) -> tuple[Tensor, Tensor]:
-        (rows, columns), tiles = x.shape, ceil_div(x.shape[1], TILE)
-        codes = x.new_empty((rows, tiles * TILE), dtype=torch.uint8)
-        scales = x.new_empty((tiles, ceil_div(rows, 4) * 4), dtype=torch.float32)
-        source = address(x), TYPE_CODES[x.dtype], rows, x.stride(0), columns
-        if status := self.core.quantize_rows(
-            self.queue(), *source, row_scale, address(codes), address(scales)
-        ):
+    def _quantize(self, queue: abi.Queue, call: abi.Matmul, x: int, row_scale: bool) -> tuple[Tensor, Tensor]:
+        rows, tiles = call.m, ceil_div(call.x_columns, TILE)
+        codes = self._matrix(rows, tiles * TILE, torch.uint8)
+        scales = self._matrix(tiles, ceil_div(rows, 4) * 4, torch.float32)
+        source = x, call.type, rows, call.x_stride, call.x_columns
+        if status := self.core.quantize_rows(queue, *source, row_scale, codes.data_ptr(), scales.data_ptr()):
             self.core.fail(status, "the quantising kernel")
         return codes, scales
 
@@ -128,9 +146,9 @@ class NativeWeight:
             self.core.fail(status, f"the {kernel} kernel")
 
     def shortcut(
-        self, like: Tensor, bias: Tensor | None, kernel: str = "decode", invariant: bool = False
+        self, like: Tensor, bias: Tensor | None, kernel: str, invariant: bool = False, row_scale: bool = False
     ) -> Shortcut | None:
-        """`decode`, `tiled` or `wgmma` with all worked out beforehand, for this bias and inputs like this.
+        """One of the core's matmuls with all worked out beforehand, for this bias and inputs like this.
 
         The GPU needs about 5 us for a small layer, so an eager model waits for every line of this.
         """
@@ -138,10 +156,14 @@ class NativeWeight:
             return None
         call = self._call(like.new_empty((like.numel() // self.k, self.k), device="meta"), bias, invariant)
         shape, dtype, index = (*like.shape[:-1], self.n), like.dtype, self.index
-        if compiled := compiled_shortcut(kernel, call, shape):
+        if kernel == "w8a8":
+            launch = self._quantizing_launch(call, row_scale)
+        elif compiled := compiled_shortcut(kernel, call, shape):
             return compiled
+        else:
+            launch = getattr(self.core, kernel)
         strides = torch.empty(shape, device="meta").stride()
-        launch, fail, call_address = getattr(self.core, kernel), self.core.fail, call.address
+        fail, call_address = self.core.fail, call.address
 
         def run(x: Tensor, keep_alive: abi.Matmul = call) -> Tensor | None:
             x_address = x.data_ptr()
@@ -156,6 +178,20 @@ class NativeWeight:
             return y
 
         return run
+
+    def _quantizing_launch(self, call: abi.Matmul, row_scale: bool) -> Callable[[int, int, int, int], int]:
+        """`w8a8` with the arguments of the other matmuls."""
+
+        def launch(call_address: int, x: int, y: int, stream: int) -> int:
+            codes, scales = self._quantize(abi.Queue(stream, self.index, OVERLAP), call, x, row_scale)
+            return self.core.w8a8(call_address, codes.data_ptr(), scales.data_ptr(), y, stream)
+
+        return launch
+
+    def _matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        if _allocate and _current_device() == self.index:
+            return _allocate((rows, columns), (columns, 1), dtype)
+        return self.packed.codes.new_empty((rows, columns), dtype=dtype)
 
     def _call(self, x: Tensor, bias: Tensor | None, invariant: bool = False) -> abi.Matmul:
         return abi.Matmul(
@@ -187,13 +223,12 @@ class NativeWeight:
 
     def pieces(self, dtype: torch.dtype) -> list[tuple[int, int]]:
         """Runs of outputs, each of which fits the scratch memory when expanded."""
-        step = max(1, SCRATCH_BYTES // (self.struct.k * dtype.itemsize * 128)) * 128
-        return [(first, min(first + step, self.n)) for first in range(0, self.n, step)]
+        return scratch_pieces(self.n, self.struct.k * dtype.itemsize)
 
     def dequantize(self, first: int, end: int, dtype: torch.dtype, columns: int) -> Tensor:
         """The outputs from `first`, a multiple of 16, with their columns in the order of an arranged x."""
         strips, shape = ceil_div(end - first, STRIP), (end - first, columns)
-        out = self.packed.codes.new_empty((strips * STRIP, self.struct.k), dtype=dtype)
+        out = self._matrix(strips * STRIP, self.struct.k, dtype)
         status = self.core.dequantize(
             self.queue(), self.struct, first // STRIP, strips, TYPE_CODES[dtype], address(out)
         )

@@ -10,7 +10,9 @@ from torch import Tensor
 from gemcut.backend.routes import describe_gpu
 from gemcut.backend.torch import binding, vendor
 from gemcut.backend.torch.native import NativeWeight
-from gemcut.routing.devices import CPU, Device
+from gemcut.core import cublaslt
+from gemcut.errors import CoreError
+from gemcut.routing.devices import CPU, CUBLASLT, CUBLASLT_BLOCK_SCALES, Device
 from gemcut.routing.policy import Policy
 
 
@@ -22,7 +24,19 @@ def describe(place: torch.device, use_core: bool = True) -> Device:
         return Device(place.type)
     gpu = torch.cuda.get_device_properties(place)
     found = describe_gpu(gpu.name, (gpu.major, gpu.minor), place.index, use_core)
-    return replace(found, memory=(gpu.total_memory,))
+    lacks = _cublaslt_lacks() if use_core else {}
+    return replace(found, memory=(gpu.total_memory,), lacks=(*lacks.items(), *found.lacks))
+
+
+def _cublaslt_lacks() -> dict[str, str]:
+    try:
+        version = cublaslt.version()
+    except CoreError as error:
+        return {CUBLASLT: str(error)}
+    if version < cublaslt.VECTOR_SCALES_VERSION:
+        found = f"{version // 10000}.{version // 100 % 100}"
+        return {CUBLASLT_BLOCK_SCALES: f"FP8 block scales need cuBLAS 12.9 or later, and this is {found}"}
+    return {}
 
 
 def default_device() -> Device:

@@ -1,7 +1,7 @@
 """A check of each kernel against the reference, before its first use on a GPU it has never run on."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from gemcut.backend.torch.native import NativeWeight
 from gemcut.errors import CoreError
 from gemcut.formats.tiles import ceil_div
 
-_SHAPE = 72, 1216  # ragged for every tile
+_SHAPE = 200, 1216  # past the edge of every tile
 _ROWS = 1, 13, 150
 _BY_COLUMNS = 13  # this x lies transposed in memory, so that it has to be gathered
 _TOLERANCE = 1e-2
@@ -24,14 +24,14 @@ def check_matmul(
     """`kernel` takes a `NativeWeight`, x and a bias."""
     weight = formats.quantize(sample(), format, group_size)
     native = NativeWeight(formats.pack(weight).map(lambda tensor: tensor.to(device)))
-    _check(kernel, format, lambda x: kernel(native, x, None), weight.dequantize(), dtype, device)
+    _check(kernel, format, partial(kernel, native), weight.dequantize(), dtype, device)
 
 
 @cache
 def check_dense(kernel: Callable, dtype: torch.dtype, device: torch.device) -> None:
     """`kernel` takes x, a plain weight and a bias."""
     weight = sample().to(dtype)
-    _check(kernel, "dense", lambda x: kernel(x, weight.to(device), None), weight, dtype, device)
+    _check(kernel, "dense", lambda x, bias: kernel(x, weight.to(device), bias), weight, dtype, device)
 
 
 def exact_inputs(rows: int, k: int) -> Tensor:
@@ -55,13 +55,21 @@ def sample() -> Tensor:
 def _check(
     kernel: Callable,
     format: str,
-    multiply: Callable[[Tensor], Tensor],
+    multiply: Callable[[Tensor, Tensor], Tensor],
     weight: Tensor,
     dtype: torch.dtype,
     device: torch.device,
 ) -> None:
-    name, gpu = getattr(kernel, "func", kernel).__name__, torch.cuda.get_device_name(device)
-    compare(name, format, lambda x: multiply(x.to(device)).cpu(), weight, dtype, gpu)
+    name, gpu = getattr(kernel, "func", kernel).__name__.lstrip("_"), torch.cuda.get_device_name(device)
+    bias = (16 * sample()[:, 0]).to(dtype)
+    compare(
+        name,
+        format,
+        lambda x: multiply(x.to(device), bias.to(device)).cpu() - bias.double(),
+        weight,
+        dtype,
+        gpu,
+    )
 
 
 def compare(
@@ -77,7 +85,7 @@ def compare(
         x = exact_inputs(rows, _SHAPE[1]).to(dtype)
         x = x.T.contiguous().T if rows == _BY_COLUMNS else x
         expected = x.double() @ weight.double().T
-        error = (multiply(x) - expected).norm() / expected.norm()
+        error = ((multiply(x) - expected).norm(dim=1) / expected.norm(dim=1)).max()
         if not error < _TOLERANCE:
             raise CoreError(
                 f"the {format} kernel `{kernel}` is wrong on {gpu} (relative error {error:.2g}); "

@@ -4,22 +4,20 @@ Callers have checked their arguments, and x has at least one row. Every scratch 
 allocator for the one call, so calls may overlap and may be captured.
 """
 
-from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gemcut.backend.torch.native import SCRATCH_BYTES, TYPE_CODES, NativeWeight, address, current_stream
-from gemcut.backend.torch.selfcheck import exact_inputs
+from gemcut.backend.torch.native import TYPE_CODES, NativeWeight, address, current_stream, scratch_pieces
+from gemcut.backend.torch.selfcheck import check_matmul
 from gemcut.core import abi, vendor
 from gemcut.core import cublaslt as lt
 from gemcut.core.cublaslt import Scaling
 from gemcut.core.locate import load_core
 from gemcut.errors import CoreError
-from gemcut.formats import Nvfp4Weight, pack
 from gemcut.formats.base import dtype_name
 from gemcut.formats.fp8 import BLOCK, E4M3
 from gemcut.formats.nvfp4 import GROUP
@@ -174,26 +172,12 @@ def _nvfp4_matmul(kernel: str, x: Nvfp4Matrix, weight: Nvfp4Matrix, bias: Tensor
 
 @cache
 def _check_nvfp4(kernel: str, dtype: torch.dtype, device: torch.device) -> None:
-    """Holds a kernel to the exact product, on activations that NVFP4 stores without loss."""
     if torch.cuda.is_current_stream_capturing():
         raise CoreError(
             f"the {kernel} kernel checks itself before its first use, which a CUDA graph cannot capture; "
             "call the layer once before capturing"
         )
-    m, n, k = 137, 200, 1216  # past a tile's edge on every side
-    generator = torch.Generator().manual_seed(0)
-    weight = Nvfp4Weight.quantize(torch.randn(n, k, generator=generator, device="cpu"))
-    x, bias = exact_inputs(m, k).to(dtype), 16 * torch.randn(n, generator=generator, device="cpu").to(dtype)
-
-    expected = x.double() @ weight.dequantize().double().T + bias.double()
-    native = NativeWeight(pack(weight).map(lambda tensor: tensor.to(device)))
-    y = _cutlass_nvfp4(kernel, native, x.to(device), bias.to(device))
-    error = ((y.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max()
-    if not error < 1e-2:
-        raise CoreError(
-            f"the {kernel} kernel is wrong on {torch.cuda.get_device_name(device)} (relative error "
-            f"{error:.2g}); please report it. Without the GEMCUT_CUTLASS_NVFP4_* variables no layer uses it"
-        )
+    check_matmul(partial(_cutlass_nvfp4, kernel), "nvfp4", dtype, device)
 
 
 # ---- Shared
@@ -218,11 +202,9 @@ def _padded_result(
     return x.new_empty((m, native.n + extra)), _vector(bias, x.dtype)
 
 
-def _pieces(native: NativeWeight, bytes_per_output: int) -> Iterator[slice]:
-    """Runs of outputs that fit the scratch limit. Each starts a block of scales and ends a strip."""
-    step = max(1, SCRATCH_BYTES // (bytes_per_output * BLOCK)) * BLOCK
-    end = len(native.packed.codes) * STRIP
-    return (slice(first, min(first + step, end)) for first in range(0, end, step))
+def _pieces(native: NativeWeight, bytes_per_output: int) -> list[slice]:
+    """Of whole strips."""
+    return [slice(*run) for run in scratch_pieces(len(native.packed.codes) * STRIP, bytes_per_output)]
 
 
 def _strips(outputs: slice) -> tuple[int, int]:
