@@ -66,8 +66,8 @@ def run_gemcut(format: str) -> None:
         gemcut.release_cache(model)
         mixed_calls(model)
         report(f"gemcut {format}", model, Workload(1, 8192, 256), 1)
-        for batch in (32, 96, 97):  # the last is past the fused loop's limit
-            report(f"gemcut {format}", model, Workload(batch, 128, 32), 1)
+    for batch in (16, 17, 32, 128, 512) if format == "int4" else (128,):
+        report(f"gemcut {format}", model, Workload(batch, 128, 64), 1)
 
 
 def run_peer() -> None:

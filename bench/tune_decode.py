@@ -46,10 +46,10 @@ def time_us(weights: list[NativeWeight], x: torch.Tensor, schedule: Schedule) ->
     for weight in weights:
         weight.schedule = schedule
     try:
-        y = weights[0].decode(x, None)
+        weights[0].decode(x, None)
     except CoreError:
         return float("inf")  # it does not fit
-    graph = capture([partial(weight.decode_into, y, bias=None) for weight in weights], x)
+    graph = capture([partial(weight.decode, bias=None) for weight in weights], x)
     return statistics.median(replay_us(graph) for _ in range(3)) / len(weights)
 
 

@@ -12,8 +12,7 @@ import torch
 import typer.main
 
 from gemcut import cli, controls
-from gemcut.routing.crossovers import W8A16_ROWS, decode_rows
-from gemcut.routing.rules import FUSED_ROWS
+from gemcut.routing.crossovers import FUSED_ROWS, W8A16_ROWS, decode_rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -78,7 +77,7 @@ def test_the_row_limits_are_the_rules_own():
     routing = prose(ROOT / "docs/routing.md")
     assert f"Up to {decode_rows(True)} rows on Hopper, and {decode_rows(False)} " in routing
     assert f"More than {W8A16_ROWS} rows; Hopper" in routing
-    assert f"a batch of at most {FUSED_ROWS} " in prose(ROOT / "docs/generate.md")
+    assert f"Up to {FUSED_ROWS} rows" in prose(ROOT / "docs/generate.md")
 
 
 def anchors(page):

@@ -16,8 +16,8 @@ from gemcut.errors import CoreError, SlowPathError
 from gemcut.models import explain as explaining
 from gemcut.models.outline import outline
 from gemcut.routing import CublasScope, GemmDispatch
+from gemcut.routing.crossovers import FUSED_ROWS
 from gemcut.routing.devices import Device
-from gemcut.routing.rules import FUSED_ROWS
 
 NO_CORE = Device("H100", (9, 0), no_core="there is no nvcc")
 
@@ -189,8 +189,9 @@ def test_the_fused_loop_is_predicted_to_stand_aside_for_a_lever():
         gemcut.set_fast_generate(model)
         return gemcut.explain(model, rows, "h100").loop
 
-    assert loop().kind == loop(FUSED_ROWS).kind == loop(cublas=CublasScope(head=True)).kind == "fused"
-    assert loop(FUSED_ROWS + 1).kind == loop(batch_invariant=True).kind == "graph"
+    assert loop().kind == loop(500).kind == loop(cublas=CublasScope(head=True)).kind == "fused"
+    assert "five kernels" in loop(FUSED_ROWS).reason and "small kernels" in loop(FUSED_ROWS + 1).reason
+    assert loop(batch_invariant=True).kind == loop(500, batch_invariant=True).kind == "graph"
     assert "up_proj runs cublaslt-fp8" in loop(cublas=CublasScope(ffn=True)).reason
 
 

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from reference import BF16, FP16, KINDS, int4
+from reference import BF16, FP16, KINDS, fp8, int4
 
 import gemcut
 from gemcut.backend.torch import fused
+from gemcut.backend.torch.selfcheck import exact_inputs
+from gemcut.routing.crossovers import FUSED_ROWS
 
 LIMIT = {BF16: 6e-3, FP16: 1e-3}  # two roundings: of the gained residual or the weights, and of the result
 
@@ -37,6 +39,18 @@ def test_joined_layers_share_one_copy_and_keep_their_values(device, kind):
     assert all(torch.equal(one.dequantize(), old) for one, old in zip(layers, values, strict=True))
 
 
+def test_a_joined_weight_claims_only_what_holds_for_every_part():
+    def joined(*weights):
+        return fused.join([gemcut.Linear(weight) for weight in weights]).layout
+
+    assert joined(fp8(256, 256), fp8(48, 256)).block[0] == 128
+    assert joined(fp8(192, 256), fp8(128, 256)).block[0] == 64
+    assert joined(fp8(256, 256), fp8(128, 256, rows=32)).block[0] == 32
+    usual, huge = int4(16, 128), int4(16, 128)
+    huge.scales.mul_(1e9)
+    assert joined(usual, usual).fits_float16 and not joined(usual, huge).fits_float16
+
+
 def test_layers_that_one_call_cannot_serve_are_not_joined():
     def joinable(*weights):
         return fused.can_join([gemcut.Linear(weight) for weight in weights])
@@ -57,17 +71,24 @@ def test_each_part_of_a_joined_layer_keeps_its_own_scale():
         part.global_scale.fill_(multiplier)
     layers = [gemcut.Linear(part.to("cuda")) for part in parts]
     x = torch.randn(3, 256, device="cuda").bfloat16()
-    apart, together = torch.cat([one(x) for one in layers], 1), x.new_empty(3, 256)
-    fused.Projection(layers).plain(x, together)
+    apart, together = torch.cat([one(x) for one in layers], 1), fused.Projection(layers)(x)
     assert torch.equal(together, apart)
     assert_close(together, torch.cat([exact(one, x) for one in layers], 1))
+
+
+@pytest.mark.gpu
+def test_blocks_of_scales_may_start_afresh_inside_a_joined_layer():
+    layers = [layer("fp8-block", n, 512) for n in (4032, 4112, 48)]
+    x = exact_inputs(2048, 512).to("cuda", BF16)
+    assert_close(fused.Projection(layers)(x), torch.cat([exact(one, x) for one in layers], 1))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("kind", ["int4-g64-zeros", "fp8-channel", "nvfp4"])
 @pytest.mark.parametrize(
-    ("rows", "width", "inner"), [(1, 576, 1552), (7, 1088, 48), (16, 64, 9008), (21, 1024, 512)]
+    ("rows", "width", "inner"),
+    [(1, 576, 1552), (7, 1088, 48), (16, 64, 9008), (17, 64, 9008), (21, 1024, 512), (32, 8256, 48)],
 )
 def test_residual_norm_and_gate_between_two_matmuls(dtype, kind, rows, width, inner):
     out, gate, up = (
@@ -79,20 +100,22 @@ def test_residual_norm_and_gate_between_two_matmuls(dtype, kind, rows, width, in
     first.refresh(), second.refresh()
     gain = torch.randn(width, device="cuda")
     norm = fused.Norm(gain / 4, 4.0, 0.5)
-    stream = fused.Stream.empty(rows, width, dtype, torch.device("cuda"))
-    before, x = stream.residual.normal_().double(), torch.randn(rows, 1100, device="cuda").to(dtype)
-    plain, gated = x.new_empty(rows, 2 * inner), x.new_empty(rows, inner)
+    residual, x = (torch.randn(rows, columns, device="cuda").to(dtype) for columns in (width, 1100))
+    before, chained = residual.double(), rows > FUSED_ROWS
 
-    first.into_stream(x, stream, norm)
-    second.from_stream(stream, norm, plain)
-    second.from_stream(stream, norm, gated, gated=True)
+    stream = (fused.ChainedStream if chained else fused.FusedStream)(residual)
+    stream.add(first, x, norm)
+    plain, gated = stream.feed(second), stream.feed(second, gated=True)
 
-    assert_close(stream.residual, before + exact(out, x))
-    residual = stream.residual.double()
-    normed = residual * (residual.square().mean(1, keepdim=True) + 0.5).rsqrt()
-    assert_close(plain, torch.cat([exact(one, normed * gain) for one in (gate, up)], 1))
-    as_kept = stream.gained.double() * 4 * (residual.square().mean(1, keepdim=True) + 0.5).rsqrt()
-    assert_close(gated, torch.nn.functional.silu(exact(gate, as_kept)) * exact(up, as_kept))
+    assert_close(residual, before + exact(out, x))
+    inverse = (residual.double().square().mean(1, keepdim=True) + 0.5).rsqrt()
+    assert_close(plain, torch.cat([exact(one, residual * inverse * gain) for one in (gate, up)], 1))
+    # The gate is held to its own inputs, since it magnifies their rounding.
+    if chained:
+        gates, ups = plain.double().chunk(2, 1)
+    else:
+        gates, ups = (exact(one, stream._gained * inverse * 4) for one in (gate, up))
+    assert_close(gated, torch.nn.functional.silu(gates) * ups)
 
 
 def attend(layer, qkv, keys, values, cos, sin, length, starts):

@@ -13,8 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import gemcut
 from gemcut.models.decoding import decoder, session
-from gemcut.routing.crossovers import W8A16_ROWS
-from gemcut.routing.rules import FUSED_ROWS
+from gemcut.routing.crossovers import FUSED_ROWS, W8A16_ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
 gpu = pytest.mark.gpu
@@ -131,6 +130,7 @@ def test_logits_agree_at_each_step(device, name):
     model = build(name, device, dtype=torch.float16 if device == "cuda" else None)
     assert_same_logits(model, prompt(model, 5))
     assert_same_logits(model, prompt(model, 70, 3, 21))
+    assert_same_logits(model, prompt(model, *range(1, FUSED_ROWS + 2)), 3)
     assert last_loop(model).kind == (MODELS[name][2] if device == "cuda" else "graph"), last_loop(
         model
     ).reason
@@ -141,12 +141,11 @@ def test_logits_agree_at_each_step(device, name):
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_every_format_and_batch_size_in_bfloat16(name, format):
     model = build(name, format=format)
-    many = W8A16_ROWS if format == "fp8" else FUSED_ROWS  # beyond that the stock loop alone rounds x to FP8
-    for rows, loop in [(1, "fused"), (8, "fused"), (many, "fused"), (100, "graph")]:
+    for rows in (1, 8, FUSED_ROWS, FUSED_ROWS + 1, W8A16_ROWS, 100, 300):
         # FP8 activations turn the loops' small differences into different roundings.
-        limit = 0.15 if (format, loop) == ("fp8", "graph") else None
-        assert_same_logits(model, prompt(model, *range(4, 4 + rows)), 4, limit)
-        assert last_loop(model).kind == loop, last_loop(model).reason
+        limit = 0.15 if format == "fp8" and rows > W8A16_ROWS else None
+        assert_same_logits(model, prompt(model, *(4 + row % 90 for row in range(rows))), 4, limit)
+        assert last_loop(model).kind == "fused", last_loop(model).reason
 
 
 @gpu

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from gemcut.errors import CoreError
 
-ABI = 2
+ABI = 3
 PART_TAIL = 4
 FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2}
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
@@ -70,11 +70,13 @@ class Attention(Structure):
 
 
 _ARGUMENTS = {
+    "add_and_normalize": (Queue, *(c_void_p,) * 3, c_float, c_float, c_void_p, c_int, c_int, c_int),
     "attend": (Queue, POINTER(Attention)),
     "code_architecture": (c_int, POINTER(c_int)),
     "decode": (c_void_p,) * 4,  # plain integers are the quickest to pass
     "decode_schedule": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Schedule)),
     "dequantize": (Queue, POINTER(Weight), c_int, c_int, c_int, c_void_p),
+    "gate": (Queue, c_void_p, c_void_p, c_int, c_int, c_int),
     "hopper_tiling": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Tiling)),
     "quantize_rows": (Queue, c_void_p, c_int, c_int64, c_int64, c_int, c_int, c_void_p, c_void_p),
     "w8a8": (c_void_p,) * 5,

@@ -385,7 +385,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 
 bool is_valid(const gemcut_matmul& call, const void* x) {
   const gemcut_fusion& fusion = call.fusion;
-  return is_valid_input(call, x) &&
+  return is_valid_input(call, x) && (call.m <= kMaxRows || !has_fusion(call)) &&
          (!fusion.gated || (call.weight.n % (2 * kStrip) == 0 && !fusion.residual)) &&
          (!fusion.x_squares || fusion.x_width % (4 * kStrip) == 0) &&
          (!fusion.residual || (call.weight.n % kStrip == 0 && fusion.gain && fusion.y_squares));
@@ -393,17 +393,10 @@ bool is_valid(const gemcut_matmul& call, const void* x) {
 
 // The same call for up to 16 rows, from `first` on.
 Problem some_rows(gemcut_matmul call, const void* x, void* y, int64_t first, const Device& device) {
-  gemcut_fusion& fusion = call.fusion;
-  const int64_t outputs_before = first * (call.weight.n >> fusion.gated);
   call.m = std::min<int64_t>(kMaxRows, call.m - first);
-  if (fusion.x_squares) fusion.x_squares += first * (fusion.x_width / kStrip);
-  if (fusion.residual) {
-    fusion.residual = static_cast<uint16_t*>(fusion.residual) + outputs_before;
-    fusion.y_squares += outputs_before / kStrip;
-  }
   if (call.schedule.clusters == 0) call.schedule = choose_schedule(call, device);
   return {call, Memory(call, call.schedule), static_cast<const uint16_t*>(x) + first * call.x_stride,
-          static_cast<uint16_t*>(y) + outputs_before};
+          static_cast<uint16_t*>(y) + first * call.weight.n};
 }
 
 }  // namespace

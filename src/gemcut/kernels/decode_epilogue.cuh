@@ -83,9 +83,7 @@ class Epilogue {
 
     if (fusion_.gated) {
 #pragma unroll
-      for (float& value : values) {
-        value = __fdividef(value, 1 + __expf(-value)) * __shfl_down_sync(kAllLanes, value, 4);
-      }
+      for (float& value : values) value = silu(value) * __shfl_down_sync(kAllLanes, value, 4);
     } else if (fusion_.residual != nullptr) {
       const uint2 old = residuals_[row * kWarp + lane_];
       const float2 first = Pair<T>::widen(old.x), second = Pair<T>::widen(old.y);

@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-#define GEMCUT_ABI 2
+#define GEMCUT_ABI 3
 #define GEMCUT_API extern "C" __attribute__((visibility("default")))
 
 enum { GEMCUT_BAD_ARGUMENT = -1, GEMCUT_UNSUPPORTED_DEVICE = -2 };
@@ -80,7 +80,7 @@ struct gemcut_fusion {
 // y[m, n] = x[m, x_columns] W^T + bias, but for the three things that change with every call.
 struct gemcut_matmul {
   gemcut_weight weight;
-  gemcut_fusion fusion;      // for the decode kernel alone
+  gemcut_fusion fusion;      // for the decode kernel alone, and at most 16 rows
   gemcut_schedule schedule;  // all zero, except for tuning
   gemcut_tiling tiling;      // the same
   const void* bias;          // may be null
@@ -159,5 +159,12 @@ GEMCUT_API int gemcut_dequantize(gemcut_queue queue, const gemcut_weight* weight
 // A null order is 0, 1, 2, ... Rows of out are `columns` long, a multiple of 8.
 GEMCUT_API int gemcut_gather(gemcut_queue queue, const void* x, int64_t row_stride, int64_t column_stride,
                              int k, const int32_t* order, void* out, int64_t m, int columns);
+
+// The steps of gemcut_fusion as kernels of their own, on contiguous 16-bit matrices whose width is a
+// multiple of 8. residual += x, and out = residual * gain * factor / sqrt(mean(residual^2) + epsilon).
+GEMCUT_API int gemcut_add_and_normalize(gemcut_queue queue, const void* x, void* residual, const float* gain,
+                                        float factor, float epsilon, void* out, int type, int m, int width);
+// out[m, width] = silu(first half of x's columns) * second half.
+GEMCUT_API int gemcut_gate(gemcut_queue queue, const void* x, void* out, int type, int m, int width);
 
 GEMCUT_API int gemcut_attend(gemcut_queue queue, const gemcut_attention* attention);

@@ -88,6 +88,8 @@ GEMCUT_DEVICE float4 operator+(const float4& a, const float4& b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
+GEMCUT_DEVICE float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
+
 // Rounds four values into a row of n, from `at` on, a multiple of 4. Drops those past its end.
 template <typename T>
 GEMCUT_DEVICE void store_four(T* row, int at, int n, const float (&values)[4]) {

@@ -302,10 +302,8 @@ int launch(const Launcher& launcher, const Problem& problem) {
 #endif  // GEMCUT_NO_WARP_BF16_MMA
 
 bool is_valid(const gemcut_matmul& call, const void* x, const void* y) {
-  const gemcut_fusion& fusion = call.fusion;
   return is_valid_input(call, x) && uintptr_t(y) % 8 == 0 && call.m >= 0 && call.m <= INT32_MAX &&
-         call.weight.record_bytes <= kMostRecordBytes && !fusion.residual && !fusion.x_squares &&
-         !fusion.gated;
+         call.weight.record_bytes <= kMostRecordBytes && !has_fusion(call);
 }
 
 }  // namespace

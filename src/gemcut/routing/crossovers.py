@@ -8,3 +8,5 @@ def decode_rows(hopper: bool) -> int:
 
 # Above this FP8 weights meet FP8 activations, where the GPU has `wgmma`.
 W8A16_ROWS = 32
+# Up to here the fused decoding step keeps the decode kernel, whose epilogue spares it three launches a block.
+FUSED_ROWS = 16

@@ -127,7 +127,10 @@ METHODS = (
     *(DECODE, TILED, WGMMA, W8A8, DEQUANTIZE),
     *(CUBLASLT_DENSE, CUBLASLT_FP8, *CUTLASS_DENSE, *CUTLASS_NVFP4),
 )
-# The fused decoding loop launches this beside the decode kernel.
-ATTENTION = Method(
-    "attention", "attend", availability.Rule((Kernel("attention", "attention_kernel"),), (), (CORE,))
+# The fused decoding loop launches these beside the matmuls.
+_STEP_KERNELS = (
+    Kernel("attention", "attention_kernel"),
+    Kernel("between", "add_and_normalize_kernel"),
+    Kernel("between", "gate_kernel"),
 )
+FUSED_STEP = Method("attention", "attend", availability.Rule(_STEP_KERNELS, (), (CORE,)))

@@ -11,9 +11,6 @@ from gemcut.routing.methods import Method, Objection, Problem
 from gemcut.routing.policy import Policy
 
 MANY_ROWS = max(decode_rows(False), decode_rows(True), W8A16_ROWS) + 1  # no rule tells larger counts apart
-# The fused decoding step keeps the decode kernel up to here, whatever a lone layer does: its attention
-# and its few launches save more than wgmma would.
-FUSED_ROWS = 96
 REFUSED = "none"  # the route of a layer that raises when it is called
 
 _NVFP4_LEVERS = {

@@ -49,7 +49,7 @@ def by_kernel(native: NativeWeight, y: Tensor) -> Tensor:
         for first, end in pieces:
             total += _float32_product(y[:, first:end], native.dequantize(first, end, y.dtype, columns))
         result = total.to(y.dtype)
-    return result if order is None else result.index_select(1, native.stored_columns)
+    return result if native.stored_columns is None else result.index_select(1, native.stored_columns)
 
 
 def in_float32(packed: Packed, y: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
-"""The kernels of a fused decoding step: joined layers, their epilogues, and attention.
+"""The kernels of a fused decoding step: joined layers, what lies between them, and attention."""
 
-Everything here reads and writes buffers that the caller owns, so a step can be captured once.
-"""
-
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,10 +8,11 @@ import torch
 from torch import Tensor
 
 from gemcut.backend.torch.linear import Linear
-from gemcut.backend.torch.native import OVERLAP, TYPE_CODES, NativeWeight, address, current_stream
+from gemcut.backend.torch.matmul import Matmul
+from gemcut.backend.torch.native import OVERLAP, TYPE_CODES, address, current_stream
 from gemcut.core import abi
 from gemcut.core.locate import load_core
-from gemcut.formats.tiles import STRIP, Packed
+from gemcut.formats.tiles import STRIP, Layout, Packed
 
 HEAD_SIZES = (64, 128)
 WIDTH_MULTIPLE = 4 * STRIP  # of the residual stream
@@ -49,8 +48,18 @@ def join(layers: Sequence[Linear]) -> Packed:
         for index, (layer, part) in enumerate(zip(layers, parts, strict=True)):
             views: dict = {name: pieces[name][index] for name in names}
             layer.set_packed(replace(part, **views))
-    layout = replace(parts[0].layout, n=sum(part.layout.n for part in parts))
-    return replace(parts[0], layout=layout, **buffers)
+    return replace(parts[0], layout=_joined_layout([part.layout for part in parts]), **buffers)
+
+
+def _joined_layout(parts: list[Layout]) -> Layout:
+    # Each part's blocks of scales count from its own first output.
+    block_rows = math.gcd(*(part.block[0] for part in parts), *(part.n for part in parts[:-1]))
+    return replace(
+        parts[0],
+        n=sum(part.n for part in parts),
+        block=(block_rows, parts[0].block[1]),
+        fits_float16=all(part.fits_float16 for part in parts),
+    )
 
 
 def _spanning(parts: list[Tensor]) -> Tensor | None:
@@ -65,25 +74,11 @@ def _spanning(parts: list[Tensor]) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm that the matmuls on either side of it compute between them."""
+    """An RMS norm, in the form that the matmuls on either side of it can compute between them."""
 
     gain: Tensor  # float32 [width], already divided by `factor`
     factor: float
     epsilon: float
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A transformer's residual stream, and the halfway form of its next norm."""
-
-    residual: Tensor  # [rows, width]
-    gained: Tensor  # residual * gain
-    squares: Tensor  # float32 [rows, width / 16]
-
-    @classmethod
-    def empty(cls, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> "Stream":
-        residual, gained = torch.empty(2, rows, width, dtype=dtype, device=device)
-        return cls(residual, gained, torch.empty(rows, width // STRIP, dtype=torch.float32, device=device))
 
 
 class Projection:
@@ -91,11 +86,11 @@ class Projection:
 
     def __init__(self, layers: Sequence[Linear]) -> None:
         self._layers = layers
-        self._native = NativeWeight(join(layers))
+        self._matmul = Matmul(join(layers), layers[0].policy)
+        self._outputs = self._matmul.packed.layout.n
         self._bias: Tensor | None = None
         if any(layer.bias is not None for layer in layers):
-            self._bias = torch.zeros(self._native.n, dtype=torch.float32, device=layers[0].codes.device)
-        self.outputs = self._native.n
+            self._bias = torch.zeros(self._outputs, dtype=torch.float32, device=layers[0].codes.device)
 
     def refresh(self) -> None:
         """Copies the layers' biases again, in case they have been trained."""
@@ -105,26 +100,60 @@ class Projection:
                 if layer.bias is not None:
                     place.copy_(layer.bias)
 
-    def plain(self, x: Tensor, out: Tensor) -> None:
-        self._native.decode_into(out, x, self._bias)
+    def __call__(self, x: Tensor) -> Tensor:
+        """By the route that each of the layers would take."""
+        return self._matmul(x, self._bias)
 
-    def from_stream(self, stream: Stream, norm: Norm, out: Tensor, gated: bool = False) -> None:
-        """out = W norm(residual). If `gated`, then silu of its first half times its second half."""
-        fusion = abi.Fusion(
-            x_squares=address(stream.squares),
-            x_width=stream.residual.shape[1],
-            x_factor=norm.factor,
-            epsilon=norm.epsilon,
-            gated=gated,
-        )
-        self._native.decode_into(out, stream.gained, self._bias, fusion)
+    def decode(self, x: Tensor, fusion: abi.Fusion) -> Tensor:
+        y = x.new_empty(len(x), self._outputs >> fusion.gated)
+        self._matmul.native.decode_into(y, x, self._bias, fusion)
+        return y
 
-    def into_stream(self, x: Tensor, stream: Stream, norm: Norm) -> None:
+
+class FusedStream:
+    """A transformer's residual stream, whose norms and gates are done inside the decode kernel."""
+
+    def __init__(self, residual: Tensor) -> None:
+        self.residual = residual
+        self._squares = residual.new_empty(len(residual), residual.shape[1] // STRIP, dtype=torch.float32)
+
+    def add(self, projection: Projection, x: Tensor, norm: Norm) -> None:
         """residual += W x, and the first half of the norm that follows."""
         fusion = abi.Fusion(
-            residual=address(stream.residual), gain=address(norm.gain), y_squares=address(stream.squares)
+            residual=address(self.residual), gain=address(norm.gain), y_squares=address(self._squares)
         )
-        self._native.decode_into(stream.gained, x, self._bias, fusion)
+        self._gained, self._norm = projection.decode(x, fusion), norm
+
+    def feed(self, projection: Projection, gated: bool = False) -> Tensor:
+        """W norm(residual). If `gated`, then silu of its first half times its second half."""
+        fusion = abi.Fusion(
+            x_squares=address(self._squares),
+            x_width=self.residual.shape[1],
+            x_factor=self._norm.factor,
+            epsilon=self._norm.epsilon,
+            gated=gated,
+        )
+        return projection.decode(self._gained, fusion)
+
+
+class ChainedStream:
+    """The same for any number of rows: the matmuls take their usual routes, with small kernels between."""
+
+    def __init__(self, residual: Tensor) -> None:
+        self.residual, self._normalized = residual, torch.empty_like(residual)
+
+    def add(self, projection: Projection, x: Tensor, norm: Norm) -> None:
+        y = projection(x)
+        sources = address(y), address(self.residual), address(norm.gain), norm.factor, norm.epsilon
+        _launch("add_and_normalize", y, *sources, address(self._normalized), TYPE_CODES[y.dtype], *y.shape)
+
+    def feed(self, projection: Projection, gated: bool = False) -> Tensor:
+        y = projection(self._normalized)
+        if not gated:
+            return y
+        out = y.new_empty(len(y), y.shape[1] // 2)
+        _launch("gate", y, address(y), address(out), TYPE_CODES[y.dtype], *out.shape)
+        return out
 
 
 @dataclass(frozen=True)
@@ -167,6 +196,10 @@ class Attender:
             window=min(layer.window or 0, capacity),
             most_shares=MOST_SHARES,
         )
-        core, index = load_core(), qkv.get_device()
-        if status := core.attend(abi.Queue(current_stream(index), index, OVERLAP), call):
-            core.fail(status, "the attention kernel")
+        _launch("attend", qkv, call)
+
+
+def _launch(kernel: str, beside: Tensor, *arguments: object) -> None:
+    core, index = load_core(), beside.get_device()
+    if status := getattr(core, kernel)(abi.Queue(current_stream(index), index, OVERLAP), *arguments):
+        core.fail(status, f"the {kernel} kernel")

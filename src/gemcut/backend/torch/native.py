@@ -105,13 +105,10 @@ class NativeWeight:
     def wgmma(self, x: Tensor, bias: Tensor | None, invariant: bool = False) -> Tensor:
         return self._multiply("wgmma", x, bias, invariant)
 
-    def decode_into(
-        self, y: Tensor, x: Tensor, bias: Tensor | None, fusion: abi.Fusion | None = None
-    ) -> None:
+    def decode_into(self, y: Tensor, x: Tensor, bias: Tensor | None, fusion: abi.Fusion) -> None:
         x = self.arrange(x)
         call = self._call(x, bias)
-        if fusion is not None:
-            call.fusion = fusion
+        call.fusion = fusion
         self._launch("decode", call, x, y)
 
     def w8a8(self, x: Tensor, bias: Tensor | None, row_scale: bool = False) -> Tensor:

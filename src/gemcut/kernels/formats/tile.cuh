@@ -26,6 +26,10 @@ inline bool is_valid_input(const gemcut_matmul& call, const void* x) {
          call.x_columns <= call.weight.k && call.x_columns > call.weight.k - kTile / 2;
 }
 
+inline bool has_fusion(const gemcut_matmul& call) {
+  return call.fusion.residual || call.fusion.x_squares || call.fusion.gated;
+}
+
 struct Tile {
   const uint8_t* halves[2];  // codes of the first and the last 64 inputs
   const uint8_t* record;

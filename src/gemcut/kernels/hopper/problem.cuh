@@ -119,7 +119,8 @@ template <typename RunKernel>
 int launch(gemcut_matmul call, const void* x, const float* x_scales, void* y, void* stream,
            RunKernel run_kernel) {
   const bool w8a8 = x_scales != nullptr;
-  if (!is_valid_input(call, x) || uintptr_t(y) % 16 != 0 || call.m < 1 || call.m > 1 << 30) {
+  if (!is_valid_input(call, x) || uintptr_t(y) % 16 != 0 || call.m < 1 || call.m > 1 << 30 ||
+      has_fusion(call)) {
     return GEMCUT_BAD_ARGUMENT;
   }
   const Launcher launcher({stream, call.device, call.overlap});

@@ -19,6 +19,7 @@ from gemcut.models.decoding.probe import Probe
 from gemcut.models.decoding.session import MakeStep, Session, Unsupported
 from gemcut.models.layers import is_peft
 from gemcut.models.parallel.sharding import rank_count
+from gemcut.routing.crossovers import FUSED_ROWS
 from gemcut.routing.devices import Device
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -38,6 +39,9 @@ class Loop:
 
 FUSED = Loop(
     "fused", "one CUDA graph a token, with five kernels to a block: attention, and `decode` four times"
+)
+CHAINED = Loop(
+    "fused", "one CUDA graph a token, with attention, four matmuls and three small kernels to a block"
 )
 BUSY = Loop("stock", "another call is using the fast loop")
 
@@ -84,7 +88,7 @@ class Decoder:
         if fused is None:
             fused = self._verdict("fused", _fuse, model) if elsewhere is None else _unfusable(model)
         if not isinstance(fused, str):
-            return FUSED, fused
+            return FUSED if rows <= FUSED_ROWS else CHAINED, fused
         forward = self._verdict("forward", _forward, model) if elsewhere is None else None
         if isinstance(forward, str):
             return Loop("stock", forward), None

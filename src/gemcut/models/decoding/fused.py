@@ -1,4 +1,4 @@
-"""A Llama-like decoding step in five kernels a block, each starting before the last has ended."""
+"""A Llama-like decoding step in five or eight kernels a block, each starting before the last has ended."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, rms_norm
 
-from gemcut.backend.torch.fused import Attender, Norm, Projection, Stream
+from gemcut.backend.torch.fused import Attender, ChainedStream, FusedStream, Norm, Projection
 from gemcut.models.decoding.llama import Llama, epsilon
 from gemcut.models.decoding.session import State
+from gemcut.routing.crossovers import FUSED_ROWS
 
 # Shown each result as soon as it is queued, with the stock modules whose input or output it stands for,
 # and the one whose input it was added to, if any.
@@ -41,48 +42,43 @@ class FusedModel:
                 projection.refresh()
 
     def __call__(self, state: State) -> "FusedStep":
-        return FusedStep(self, state)
+        return FusedStep(self, state, chained=state.rows > FUSED_ROWS)
 
     def _stack_gains(self) -> Tensor:
         return torch.stack([module.weight for module in self._modules]).float()
 
 
 class FusedStep:
-    def __init__(self, fused: FusedModel, state: State) -> None:
+    def __init__(self, fused: FusedModel, state: State, chained: bool) -> None:
         self._fused, self._state = fused, state
+        self._new_stream = ChainedStream if chained else FusedStream
         llama, cache = fused.llama, state.keys[0]
         block = llama.blocks[0]
-        self._stream = Stream.empty(state.rows, block.out.out_features, cache.dtype, cache.device)
-        self._qkv = cache.new_empty(state.rows, fused.projections[0][0].outputs)
         self._attended = cache.new_empty(state.rows, block.out.in_features)
-        self._gated = cache.new_empty(state.rows, block.down.in_features)
         self._attender = Attender(block.out.in_features // llama.head_size, cache, state.length, state.starts)
 
     def prepare(self, model: Any, limit: int) -> None:
         self._fused.refresh()
         count = min(self._state.capacity, limit - 1)  # no further: some embeddings rescale beyond a length
-        positions = torch.arange(count, device=self._qkv.device)[None]
-        cos, sin = self._fused.llama.rotary(self._qkv, positions)
+        positions = torch.arange(count, device=self._attended.device)[None]
+        cos, sin = self._fused.llama.rotary(self._attended, positions)
         self._attender.cos[:count], self._attender.sin[:count] = cos[0], sin[0]
 
     def __call__(self, model: Any, watch: Watcher = lambda *shown: None) -> Tensor:
-        llama, state, stream, norms = self._fused.llama, self._state, self._stream, self._fused.norms
-        stream.residual.copy_(embedding(state.tokens, llama.embedding.weight))
+        llama, state, norms = self._fused.llama, self._state, self._fused.norms
+        stream = self._new_stream(embedding(state.tokens, llama.embedding.weight).to(self._attended.dtype))
         watch(stream.residual, "input", (llama.blocks[0].attention_norm,), None)
         for index, (block, projections) in enumerate(zip(llama.blocks, self._fused.projections, strict=True)):
             qkv, out, gate_up, down = projections
-            if index == 0:
-                qkv.plain(_normalize(stream.residual, block.attention_norm), self._qkv)
-            else:
-                qkv.from_stream(stream, norms[2 * index - 1], self._qkv)
-            watch(self._qkv, "output", block.qkv, None)
-            self._attender(block.attention, self._qkv, state.keys[index], state.values[index], self._attended)
+            heads = stream.feed(qkv) if index else qkv(_normalize(stream.residual, block.attention_norm))
+            watch(heads, "output", block.qkv, None)
+            self._attender(block.attention, heads, state.keys[index], state.values[index], self._attended)
             watch(self._attended, "input", (block.out,), None)
-            out.into_stream(self._attended, stream, norms[2 * index])
+            stream.add(out, self._attended, norms[2 * index])
             watch(stream.residual, "input", (block.mlp_norm,), block.attention_norm)
-            gate_up.from_stream(stream, norms[2 * index], self._gated, gated=True)
-            watch(self._gated, "input", (block.down,), None)
-            down.into_stream(self._gated, stream, norms[2 * index + 1])
+            gated = stream.feed(gate_up, gated=True)
+            watch(gated, "input", (block.down,), None)
+            stream.add(down, gated, norms[2 * index + 1])
             watch(stream.residual, "output", (block.module,), block.mlp_norm)
         return llama.head(_normalize(stream.residual, llama.norm))
 

@@ -13,7 +13,7 @@ from gemcut.models.decoding.loop import Request
 from gemcut.models.experts import Experts
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
-from gemcut.routing.rules import FUSED_ROWS, REFUSED
+from gemcut.routing.rules import REFUSED
 
 # A graph replays kernels and no Python, so only modules known to keep no state in Python can be in one.
 _KNOWN_CODE = ("torch.nn.", "transformers.", "gemcut.", "peft.tuners.lora.layer", "peft.utils.other")
@@ -54,7 +54,7 @@ def in_routes(
 ) -> tuple[str | None, str | None]:
     """What the routes have against any CUDA graph, and what they have against the fused step.
 
-    That step calls the decode kernel itself, for every layer but the head.
+    For small batches that step calls the decode kernel itself, for every layer but the head.
     """
     # On a GPU that is here, a trial run shows this.
     if elsewhere and any(isinstance(module, Experts) for module in model.modules()):
@@ -68,15 +68,14 @@ def in_routes(
             return "some layers run on no kernel of gemcut's", None
         if unfused or policy.role.family == "head":
             continue
-        # Up to FUSED_ROWS only a lever counts against it, and those show at one row.
-        route = layer.matmul.route(1 if rows <= FUSED_ROWS else rows, dtype, device)
+        route = layer.matmul.route(1, dtype, device)  # only a lever counts against it, and those show here
         if route.method is not methods.DECODE:
             objection = dict(route.passed_over).get(
                 "decode", f"{layer.name} runs {route.kernel}: {route.reason}"
             )
             unfused = f"the decode kernel is passed over ({objection})"
-        elif cause := methods.ATTENTION.unavailable(device, policy.absent):
-            unfused = f"the attention kernel is passed over ({cause})"
+        elif cause := methods.FUSED_STEP.unavailable(device, policy.absent):
+            unfused = f"a kernel of the fused step is passed over ({cause})"
     return None, unfused
 
 

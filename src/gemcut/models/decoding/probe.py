@@ -12,7 +12,7 @@ from transformers import DynamicCache, DynamicLayer
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from gemcut.models.decoding.forward import cache_argument
-from gemcut.models.decoding.fused import FusedModel
+from gemcut.models.decoding.fused import FusedModel, FusedStep
 from gemcut.models.decoding.session import State, Unsupported
 
 LENGTH = 12
@@ -58,12 +58,12 @@ class Probe:
             raise Unsupported("it rotates only a part of each head")
 
         names = {module: name for name, module in model.named_modules()}
-        excesses: dict[str, Tensor] = {}
+        excesses: list[tuple[str, Tensor]] = []
 
         def compare(ours: Tensor, theirs: Tensor, what: str, base: Tensor | float = 0.0) -> None:
             theirs = theirs.float()
             allowed = TOLERANCE * (theirs - base).norm() + torch.finfo(ours.dtype).eps * theirs.norm()
-            excesses[what] = (ours - theirs).norm() - allowed
+            excesses.append((what, (ours - theirs).norm() - allowed))
 
         def watch(
             ours: Tensor, side: str, modules: tuple[nn.Module, ...], added_to: nn.Module | None
@@ -74,12 +74,14 @@ class Probe:
             compare(ours, theirs, f"the {side} of {names[modules[0]]}", base)
             ours.copy_(theirs)
 
-        step = fused(self.state)
-        step.prepare(model, LENGTH + 2)
-        compare(step(model, watch), logits, "the logits")
-        for index, (keys, layer) in enumerate(zip(self.state.keys, stock.layers, strict=True)):
-            compare(keys[:, :, LENGTH], layer.keys[:, :, -1], f"the key of block {index}")
-        for what, agrees in zip(excesses, (torch.stack(list(excesses.values())) <= 0).tolist(), strict=True):
+        for chained in (False, True):
+            step = FusedStep(fused, self.state, chained)
+            step.prepare(model, LENGTH + 2)
+            compare(step(model, watch), logits, "the logits")
+            for index, (keys, layer) in enumerate(zip(self.state.keys, stock.layers, strict=True)):
+                compare(keys[:, :, LENGTH], layer.keys[:, :, -1], f"the key of block {index}")
+        stages, amounts = zip(*excesses, strict=True)
+        for what, agrees in zip(stages, (torch.stack(amounts) <= 0).tolist(), strict=True):
             if not agrees:
                 raise Unsupported(f"{what} is not what the fused kernels compute")
 
