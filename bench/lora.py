@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["int4", "fp8", "nvfp4"])
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--blocks", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--config", default=Path(__file__).with_name("llama-3-8b"))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")

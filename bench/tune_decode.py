@@ -38,7 +38,7 @@ def candidates(usual: Schedule, rows: int) -> Iterator[tuple[int, ...]]:
     spreads = [(blocks // 2, 2), (blocks, 2)] if usual.split == 2 else [(blocks, 1), (2 * blocks, 1)]
     # Another stage of x takes about the room of a slot for every 8 rows.
     rings = [(usual.slots, usual.stages)] + [(usual.slots - rows // 8, usual.stages + 1)] * (rows >= 8)
-    for spread, ring, in_flight, lead in itertools.product(spreads, rings, [2, 3, 4, 6], [2, 4, 8, 14]):
+    for spread, ring, in_flight, lead in itertools.product(spreads, rings, [2, 3, 4, 6], [2, 4, 8, 16]):
         yield *spread, *ring, in_flight, lead
 
 

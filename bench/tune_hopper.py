@@ -22,7 +22,9 @@ from gemcut.backend.torch.native import NativeWeight
 from gemcut.core.abi import Matmul, Tiling
 from gemcut.formats.tiles import ceil_div
 
-WGMMA_PATCHES = [(t, 64 * g, g) for t in (16, 32, 64, 96, 128, 144, 176, 192, 256) for g in (1, 2, 3, 4)]
+WGMMA_PATCHES = [
+    (t, 64 * g, g) for t in (16, 32, 48, 64, 80, 96, 128, 144, 176, 192, 256) for g in (1, 2, 3, 4)
+]
 W8A8_PATCHES = [
     (t * g, o, g)
     for t in (64, 128)

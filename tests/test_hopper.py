@@ -17,7 +17,9 @@ WGMMA = [
     (16, 64, 1),
     (16, 192, 3),
     (32, 128, 2),
+    (48, 128, 2),
     (64, 256, 4),
+    (80, 64, 1),
     (96, 128, 2),
     (128, 256, 4),
     (144, 128, 2),
@@ -97,3 +99,14 @@ def test_every_w8a8_tiling_is_right(kind, dtype):
             error = native.w8a8(x, bias, row_scale) - exact
             assert error.norm() < 5e-3 * exact.norm()
             assert (error.abs() < 5e-3 * (exact.abs() + 4 * exact.std(0))).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kernel", "patches"), [("wgmma", WGMMA), ("w8a8", W8A8)])
+def test_a_rows_bits_do_not_depend_on_its_place_in_a_patch(kernel, patches):
+    """The last patch overlaps the one above it, and both write the rows that they share."""
+    native, bias = on_hopper(KINDS["fp8-block"](600, 1216)), torch.randn(600, device="cuda")
+    x = torch.randn(1, 1216, device="cuda").half().repeat(530, 1)
+    for native.tiling in tilings(patches, 530, 600):
+        y = getattr(native, kernel)(x, bias)
+        assert (y == y[0]).all()

@@ -39,6 +39,16 @@ def test_gradient_of_x(device, kind):  # noqa: F811
 
 
 @gpu
+@pytest.mark.parametrize("kind", ["int4-act-order", "int4-g64-zeros", "fp8-block", "nvfp4"])
+def test_a_repeated_large_gradient_is_right(kind):
+    weight = reference.KINDS[kind](72, 4100)
+    layer = gemcut.Linear(weight).cuda()
+    for _ in range(2):  # the second may take a shortcut
+        dy = torch.randn(2, 1030, 73, device="cuda").bfloat16()[..., 1:]
+        assert_matches(gradient(layer, dy), dy, weight.dequantize().T)
+
+
+@gpu
 @pytest.mark.parametrize("kind", ["int4-act-order", "fp8-block", "nvfp4"])
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_a_large_weight_is_expanded_in_pieces(monkeypatch, kind, dtype):

@@ -28,6 +28,7 @@
 #ifndef GEMCUT_NO_WARP_BF16_MMA
 
 #include "decode_epilogue.cuh"
+#include "multiply.cuh"
 
 namespace gemcut::decode {
 namespace {
@@ -39,6 +40,7 @@ constexpr int kThreads = (kMathWarps + 2) * kWarp;
 struct Problem {
   gemcut_matmul call;  // of at most 16 rows, with its schedule filled in
   Memory memory;
+  int fewest_strips;  // of any block
   const uint16_t* x;
   uint16_t* y;
 };
@@ -117,7 +119,8 @@ class Block {
   GEMCUT_DEVICE void load_weights() {
     const int strip_bytes = weight_.k * (Format::kTileBytes / kTile);
     const int span_scale_bytes = kWarpsAlongK * weight_.record_bytes;
-    const int slots = ceil_div(end_strip_ - first_strip_, kWarpsAlongN) * (end_span_ - first_span_);
+    // By the shortest run: a multiprocessor that had fallen empty would get two of the next kernel's blocks.
+    const int slots = ceil_div(p_.fewest_strips, kWarpsAlongN) * (end_span_ - first_span_);
     const int hand_over = max(slots - schedule_.lead, 0);
     int issued = 0;
     StreamingCopy copy;
@@ -208,26 +211,68 @@ class Block {
 #pragma unroll 1
     for (int row = warp_; row < m_; row += kMathWarps) epilogue_.fetch_row_factor(row);
 
-    Cursor slot, stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
-      const int strips = min(kPassStrips, end_strip_ - pass), slots = ceil_div(strips, kWarpsAlongN);
+      const int strips = min(kPassStrips, end_strip_ - pass);
       Sums sums[kWarpStrips] = {};
-#pragma unroll 1
-      for (int span = first_span_; span < end_span_; ++span) {
-        Inputs inputs;
-        header_.stage_full[stage.index].wait(stage.lap);
-        read_inputs(inputs, stage.index);
-        header_.stage_free[stage.index].arrive();
-
-        const bool has_tile = span * kSpan + warp_k() * kTile < weight_.k;
-#pragma unroll
-        for (int first = 0; first < kWarpStrips; first += kRound) {
-          if (first < slots) multiply_round<kRound>(sums + first, inputs, slot, slots - first, has_tile);
-        }
-        stage.advance(schedule_.stages);
-      }
+      multiply_pass<kWarpStrips>(sums, ceil_div(strips, kWarpsAlongN));
       finish_pass(sums, pass, strips);
     }
+  }
+
+  // Each count of slots in a span has a loop of its own, because nothing hides a branch's latency here.
+  template <int kSlots>
+  GEMCUT_DEVICE void multiply_pass(Sums* sums, int slots) {
+    if constexpr (kSlots > 1) {
+      if (slots < kSlots) return multiply_pass<kSlots - 1>(sums, slots);
+    }
+    const int end = min(end_span_, ceil_div(weight_.k - warp_k() * kTile, kSpan));
+#pragma unroll 1
+    for (int span = first_span_; span < end; ++span) {
+      Inputs inputs;
+      multiply_span<kSlots, 0>(sums, inputs);
+    }
+    if (end < end_span_) skip_span(kSlots);  // K ends before this warp's tile
+  }
+
+  // From slot kFirst on, a round at a time. Where a slot lacks its second strip, the sums of whatever lies
+  // there are dropped.
+  template <int kSlots, int kFirst>
+  GEMCUT_DEVICE void multiply_span(Sums* sums, Inputs& inputs) {
+    constexpr int kCount = at_most(kRound, kSlots - kFirst);
+    Cursor taken[kCount];
+#pragma unroll
+    for (Cursor& slot : taken) slot = slot_, slot_.advance(schedule_.slots);
+    if (kFirst == 0) header_.stage_full[stage_.index].wait(stage_.lap);
+#pragma unroll
+    for (const Cursor& slot : taken) header_.slot_full[slot.index].wait(slot.lap);
+
+    if (kFirst == 0) read_inputs(inputs, stage_.index);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int at = taken[i].index * p_.memory.slot_bytes;
+      const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
+      multiply_steps(sums[kFirst + i], Format(weight_, tile, lane_), inputs);
+    }
+
+    if (kFirst == 0) release_stage();
+#pragma unroll
+    for (const Cursor& slot : taken) header_.slot_free[slot.index].arrive();
+    if constexpr (kFirst + kCount < kSlots) multiply_span<kSlots, kFirst + kCount>(sums, inputs);
+  }
+
+  GEMCUT_DEVICE void skip_span(int slots) {
+    header_.stage_full[stage_.index].wait(stage_.lap);
+    release_stage();
+#pragma unroll 1
+    for (; slots > 0; --slots, slot_.advance(schedule_.slots)) {
+      header_.slot_full[slot_.index].wait(slot_.lap);
+      header_.slot_free[slot_.index].arrive();
+    }
+  }
+
+  GEMCUT_DEVICE void release_stage() {
+    header_.stage_free[stage_.index].arrive();
+    stage_.advance(schedule_.stages);
   }
 
   GEMCUT_DEVICE void read_inputs(Inputs& inputs, int stage) const {
@@ -239,65 +284,6 @@ class Block {
 #pragma unroll
       for (int step = 0; step < kTileSteps; step += 2) {
         load_matrices(inputs[r][step], inputs[r][step + 1], from + step * 16 * sizeof(T));
-      }
-    }
-  }
-
-  // Takes min(kCount, available) slots, with no branch between their tiles. Where a slot lacks its
-  // second strip, the sums of whatever lies there are dropped.
-  template <int kCount>
-  GEMCUT_DEVICE void multiply_round(Sums* sums, const Inputs& inputs, Cursor& slot, int available,
-                                    bool has_tile) {
-    if constexpr (kCount > 1) {
-      if (available < kCount) return multiply_round<kCount - 1>(sums, inputs, slot, available, has_tile);
-    }
-    static_assert(kCount <= 2, "lanes 0 and 1 release the slots");
-    Cursor taken[kCount];
-    bool ready = kCount > 1;  // asking all at once costs one barrier's latency
-#pragma unroll
-    for (Cursor& place : taken) {
-      place = slot;
-      if constexpr (kCount > 1) ready &= header_.slot_full[place.index].is_over(place.lap);
-      slot.advance(schedule_.slots);
-    }
-    if (!ready) {
-#pragma unroll
-      for (const Cursor& place : taken) header_.slot_full[place.index].wait(place.lap);
-    }
-    if (has_tile) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int at = taken[i].index * p_.memory.slot_bytes;
-        const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
-        multiply_tile(sums[i], Format(weight_, tile, lane_), inputs);
-      }
-    }
-#pragma unroll
-    for (const Cursor& place : taken) header_.slot_free[place.index].arrive();
-  }
-
-  static GEMCUT_DEVICE void multiply_tile(Sums& sums, const Format& tile, const Inputs& inputs) {
-    auto add_steps = [&](Sums& to, int first, int count) {
-#pragma unroll
-      for (int step = first; step < first + count; ++step) {
-        const uint4 fragment = tile.fragment(step);
-#pragma unroll
-        for (int r = 0; r < kRowTiles; ++r) mma<T>(to[r], fragment, inputs[r][step]);
-      }
-    };
-    if constexpr (Format::kStepsPerScale == 0) {
-      add_steps(sums, 0, kTileSteps);
-    } else {
-#pragma unroll
-      for (int group = 0; group < kTileSteps / Format::kStepsPerScale; ++group) {
-        const float2 scales = tile.scales(group);
-        Sums unscaled = {};
-        add_steps(unscaled, group * Format::kStepsPerScale, Format::kStepsPerScale);
-#pragma unroll
-        for (int r = 0; r < kRowTiles; ++r) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) sums[r][i] += unscaled[r][i] * (i < 2 ? scales.x : scales.y);
-        }
       }
     }
   }
@@ -375,6 +361,7 @@ class Block {
   const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
   int first_strip_, end_strip_, first_span_, end_span_;
   const uint8_t *codes_, *record_;  // of a math warp's tile in slot 0
+  Cursor slot_, stage_;             // that it takes next
 };
 
 template <typename Format, int kRowTiles>
@@ -395,7 +382,8 @@ bool is_valid(const gemcut_matmul& call, const void* x) {
 Problem some_rows(gemcut_matmul call, const void* x, void* y, int64_t first, const Device& device) {
   call.m = std::min<int64_t>(kMaxRows, call.m - first);
   if (call.schedule.clusters == 0) call.schedule = choose_schedule(call, device);
-  return {call, Memory(call, call.schedule), static_cast<const uint16_t*>(x) + first * call.x_stride,
+  return {call, Memory(call, call.schedule), fewest_strips(call, call.schedule.clusters),
+          static_cast<const uint16_t*>(x) + first * call.x_stride,
           static_cast<uint16_t*>(y) + first * call.weight.n};
 }
 

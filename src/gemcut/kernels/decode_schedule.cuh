@@ -48,6 +48,10 @@ inline int most_strips(const gemcut_matmul& call, int clusters) {
   return ceil_div(ceil_div(call.weight.n, kStrip) >> call.fusion.gated, clusters) << call.fusion.gated;
 }
 
+inline int fewest_strips(const gemcut_matmul& call, int clusters) {
+  return (ceil_div(call.weight.n, kStrip) >> call.fusion.gated) / std::max(clusters, 1) << call.fusion.gated;
+}
+
 // The inbox is used once, so a split leaves room for one pass only.
 inline bool can_split(const gemcut_matmul& call, const Device& device, int clusters) {
   return device.code >= 90 && clusters > 0 && call.weight.k > kSpan &&
@@ -67,13 +71,14 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   gemcut_schedule s{};
   s.clusters = device.multiprocessors, s.split = 1;
   if (can_split(call, device, device.multiprocessors / 2)) s.clusters /= 2, s.split = 2;
-  // A lone block's warps are too busy to keep up with memory, most of all when a strip lacks a partner.
-  // Over a long run that matters more than leaving room for the next kernel, so take two blocks.
+  // Two blocks hide each other's latencies. Over a long run that matters more than leaving room for the next
+  // kernel, unless reading x twice as often costs more.
   const bool fp8 = call.weight.format == GEMCUT_FP8;
-  const int strips = most_strips(call, s.clusters);
-  const int run = ceil_div(strips, kWarpsAlongN) * ceil_div(call.weight.k, kSpan * s.split);  // in slots
+  const int strips = most_strips(call, s.clusters), span_slots = ceil_div(strips, kWarpsAlongN);
+  const int run = span_slots * ceil_div(call.weight.k, kSpan * s.split);  // in slots
+  const bool is_uneven = ceil_div(fewest_strips(call, s.clusters), kWarpsAlongN) < span_slots;
   const bool has_room = device.code >= 90 && device.shared_bytes > 200 * 1024;
-  const bool takes_two = strips > kPassStrips || (has_room && run >= (fp8 && strips % 2 == 1 ? 30 : 48));
+  const bool takes_two = strips > kPassStrips || (has_room && run >= 96 && call.m <= 8);
   if (takes_two) s.clusters *= 2;
   // Stages of x take the room of slots, of which FP8 has the fewest.
   const bool brief = s.split == 2 && call.weight.k <= 8 * kSpan;
@@ -89,10 +94,11 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   const Memory memory(call, s);
   s.slots = std::min(kMaxSlots, (s.reserved - memory.ring) / memory.slot_bytes);
   // A longer queue only makes x, and the other kernel's weights, wait behind it.
-  s.in_flight = std::min(s.slots, brief && call.m > 4 ? 3 : 4);
+  s.in_flight = std::min(s.slots, brief && (fp8 || call.m > 4) ? 3 : 4);
   // Under a ring's worth: sooner, and the next kernel would take memory time that this one needs.
-  s.lead = 8;
-  if (fp8 && s.split == 2 && !takes_two && (brief || strips <= 4)) s.lead = brief && call.m > 4 ? 2 : 4;
+  // Blocks drift apart over a long run, and none may end before the last has handed over.
+  s.lead = takes_two ? 8 : std::max(run / 12, fp8 ? (brief ? 2 : 4) : call.m > 8 ? 4 : 8);
+  if (is_uneven && !takes_two) s.lead = fp8 ? 16 : 2;
   return s;
 }
 

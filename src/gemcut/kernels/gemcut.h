@@ -45,7 +45,7 @@ struct gemcut_schedule {
   int32_t slots;      // depth of the weight ring
   int32_t stages;     // depth of the activation ring
   int32_t in_flight;  // slots on their way at once, at most all
-  int32_t lead;       // slots still to ask for when the next kernel may start
+  int32_t lead;       // slots that the shortest run has yet to ask for when the next kernel may start
   int32_t reserved;   // bytes of shared memory to take, even if fewer are needed
 };
 

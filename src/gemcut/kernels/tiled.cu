@@ -19,6 +19,7 @@
 // Only the rows are a template parameter; the rest of the shape costs a few uniform branches a stage.
 // Every sum has a fixed order. Needs sm_80; overlap needs sm_90.
 #include "formats/all.cuh"
+#include "multiply.cuh"
 #include "tiled_schedule.cuh"
 
 namespace gemcut::tiled {
@@ -102,13 +103,13 @@ class Block {
       Inputs inputs;
       read_inputs(inputs, stage);
       // The first strip comes before the copies, so that the tensor cores have work meanwhile.
-      multiply(sums[0], read_strip(stage, 0), inputs);
+      multiply_steps(sums[0], read_strip(stage, 0), inputs);
       copy_weights(spent, column + ahead * stride());
       copy_inputs(spent, column + ahead * stride());
       close_copy_group();
 #pragma unroll
       for (int i = 1; i < kStrips; ++i) {
-        if (i < strips_) multiply(sums[i], read_strip(stage, i), inputs);
+        if (i < strips_) multiply_steps(sums[i], read_strip(stage, i), inputs);
       }
       spent = stage;
       stage = stage == last ? ring : stage + schedule_.stage_bytes;
@@ -188,34 +189,6 @@ class Block {
   GEMCUT_DEVICE Format read_strip(uint8_t* stage, int i) const {
     const uint8_t* codes = stage_strip(stage, i);
     return Format(weight_, {{codes, codes}, codes + kCodeBytes, team_ % 2 != 0}, lane_);
-  }
-
-  static GEMCUT_DEVICE void multiply(Sums& sums, const Format& strip, const Inputs& inputs) {
-    auto add_steps = [&](Sums& to, int first, int count) {
-#pragma unroll
-      for (int step = first; step < first + count; ++step) {
-        const uint4 fragment = strip.fragment(step);
-#pragma unroll
-        for (int r = 0; r < kRowTiles; ++r) mma<T>(to[r], fragment, inputs[r][step]);
-      }
-    };
-    if constexpr (Format::kStepsPerScale == 0) {
-      add_steps(sums, 0, kSteps);
-    } else {
-      constexpr int kRun = at_most(kSteps, Format::kStepsPerScale);
-#pragma unroll
-      for (int group = 0; group < kSteps / kRun; ++group) {
-        const float2 scales = strip.scales(group);
-        Sums unscaled = {};
-        add_steps(unscaled, group * kRun, kRun);
-#pragma unroll
-        for (int r = 0; r < kRowTiles; ++r) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
-            sums[r][i] = fmaf(unscaled[r][i], i < 2 ? scales.x : scales.y, sums[r][i]);
-        }
-      }
-    }
   }
 
   GEMCUT_DEVICE void share_sums(const Sums (&sums)[kStrips], int first) const {

@@ -4,12 +4,20 @@ The packed layout feeds the tensor cores along K only, so the weight is expanded
 piece at a time, and only for the length of the call.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from gemcut import formats
 from gemcut.backend.routes import warn_once
-from gemcut.backend.torch.native import SCRATCH_BYTES, NativeWeight, dense_product, has_float32_gemm
+from gemcut.backend.torch.native import (
+    SCRATCH_BYTES,
+    SMALL_PRODUCT,
+    NativeWeight,
+    dense_product,
+    has_float32_gemm,
+)
 from gemcut.backend.torch.routes import describe
 from gemcut.errors import SlowPathError
 from gemcut.formats.tiles import Packed
@@ -50,6 +58,21 @@ def by_kernel(native: NativeWeight, y: Tensor) -> Tensor:
             total += _float32_product(y[:, first:end], native.dequantize(first, end, y.dtype, columns))
         result = total.to(y.dtype)
     return result if native.stored_columns is None else result.index_select(1, native.stored_columns)
+
+
+def shortcut(native: NativeWeight, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """`by_kernel` for gradients like this one, where that is one plain product.
+
+    Autograd runs no other Python in a backward pass, so each line here meets cold caches.
+    """
+    n, k, dtype = native.n, native.k, like.dtype
+    if (
+        native.packed.order is not None
+        or len(native.pieces(dtype)) > 1
+        or like.numel() // n * k < SMALL_PRODUCT
+    ):
+        return None
+    return lambda y: y.contiguous() @ native.dequantize(0, n, dtype, k)
 
 
 def in_float32(packed: Packed, y: Tensor) -> Tensor:

@@ -40,6 +40,12 @@ def _signature(x: Tensor, bias: Tensor | None) -> tuple:
     return x.shape, x.dtype, x.device, bias.data_ptr(), bias.shape, bias.dtype, bias.is_contiguous()
 
 
+def _remember(shortcuts: dict, signature: tuple, shortcut: Callable | None) -> None:
+    if len(shortcuts) > MOST_SHORTCUTS:
+        shortcuts.clear()
+    shortcuts[signature] = shortcut
+
+
 class EagerWeight:
     """The routes in plain PyTorch. Only the CPU keeps the expanded weight."""
 
@@ -78,6 +84,7 @@ class Matmul:
         self.eager = EagerWeight(packed)
         self._kernels: dict[tuple[int, torch.dtype], tuple[Kernel, Route | None]] = {}
         self._shortcuts: dict[tuple, Shortcut | None] = {}
+        self._backward_shortcuts: dict[tuple, Callable[[Tensor], Tensor] | None] = {}
 
     @cached_property
     def native(self) -> NativeWeight:
@@ -92,11 +99,8 @@ class Matmul:
         kernel, repeatable = self._kernels.get(key) or self._resolve(*key)
         y = kernel(x, bias)
         if repeatable and (signature := _signature(x, bias)) not in self._shortcuts:
-            if len(self._shortcuts) > MOST_SHORTCUTS:
-                self._shortcuts.clear()
-            self._shortcuts[signature] = self.native.shortcut(
-                x, bias, repeatable.kernel, **dict(repeatable.options)
-            )
+            shortcut = self.native.shortcut(x, bias, repeatable.kernel, **dict(repeatable.options))
+            _remember(self._shortcuts, signature, shortcut)
         return y
 
     def route(self, rows: int, dtype: torch.dtype, device: Device) -> Route:
@@ -109,6 +113,8 @@ class Matmul:
 
     def transposed(self, y: Tensor) -> Tensor:
         """y W, which is how a gradient goes back."""
+        if shortcut := self._backward_shortcuts.get(signature := (y.shape, y.dtype)):
+            return shortcut(y)
         packed, shape = self.packed, (*y.shape[:-1], self.packed.layout.k)
         if y.numel() == 0:
             return y.new_empty(shape)
@@ -116,9 +122,10 @@ class Matmul:
             weight = self.eager.expanded(y.dtype)
             return (y.to(weight.dtype) @ weight).to(y.dtype)
         y = y.reshape(-1, packed.layout.n)
-        if backward.takes_kernel(packed, y, self.policy):
-            return backward.by_kernel(self.native, y).view(shape)
-        return backward.in_float32(packed, y).view(shape)
+        if not backward.takes_kernel(packed, y, self.policy):
+            return backward.in_float32(packed, y).view(shape)
+        _remember(self._backward_shortcuts, signature, backward.shortcut(self.native, y))
+        return backward.by_kernel(self.native, y).view(shape)
 
     def _resolve(self, rows: int, dtype: torch.dtype) -> tuple[Kernel, Route | None]:
         """The kernel, and its route if later calls may take a shortcut to it."""

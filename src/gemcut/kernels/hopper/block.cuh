@@ -153,7 +153,8 @@ class Block {
       const unsigned rows = min(t_.band, g_.patch_rows - first_row), inside = patch % band_patches;
       row = first_row + inside % rows, column = inside / rows;
     }
-    return {int(row) * t_.tokens, int(t_.pair == 2 ? 2 * column + rank() : column) * t_.outputs};
+    return {min(int(row) * t_.tokens, g_.last_token),
+            int(t_.pair == 2 ? 2 * column + rank() : column) * t_.outputs};
   }
 
   static GEMCUT_DEVICE int first_patch() { return blockIdx.z * gridDim.y + blockIdx.y; }

@@ -47,8 +47,8 @@ struct Part {
   __host__ __device__ constexpr int y_bytes() const { return tokens * outputs * 2; }
 };
 
-constexpr Part kWgmmaParts[] = {{false, 16, 64},  {false, 32, 64},  {false, 64, 64},
-                                {false, 96, 64},  {false, 128, 64}, {false, 144, 64},
+constexpr Part kWgmmaParts[] = {{false, 16, 64},  {false, 32, 64},  {false, 48, 64},  {false, 64, 64},
+                                {false, 80, 64},  {false, 96, 64},  {false, 128, 64}, {false, 144, 64},
                                 {false, 176, 64}, {false, 192, 64}, {false, 256, 64}};
 constexpr Part kW8a8Parts[] = {{true, 64, 64},  {true, 64, 80},   {true, 64, 96},  {true, 64, 112},
                                {true, 64, 128}, {true, 64, 160},  {true, 64, 192}, {true, 128, 80},
@@ -74,6 +74,7 @@ struct Geometry {
   int quad_bytes;  // one quad of each of a team's threads
   int after;       // room for y or for other parties' sums: past the ring, or 0 to take its place
   int patch_rows, patch_columns;  // a pair's two patches count as one
+  int last_token;                 // at which a patch may start
   int slices;                     // of K, each a stage deep
   int shared_bytes;
 
@@ -96,6 +97,9 @@ struct Geometry {
 
     streams = t.teams == 1 && t.split == 1 && weight.n % 8 == 0;
     patch_rows = (call.m + t.tokens - 1) / t.tokens, patch_columns = ceil_div(weight.n, t.outputs * t.pair);
+    // For the same reason the last patch moves up. The rows that it shares get the same bits twice. Their
+    // scales must start on 16 bytes.
+    last_token = aligned(std::max<int64_t>(call.m - t.tokens, 0), 4);
     slices = ceil_div(weight.k, part.depth());
     parties = t.teams * t.split;
     quad_bytes = t.groups * kGroupThreads * sizeof(float4);

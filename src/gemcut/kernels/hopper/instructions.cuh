@@ -158,6 +158,7 @@ GEMCUT_DEVICE void hold(Operand& operand) { asm volatile("" : "+r"(operand.low):
 #define GEMCUT_SUMS_16(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
                           "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
 #define GEMCUT_SUMS_32(i) GEMCUT_SUMS_16(i), GEMCUT_SUMS_16(i + 8)
+#define GEMCUT_SUMS_48(i) GEMCUT_SUMS_32(i), GEMCUT_SUMS_16(i + 16)
 #define GEMCUT_SUMS_64(i) GEMCUT_SUMS_32(i), GEMCUT_SUMS_32(i + 16)
 #define GEMCUT_SUMS_80(i) GEMCUT_SUMS_64(i), GEMCUT_SUMS_16(i + 32)
 #define GEMCUT_SUMS_96(i) GEMCUT_SUMS_64(i), GEMCUT_SUMS_32(i + 32)
@@ -182,7 +183,7 @@ GEMCUT_DEVICE void hold(Operand& operand) { asm volatile("" : "+r"(operand.low):
   else GEMCUT_WGMMA_OF(128, __VA_ARGS__); else GEMCUT_WGMMA_OF(144, __VA_ARGS__);                  \
   else GEMCUT_WGMMA_OF(160, __VA_ARGS__); else GEMCUT_WGMMA_OF(176, __VA_ARGS__);                  \
   else GEMCUT_WGMMA_OF(192, __VA_ARGS__); else GEMCUT_WGMMA_OF(256, __VA_ARGS__);                  \
-  else static_assert(kCount == 0, "list this width")
+  else GEMCUT_WGMMA_OF(48, __VA_ARGS__); else static_assert(kCount == 0, "list this width")
 // clang-format on
 
 // sums[64 x 2 kCount] = a[64 x 16] b^T, plus their old values if `add`.

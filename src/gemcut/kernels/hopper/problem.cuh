@@ -59,7 +59,7 @@ inline bool encode(CUtensorMap& map, const void* data, int element_bytes, bool s
                                                       : CU_TENSOR_MAP_SWIZZLE_32B;
   return encoder != nullptr &&
          encoder(&map, type, 3, const_cast<void*>(data), sizes, strides, box, steps,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
