@@ -32,7 +32,7 @@ class Unit:
 def units(targets: Targets) -> list[Unit]:
     """What to compile, roughly the slowest first."""
     planned = []
-    for source in sorted(KERNELS.rglob("*.cu"), key=lambda path: (-path.stat().st_size, path)):
+    for source in sorted(KERNELS.rglob("*.cu"), key=lambda path: (-_size(path), path)):
         part = next((part for part in PARTS if source.match(part.sources)), None)
         if kept := targets.where(_keeps_a_kernel(source)).where(_fits_the_name(source)):
             planned.append(Unit(source, kept, part))
@@ -41,6 +41,10 @@ def units(targets: Targets) -> list[Unit]:
             first = targets.archs[0]
             planned.append(Unit(source, Targets((first,)), None, tuple(sorted(_defines(first)))))
     return sorted(planned, key=lambda unit: unit.part is None)
+
+
+def _size(source: Path) -> int:
+    return sum(path.stat().st_size for path in with_includes(source))
 
 
 def _defines(arch: str) -> frozenset[str]:

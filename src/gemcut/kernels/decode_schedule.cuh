@@ -98,7 +98,7 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   // Under a ring's worth: sooner, and the next kernel would take memory time that this one needs.
   // Blocks drift apart over a long run, and none may end before the last has handed over.
   s.lead = takes_two ? 8 : std::max(run / 12, fp8 ? (brief ? 2 : 4) : call.m > 8 ? 4 : 8);
-  if (is_uneven && !takes_two) s.lead = fp8 ? 16 : 2;
+  if (is_uneven && !takes_two) s.lead = fp8 ? 16 : 2;  // it counts from the shorter runs
   return s;
 }
 

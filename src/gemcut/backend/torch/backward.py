@@ -57,7 +57,9 @@ def by_kernel(native: NativeWeight, y: Tensor) -> Tensor:
         for first, end in pieces:
             total += _float32_product(y[:, first:end], native.dequantize(first, end, y.dtype, columns))
         result = total.to(y.dtype)
-    return result if native.stored_columns is None else result.index_select(1, native.stored_columns)
+    # Act-order columns are stored sorted by group. Their padding, at -1, sorts first. The sort is not kept,
+    # since one made on another stream, or in a capture, might not have run.
+    return result if order is None else result.index_select(1, order.argsort()[-native.k :])
 
 
 def shortcut(native: NativeWeight, like: Tensor) -> Callable[[Tensor], Tensor] | None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -84,12 +84,6 @@ class NativeWeight:
         self.schedule, self.tiling = abi.Schedule(), abi.Tiling()  # empty, except for tuning
         # Kernels read weights before the previous kernel ends, and the first one's may be writing them.
         self.overlap = False
-
-    @cached_property
-    def stored_columns(self) -> Tensor | None:
-        """Where each input of an act-order weight is stored."""
-        order = self.packed.order
-        return None if order is None else order.argsort()[-self.k :]  # padding, at -1, sorts first
 
     def queue(self) -> abi.Queue:
         queue = abi.Queue(current_stream(self.index), self.index, self.overlap)

@@ -97,9 +97,9 @@ struct Geometry {
 
     streams = t.teams == 1 && t.split == 1 && weight.n % 8 == 0;
     patch_rows = (call.m + t.tokens - 1) / t.tokens, patch_columns = ceil_div(weight.n, t.outputs * t.pair);
-    // For the same reason the last patch moves up. The rows that it shares get the same bits twice. Their
-    // scales must start on 16 bytes.
-    last_token = aligned(std::max<int64_t>(call.m - t.tokens, 0), 4);
+    // Where loads are the limit, the last patch moves up to avoid zeros too. The rows that it shares
+    // get the same bits twice. x's scales must start on 16 bytes.
+    last_token = w8a8 || !streams ? aligned(std::max<int64_t>(call.m - t.tokens, 0), 4) : INT32_MAX;
     slices = ceil_div(weight.k, part.depth());
     parties = t.teams * t.split;
     quad_bytes = t.groups * kGroupThreads * sizeof(float4);

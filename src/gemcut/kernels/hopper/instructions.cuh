@@ -178,12 +178,12 @@ GEMCUT_DEVICE void hold(Operand& operand) { asm volatile("" : "+r"(operand.low):
                    GEMCUT_SUMS_##n(0))
 #define GEMCUT_WGMMA(...)                                                                          \
   GEMCUT_WGMMA_OF(16, __VA_ARGS__); else GEMCUT_WGMMA_OF(32, __VA_ARGS__);                         \
-  else GEMCUT_WGMMA_OF(64, __VA_ARGS__); else GEMCUT_WGMMA_OF(80, __VA_ARGS__);                    \
-  else GEMCUT_WGMMA_OF(96, __VA_ARGS__); else GEMCUT_WGMMA_OF(112, __VA_ARGS__);                   \
-  else GEMCUT_WGMMA_OF(128, __VA_ARGS__); else GEMCUT_WGMMA_OF(144, __VA_ARGS__);                  \
-  else GEMCUT_WGMMA_OF(160, __VA_ARGS__); else GEMCUT_WGMMA_OF(176, __VA_ARGS__);                  \
-  else GEMCUT_WGMMA_OF(192, __VA_ARGS__); else GEMCUT_WGMMA_OF(256, __VA_ARGS__);                  \
-  else GEMCUT_WGMMA_OF(48, __VA_ARGS__); else static_assert(kCount == 0, "list this width")
+  else GEMCUT_WGMMA_OF(48, __VA_ARGS__); else GEMCUT_WGMMA_OF(64, __VA_ARGS__);                    \
+  else GEMCUT_WGMMA_OF(80, __VA_ARGS__); else GEMCUT_WGMMA_OF(96, __VA_ARGS__);                    \
+  else GEMCUT_WGMMA_OF(112, __VA_ARGS__); else GEMCUT_WGMMA_OF(128, __VA_ARGS__);                  \
+  else GEMCUT_WGMMA_OF(144, __VA_ARGS__); else GEMCUT_WGMMA_OF(160, __VA_ARGS__);                  \
+  else GEMCUT_WGMMA_OF(176, __VA_ARGS__); else GEMCUT_WGMMA_OF(192, __VA_ARGS__);                  \
+  else GEMCUT_WGMMA_OF(256, __VA_ARGS__); else static_assert(kCount == 0, "list this width")
 // clang-format on
 
 // sums[64 x 2 kCount] = a[64 x 16] b^T, plus their old values if `add`.
