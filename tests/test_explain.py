@@ -192,6 +192,7 @@ def test_the_fused_loop_is_predicted_to_stand_aside_for_a_lever():
     assert loop().kind == loop(500).kind == loop(cublas=CublasScope(head=True)).kind == "fused"
     assert "five kernels" in loop(FUSED_ROWS).reason and "small kernels" in loop(FUSED_ROWS + 1).reason
     assert loop(batch_invariant=True).kind == loop(500, batch_invariant=True).kind == "graph"
+    assert "more than 65,535 rows" in loop(65536).reason
     assert "up_proj runs cublaslt-fp8" in loop(cublas=CublasScope(ffn=True)).reason
 
 

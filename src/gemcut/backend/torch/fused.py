@@ -12,11 +12,13 @@ from gemcut.backend.torch.matmul import Matmul
 from gemcut.backend.torch.native import OVERLAP, TYPE_CODES, address, current_stream
 from gemcut.core import abi
 from gemcut.core.locate import load_core
-from gemcut.formats.tiles import STRIP, Layout, Packed
+from gemcut.formats.tiles import STRIP, Layout, Packed, ceil_div
 
 HEAD_SIZES = (64, 128)
 WIDTH_MULTIPLE = 4 * STRIP  # of the residual stream
 MOST_SHARES = 32  # blocks that may split one head's cached tokens
+BUSY_BLOCKS = 512  # enough for any GPU, so a large batch needs few shares
+MOST_ROWS = 65535  # the attention kernel's grid is no deeper
 
 _BY_STRIP = ("codes", "scales", "row_scales")
 
@@ -117,6 +119,9 @@ class FusedStream:
         self.residual = residual
         self._squares = residual.new_empty(len(residual), residual.shape[1] // STRIP, dtype=torch.float32)
 
+    def multiply(self, projection: Projection, x: Tensor) -> Tensor:
+        return projection.decode(x, abi.Fusion())
+
     def add(self, projection: Projection, x: Tensor, norm: Norm) -> None:
         """residual += W x, and the first half of the norm that follows."""
         fusion = abi.Fusion(
@@ -141,6 +146,9 @@ class ChainedStream:
 
     def __init__(self, residual: Tensor) -> None:
         self.residual, self._normalized = residual, torch.empty_like(residual)
+
+    def multiply(self, projection: Projection, x: Tensor) -> Tensor:
+        return projection(x)
 
     def add(self, projection: Projection, x: Tensor, norm: Norm) -> None:
         y = projection(x)
@@ -175,7 +183,8 @@ class Attender:
         rows, _, capacity, size = cache.shape
         self._heads, self._length, self._starts = heads, length, starts
         self.cos, self.sin = cache.new_zeros(2, capacity, size)  # by position; the caller fills them
-        self._parts = cache.new_empty(rows, heads, MOST_SHARES, size + abi.PART_TAIL, dtype=torch.float32)
+        self._shares = min(MOST_SHARES, ceil_div(BUSY_BLOCKS, rows))
+        self._parts = cache.new_empty(rows, heads, self._shares, size + abi.PART_TAIL, dtype=torch.float32)
         self._counters = cache.new_zeros(rows, heads, dtype=torch.int32)
 
     def __call__(self, layer: Attention, qkv: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
@@ -194,7 +203,7 @@ class Attender:
             head_size=size,
             capacity=capacity,
             window=min(layer.window or 0, capacity),
-            most_shares=MOST_SHARES,
+            most_shares=self._shares,
         )
         _launch("attend", qkv, call)
 

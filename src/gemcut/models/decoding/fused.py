@@ -70,7 +70,10 @@ class FusedStep:
         watch(stream.residual, "input", (llama.blocks[0].attention_norm,), None)
         for index, (block, projections) in enumerate(zip(llama.blocks, self._fused.projections, strict=True)):
             qkv, out, gate_up, down = projections
-            heads = stream.feed(qkv) if index else qkv(_normalize(stream.residual, block.attention_norm))
+            if index == 0:
+                heads = stream.multiply(qkv, _normalize(stream.residual, block.attention_norm))
+            else:
+                heads = stream.feed(qkv)
             watch(heads, "output", block.qkv, None)
             self._attender(block.attention, heads, state.keys[index], state.values[index], self._attended)
             watch(self._attended, "input", (block.out,), None)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin
 
+from gemcut.backend.torch.fused import MOST_ROWS
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.routes import device_for
 from gemcut.models.decoding.loop import Request
@@ -60,7 +61,7 @@ def in_routes(
     if elsewhere and any(isinstance(module, Experts) for module in model.modules()):
         return "each block reads its router's choice back from the GPU", None
     kinds = {layer.description: layer for layer in model.modules() if isinstance(layer, Linear)}
-    unfused = None
+    unfused = f"the batch has more than {MOST_ROWS:,} rows" if rows > MOST_ROWS else None
     for layer in kinds.values():
         policy = layer.policy
         device = elsewhere or device_for(layer.codes.device, policy)
