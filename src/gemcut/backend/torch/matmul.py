@@ -124,7 +124,8 @@ class Matmul:
         y = y.reshape(-1, packed.layout.n)
         if not backward.takes_kernel(packed, y, self.policy):
             return backward.in_float32(packed, y).view(shape)
-        _remember(self._backward_shortcuts, signature, backward.shortcut(self.native, y))
+        if signature not in self._backward_shortcuts:
+            _remember(self._backward_shortcuts, signature, backward.shortcut(self.native, y))
         return backward.by_kernel(self.native, y).view(shape)
 
     def _resolve(self, rows: int, dtype: torch.dtype) -> tuple[Kernel, Route | None]:
