@@ -120,6 +120,7 @@ def assert_matches_w4a4(y, x, weight, bias):
 
 def assert_matches_w8a8(y, x, weight, bias):
     rounded = rounded_by_kernel(on_gpu(weight), x, row_scale=weight.block_columns >= x.shape[1])
+    assert (rounded - x).norm() <= 4e-2 * x.double().norm()
     assert_close_to_product(y, rounded, weight, bias, x.dtype)
 
 
@@ -348,7 +349,7 @@ def test_the_nvfp4_self_check_stops_a_wrong_kernel(w4a4, fault, monkeypatch):
         stand_in(kernel, x, weight, None if fault == "bias" else bias, y)
 
     monkeypatch.setattr(vendor, "_nvfp4_matmul", wrong)
-    with pytest.raises(CoreError, match="is wrong on"):
+    with pytest.raises(CoreError, match=r"is wrong on.*GEMCUT_CUTLASS_NVFP4_\*.*cutlass_nvfp4_sm1"):
         w4a4(on_gpu(KINDS["nvfp4"](16, 64)), inputs(1, 64), None)
 
 

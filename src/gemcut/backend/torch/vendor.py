@@ -177,7 +177,12 @@ def _check_nvfp4(kernel: str, dtype: torch.dtype, device: torch.device) -> None:
             f"the {kernel} kernel checks itself before its first use, which a CUDA graph cannot capture; "
             "call the layer once before capturing"
         )
-    check_matmul(partial(_cutlass_nvfp4, kernel), "nvfp4", dtype, device)
+    try:
+        check_matmul(partial(_cutlass_nvfp4, kernel), "nvfp4", dtype, device)
+    except CoreError as error:
+        raise CoreError(
+            f"{error}. Without the GEMCUT_CUTLASS_NVFP4_* variables no layer uses {kernel}"
+        ) from error
 
 
 # ---- Shared
