@@ -5,14 +5,13 @@ import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from timing import fastest_us, peers_of
 
 TITLES = {"int4": "int4", "nvfp4": "NVFP4", "fp8": "FP8"}
 
 
 def block_us(times: dict, keys: list[str], rows: str) -> float:
-    """Each shape at the time of whichever of these contenders is fastest on it."""
-    measured = [times[key][rows] for key in keys if rows in times[key]]
-    return sum(min(one[shape] for one in measured if shape in one) for shape in measured[0])
+    return sum(fastest_us(times, keys, rows).values())
 
 
 def main() -> None:
@@ -27,10 +26,9 @@ def main() -> None:
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     panels = figure.subplots(1, len(TITLES), sharey=True)
     for axes, (format, title) in zip(panels, TITLES.items(), strict=True):
-        peers = [key for key in times if key.startswith(f"{format}/") and "gemcut" not in key]
         for label, keys, colour in [
             ("gemcut", [f"{format}/gemcut"], "#0b7a75"),
-            ("best peer", peers, "#c2571a"),
+            ("best peer", peers_of(times, format), "#c2571a"),
         ]:
             speeds = [us / block_us(times, keys, rows) for us, rows in zip(dense, counts, strict=True)]
             axes.plot(counts, speeds, "o-", color=colour, label=label)

@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import triton
 import triton.language as tl
-from timing import MODELS, Layer, capture, cold_copies, host_us, parse_shapes, replay_us
+from timing import MODELS, Layer, capture, cold_copies, fastest_us, host_us, parse_shapes, peers_of, replay_us
 
 from gemcut import Linear
 from gemcut.routing import GemmDispatch
@@ -221,11 +221,7 @@ def measure(n: int, k: int, args: argparse.Namespace, times: dict) -> None:
 
 def report(times: dict, columns: list[str], shapes: int) -> None:
     def total(keys: list[str], column: str) -> float:
-        """Sum over the shapes, each at the time of whichever contender is fastest on it."""
-        best: dict[str, float] = {}
-        for key in keys:
-            for shape, us in times[key].get(column, {}).items():
-                best[shape] = min(us, best.get(shape, us))
+        best = fastest_us(times, keys, column)
         if len(best) < shapes:
             return float("nan")
         return sum(best.values()) / (shapes if column == "host" else 1)
@@ -235,7 +231,7 @@ def report(times: dict, columns: list[str], shapes: int) -> None:
     for key in times:
         print(f"{key:24}" + "".join(f"{total([key], column):9.1f}" for column in columns))
     for fmt in CONTENDERS:
-        peers = [key for key in times if key.startswith(f"{fmt}/") and "gemcut" not in key]
+        peers = peers_of(times, fmt)
         if peers and f"{fmt}/gemcut" in times:
             ratios = [total(peers, c) / total([f"{fmt}/gemcut"], c) for c in columns]
             print(f"{fmt + ' best peer/gemcut':24}" + "".join(f"{ratio:9.2f}" for ratio in ratios))

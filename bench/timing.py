@@ -29,6 +29,19 @@ def cold_copies(n: int, k: int, format: str) -> int:
     return max(4, int(COLD_BYTES / (n * k * BITS[format] / 8)) + 1)
 
 
+def fastest_us(times: dict, keys: list[str], column: str) -> dict[str, float]:
+    """From the scoreboard's times, each shape's for whichever of these contenders is fastest on it."""
+    best: dict[str, float] = {}
+    for key in keys:
+        for shape, us in times[key].get(column, {}).items():
+            best[shape] = min(us, best.get(shape, us))
+    return best
+
+
+def peers_of(times: dict, format: str) -> list[str]:
+    return [key for key in times if key.startswith(f"{format}/") and "gemcut" not in key]
+
+
 def capture(layers: list[Layer], x: torch.Tensor) -> torch.cuda.CUDAGraph:
     """Needs a current stream other than the default one."""
     graph = torch.cuda.CUDAGraph()
