@@ -13,8 +13,8 @@ import torch
 from scoreboard import tinygemm_buffers
 
 import gemcut
-from gemcut.models.measure import Workload, measure
-from gemcut.models.synthetic import random_model
+from gemcut.cli.measure import Workload, measure
+from gemcut.models.loading.synthetic import random_model
 
 CONFIG = Path(__file__).with_name("llama-3-8b")
 USUAL = Workload(batch=1, prompt_tokens=128, new_tokens=256)

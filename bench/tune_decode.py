@@ -1,6 +1,6 @@
 """Times the decode kernel over a grid of schedules, beside the one that it chooses for itself.
 
-kernels/decode_schedule.cuh is fitted to this. A schedule prints as clusters, split, slots, stages,
+kernels/matmul/decode_schedule.cuh is fitted to this. A schedule prints as clusters, split, slots, stages,
 in_flight, lead.
 """
 
@@ -17,7 +17,7 @@ import torch
 from timing import capture, cold_copies, parse_shapes, replay_us
 
 import gemcut
-from gemcut.backend.torch.native import NativeWeight
+from gemcut.backend.torch.ops.native import NativeWeight
 from gemcut.core.abi import Matmul, Schedule
 from gemcut.errors import CoreError
 

@@ -1,6 +1,6 @@
 """Times the wgmma and w8a8 kernels over a grid of tilings, beside the one that they choose for themselves.
 
-kernels/hopper/tiling.cuh is fitted to this. A tiling prints as tokens, outputs, groups, teams, split,
+kernels/matmul/hopper/tiling.cuh is fitted to this. A tiling prints as tokens, outputs, groups, teams, split,
 pair, stages, clusters, band, lead.
 """
 
@@ -18,7 +18,7 @@ import torch
 from timing import capture, cold_copies, parse_shapes, replay_us
 
 import gemcut
-from gemcut.backend.torch.native import NativeWeight
+from gemcut.backend.torch.ops.native import NativeWeight
 from gemcut.core.abi import Matmul, Tiling
 from gemcut.formats.tiles import ceil_div
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from gemcut import formats
-from gemcut.backend.torch import vendor
-from gemcut.backend.torch.native import NativeWeight
+from gemcut.backend.torch.ops import vendor
+from gemcut.backend.torch.ops.native import NativeWeight
 from gemcut.core import cublaslt
 
 

@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from gemcut.backend.torch.binding import is_torch_binding_available
     from gemcut.backend.torch.linear import Linear
     from gemcut.build import precompile
-    from gemcut.models.decoding.switch import release_cache, set_fast_generate
-    from gemcut.models.explain import explain
-    from gemcut.models.load import load
-    from gemcut.models.quantize import quantize
-    from gemcut.models.save import save
+    from gemcut.models.explaining.explain import explain
+    from gemcut.models.generation.switch import release_cache, set_fast_generate
+    from gemcut.models.loading.load import load
+    from gemcut.models.quantizing.quantize import quantize
+    from gemcut.models.saving.save import save
 
 __version__ = "0.2.0"
 __all__ = [
@@ -34,14 +34,14 @@ __all__ = [
 # These import torch, which takes seconds, so they are fetched on first use.
 _HOMES = {
     "Linear": "gemcut.backend.torch.linear",
-    "explain": "gemcut.models.explain",
+    "explain": "gemcut.models.explaining.explain",
     "is_torch_binding_available": "gemcut.backend.torch.binding",
-    "load": "gemcut.models.load",
+    "load": "gemcut.models.loading.load",
     "precompile": "gemcut.build",
-    "quantize": "gemcut.models.quantize",
-    "release_cache": "gemcut.models.decoding.switch",
-    "save": "gemcut.models.save",
-    "set_fast_generate": "gemcut.models.decoding.switch",
+    "quantize": "gemcut.models.quantizing.quantize",
+    "release_cache": "gemcut.models.generation.switch",
+    "save": "gemcut.models.saving.save",
+    "set_fast_generate": "gemcut.models.generation.switch",
 }
 # What to import for each, so that every documented path works after `import gemcut` alone.
 _SUBMODULES = {name: name for name in ("availability", "blas", "build", "controls", "routing")} | {

@@ -28,7 +28,7 @@ def kernel_sources() -> Sources:
 @cache
 def kernel_class(name: str) -> KernelClass:
     """The code that nvcc makes for a target such as "sm_90a". guards.cuh decides its defines."""
-    defines = _defined_by((KERNELS / "guards.cuh").read_text("utf-8"), _predefined(name))
+    defines = _defined_by((KERNELS / "common/guards.cuh").read_text("utf-8"), _predefined(name))
     return KernelClass(name, frozenset(kernel_sources().modules), defines)
 
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, TextS
 
 from gemcut.checkpoints import Checkpoint
 from gemcut.errors import ArgumentError, CheckpointError
-from gemcut.models.architecture import Architecture
+from gemcut.models.loading.architecture import Architecture
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:

@@ -12,7 +12,7 @@ from gemcut.cli import options
 from gemcut.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from gemcut.models.measure import Timing
+    from gemcut.cli.measure import Timing
 
 
 def bench(
@@ -37,9 +37,9 @@ def bench(
 
     import torch
 
+    from gemcut.cli.measure import Workload, check_workload, expand, measure
     from gemcut.formats.base import dtype_name
-    from gemcut.models.measure import Workload, check_workload, expand, measure
-    from gemcut.models.synthetic import random_model
+    from gemcut.models.loading.synthetic import random_model
 
     if folder := options.folder_of_config(source):
         source, random_weights = folder, True

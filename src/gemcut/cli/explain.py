@@ -30,8 +30,8 @@ def explain(
     """Say which kernel each layer would run, and why. It needs no GPU, and fetches no weights."""
     device = options.described_device(gpu)
 
-    from gemcut.models.explain import explain_on, slowness
-    from gemcut.models.outline import outline
+    from gemcut.models.explaining.explain import explain_on, slowness
+    from gemcut.models.loading.outline import outline
 
     model = outline(
         options.folder_of_config(source) or source,

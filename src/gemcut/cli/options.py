@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import gemcut
-from gemcut.models.report import size_text
+from gemcut.models.explaining.report import size_text
 
 if TYPE_CHECKING:
     from gemcut.routing import devices
@@ -46,7 +46,7 @@ def formats_of(model: Any) -> str:
 
 def described_device(gpu: str | None) -> "devices.Device":
     if gpu is None:
-        from gemcut.backend.torch.routes import default_device
+        from gemcut.backend.torch.dispatch import default_device
 
         return default_device()
     from gemcut.routing.devices import named_gpu

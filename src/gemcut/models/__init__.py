@@ -1,1 +1,5 @@
 """Whole models: load, save, swap layers, explain, generate."""
+
+from gemcut.models import moved
+
+moved.register()

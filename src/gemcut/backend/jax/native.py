@@ -15,7 +15,7 @@ from gemcut.backend.jax import plain
 from gemcut.backend.jax.weight import Weight, from_packed
 from gemcut.backend.routes import describe_gpu
 from gemcut.backend.torch import selfcheck
-from gemcut.backend.torch.native import weight_struct
+from gemcut.backend.torch.ops.native import weight_struct
 from gemcut.core import abi, xla
 from gemcut.core.locate import load_core
 from gemcut.errors import CoreError

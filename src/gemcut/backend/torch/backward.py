@@ -11,14 +11,14 @@ from torch import Tensor
 
 from gemcut import formats
 from gemcut.backend.routes import warn_once
-from gemcut.backend.torch.native import (
+from gemcut.backend.torch.dispatch import describe
+from gemcut.backend.torch.ops.native import (
     SCRATCH_BYTES,
     SMALL_PRODUCT,
     NativeWeight,
     dense_product,
     has_float32_gemm,
 )
-from gemcut.backend.torch.routes import describe
 from gemcut.errors import SlowPathError
 from gemcut.formats.tiles import Packed
 from gemcut.routing.policy import Policy

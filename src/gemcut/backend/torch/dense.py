@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from gemcut.backend.routes import announce
-from gemcut.backend.torch.routes import device_for, function
+from gemcut.backend.torch.dispatch import device_for, function
 from gemcut.backend.torch.selfcheck import check_dense
 from gemcut.errors import ArgumentError
 from gemcut.formats.base import FLOATS, dtype_name, expect

@@ -10,8 +10,8 @@ from torch import Tensor
 from gemcut import formats
 from gemcut.backend.routes import announce, problem_for
 from gemcut.backend.torch import backward
-from gemcut.backend.torch.native import NativeWeight, Shortcut
-from gemcut.backend.torch.routes import device_for, function
+from gemcut.backend.torch.dispatch import device_for, function
+from gemcut.backend.torch.ops.native import NativeWeight, Shortcut
 from gemcut.backend.torch.selfcheck import check_matmul
 from gemcut.errors import SlowPathError
 from gemcut.formats.base import dtype_name

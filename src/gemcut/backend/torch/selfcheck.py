@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemcut import formats
-from gemcut.backend.torch.native import NativeWeight
+from gemcut.backend.torch.ops.native import NativeWeight
 from gemcut.errors import CoreError
 from gemcut.formats.tiles import ceil_div
 

@@ -1,7 +1,7 @@
 // The list of formats that every kernel is instantiated for.
 #pragma once
 
-#include "../launch.cuh"
+#include "../common/launch.cuh"
 #include "fp8.cuh"
 #include "int4.cuh"
 #include "nvfp4.cuh"

@@ -2,7 +2,7 @@
 // They are for kernels whose sums are too many to scale after every group.
 #pragma once
 
-#include "../launch.cuh"
+#include "../common/launch.cuh"
 #include "int4.cuh"
 
 namespace gemcut {

@@ -12,7 +12,7 @@
 // Every bit pattern gives finite fragments, so the missing half of a last tile may hold anything.
 #pragma once
 
-#include "../numbers.cuh"
+#include "../common/numbers.cuh"
 
 namespace gemcut {
 

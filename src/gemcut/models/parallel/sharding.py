@@ -20,9 +20,9 @@ from gemcut.checkpoints.window import Window, cut, length
 from gemcut.errors import ArgumentError
 from gemcut.formats import QuantizedWeight
 from gemcut.models.experts import Experts
-from gemcut.models.layers import obstacle
 from gemcut.models.parallel import ranks
-from gemcut.models.swap import replacement
+from gemcut.models.quantizing.selection import obstacle
+from gemcut.models.quantizing.swap import replacement
 
 OUTPUTS, INPUTS = 0, 1
 # transformers' styles: the axis that is cut, and whether the neighbouring layer is cut to match.

@@ -1,0 +1,1 @@
+"""The core's kernels, called on tensors."""

@@ -1,0 +1,301 @@
+// The tiled kernel: y = x W^T + bias for many rows of x, on GPUs that have mma.sync but no wgmma.
+//
+// Weights are the 16-row operand of mma.m16n8k16 and tokens the 8-column one. A block computes 32 or 64
+// rows of up to 256 outputs. Its eight warps form 2, 4 or 8 teams, which take turns along K, half a tile
+// at a time. More teams make narrower blocks, so that a small layer still fills the GPU.
+//
+//                  0    64   128  192  256 ... K
+//                  +----+----+----+----+             Two teams: warps 0-3 and warps 4-7.
+//     1-4 strips   | w0 | w4 | w0 | w4 |
+//     1-4 strips   | w1 | w5 | w1 | w5 |             A stage: one such column of weights, and the
+//     1-4 strips   | w2 | w6 | w2 | w6 |             same 64 inputs of the block's rows of x.
+//     1-4 strips   | w3 | w7 | w3 | w7 |
+//                  +----+----+----+----+
+//
+// Each team fills a ring of stages with cp.async. A warp holds a stage's x in registers while it unpacks
+// and multiplies its strips one by one. At the end the teams' sums meet in shared memory, which also turns
+// them so that y is written in whole lines.
+//
+// Only the rows are a template parameter; the rest of the shape costs a few uniform branches a stage.
+// Every sum has a fixed order. Needs sm_80; overlap needs sm_90.
+#include "../formats/all.cuh"
+#include "multiply.cuh"
+#include "tiled_schedule.cuh"
+
+namespace gemcut::tiled {
+namespace {
+
+#ifndef GEMCUT_NO_WARP_BF16_MMA
+
+constexpr int kSteps = kDepth / 16;
+// Blocks go down a band of this many row blocks before they move along N. Those that run together then
+// cover a near square of y, and find most of each other's x and weights in L2.
+constexpr int kBand = 16;
+
+struct Problem {
+  gemcut_matmul call;
+  Schedule schedule;
+  const uint16_t* x;
+  void* y;
+  int64_t x_step;  // from the rows that a warp copies to its next eight
+};
+
+struct Header {
+  float scales[kHeaderBytes / 8], biases[kHeaderBytes / 8];  // of the block's outputs
+};
+
+// Where a chunk of x lies within eight rows of a stage. Each row has it in other banks, for ldmatrix.
+GEMCUT_DEVICE int swizzled(int row, int chunk) { return row * kLineBytes + (chunk ^ row) * kChunk; }
+
+template <typename Format, int kRows>
+class Block {
+  using T = typename Format::Value;
+  static constexpr int kRowTiles = kRows / 8;
+  static constexpr int kStrips = most_warp_strips(kRows, Format::kStepsPerScale * 16);
+  static constexpr int kCodeBytes = Format::kTileBytes / 2;  // of a strip in a stage
+  using Inputs = uint2[kRowTiles][kSteps];                   // B operands of one stage
+  using Sums = float[kRowTiles][4];
+
+ public:
+  GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)
+      : p_(problem), weight_(problem.call.weight), schedule_(problem.schedule), shared_(shared) {
+    const unsigned band_blocks = kBand * schedule_.output_blocks;
+    const unsigned above = blockIdx.x / band_blocks * kBand, place = blockIdx.x % band_blocks;
+    const unsigned height = min(kBand, schedule_.row_blocks - int(above));
+    first_row_ = int64_t(above + place % height) * kRows;
+    rows_ = min(int64_t(kRows), p_.call.m - first_row_);
+    first_output_ = place / height * outputs();
+
+    const int first_strip = first_output_ / kStrip + member_ * schedule_.warp_strips;
+    strips_ = min(schedule_.warp_strips, ceil_div(weight_.n, kStrip) - first_strip);
+
+    const int64_t strip = first_strip + line(), row = first_row_ + member_ * 8 + line();
+    codes_ = weight_.codes + (strip * weight_.k + team_ * kDepth) * (kCodeBytes / kDepth) + chunk() * kChunk;
+    record_ = weight_.scales + strip * weight_.strip_scale_bytes + team_ / 2 * weight_.record_bytes +
+              chunk() * kChunk;
+    x_ = p_.x + row * p_.call.x_stride + team_ * kDepth + chunk() * 8;
+  }
+
+  GEMCUT_DEVICE void run() {
+    uint8_t* const ring = shared_ + kHeaderBytes + team_ * schedule_.stages * schedule_.stage_bytes;
+    const int ahead = schedule_.stages - 1;
+#pragma unroll 1
+    for (int i = 0; i < ahead; ++i)
+      copy_weights(ring + i * schedule_.stage_bytes, team_ * kDepth + i * stride());
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int i = 0; i < ahead; ++i) {
+      copy_inputs(ring + i * schedule_.stage_bytes, team_ * kDepth + i * stride());
+      close_copy_group();
+    }
+    fetch_header();
+
+    Sums sums[kStrips] = {};
+    uint8_t* const last = ring + ahead * schedule_.stage_bytes;
+    uint8_t *stage = ring, *spent = last;
+    // All teams go round equally often, to share one barrier. One for each is 5% faster, but racecheck then
+    // reports races across the barriers after the loop.
+#pragma unroll 1
+    for (int column = team_ * kDepth; column < weight_.k + team_ * kDepth; column += stride()) {
+      wait_for_copy_groups<kMaxStages - 2>(ahead - 1);
+      __syncthreads();  // `stage` is whole, and nobody reads `spent`
+      if (column >= weight_.k) break;
+      Inputs inputs;
+      read_inputs(inputs, stage);
+      // The first strip comes before the copies, so that the tensor cores have work meanwhile.
+      multiply_steps(sums[0], read_strip(stage, 0), inputs);
+      copy_weights(spent, column + ahead * stride());
+      copy_inputs(spent, column + ahead * stride());
+      close_copy_group();
+#pragma unroll
+      for (int i = 1; i < kStrips; ++i) {
+        if (i < strips_) multiply_steps(sums[i], read_strip(stage, i), inputs);
+      }
+      spent = stage;
+      stage = stage == last ? ring : stage + schedule_.stage_bytes;
+    }
+    wait_for_copies();  // the last ones write only zeros, but to where the sums go
+    if (threadIdx.x == 0) let_next_kernel_start();
+
+    __syncthreads();  // everyone is done with the stages
+#pragma unroll
+    for (int first = 0; first < kRows; first += kRoundRows) {
+      share_sums(sums, first);
+      __syncthreads();
+      write_outputs(first);
+      __syncthreads();
+    }
+  }
+
+ private:
+  // Eight lanes copy a line of 128 bytes, and a warp four: one of each of its strips, or four rows of x.
+  GEMCUT_DEVICE int line() const { return unsigned(lane_) / 8; }
+  GEMCUT_DEVICE int chunk() const { return unsigned(lane_) % 8; }
+
+  // The warp's own strips, for its team's next stage.
+  GEMCUT_DEVICE void copy_weights(uint8_t* stage, int column) {
+    const bool wanted = column < weight_.k && line() < strips_;
+    uint8_t* to = stage_strip(stage, line()) + chunk() * kChunk;
+#pragma unroll
+    for (int at = 0; at < kCodeBytes; at += kLineBytes) copy_if<kChunk>(wanted, to + at, codes_ + at);
+    const int left = wanted ? schedule_.strip_bytes - kCodeBytes - chunk() * kChunk : 0;
+    if constexpr (std::is_same_v<Format, Fp8<T>>) {  // its record is one float
+      copy_if<sizeof(float)>(left > 0, to + kCodeBytes, record_);
+    } else {
+#pragma unroll
+      for (int at = 0; at < kMostRecordBytes; at += kLineBytes) {
+        copy_if<kChunk>(at < left, to + kCodeBytes + at, record_ + at);
+      }
+    }
+    codes_ += unsigned(schedule_.teams * kCodeBytes);
+    record_ += unsigned(schedule_.teams) / 2 * weight_.record_bytes;
+  }
+
+  // The warp's share of x for that stage, eight rows at a time. What lies past the end of x becomes zero.
+  GEMCUT_DEVICE void copy_inputs(uint8_t* stage, int column) {
+    const int rows = chunk() * 8 < p_.call.x_columns - column ? rows_ - line() : 0;
+    const uint16_t* from = x_;
+#pragma unroll 1
+    for (int first = member_ * 8; first < rows_; first += schedule_.team_warps * 8) {
+      uint8_t* to = stage + first * kLineBytes;
+      copy_16_bytes(to + swizzled(line(), chunk()), from, first < rows);
+      copy_16_bytes(to + swizzled(line() + 4, chunk()), from + 4 * p_.call.x_stride, first + 4 < rows);
+      from += p_.x_step;
+    }
+    x_ += unsigned(stride());
+  }
+
+  // Early, because a trip to memory at the end would hold up the whole multiprocessor.
+  GEMCUT_DEVICE void fetch_header() const {
+    const int i = threadIdx.x, output = first_output_ + i;
+    if (i >= outputs() || output >= weight_.n) return;
+    header().scales[i] = output_scale<Format>(weight_, output);
+    // Adding -0 changes nothing, not even the sign of a zero.
+    header().biases[i] = p_.call.bias ? load_as_float(p_.call.bias, p_.call.bias_type, output) : -0.f;
+  }
+
+  // Rows past m and strips past n hold anything. Their sums are dropped.
+  GEMCUT_DEVICE void read_inputs(Inputs& inputs, const uint8_t* stage) const {
+#pragma unroll
+    for (int step = 0; step < kSteps; step += 2) {
+      const uint8_t* from = stage + swizzled(lane_ % 8u, 2 * step + lane_ / 8u);
+#pragma unroll
+      for (int r = 0; r < kRowTiles; ++r) {
+        load_matrices(inputs[r][step], inputs[r][step + 1], from + r * 8 * kLineBytes);
+      }
+    }
+  }
+
+  GEMCUT_DEVICE Format read_strip(uint8_t* stage, int i) const {
+    const uint8_t* codes = stage_strip(stage, i);
+    return Format(weight_, {{codes, codes}, codes + kCodeBytes, team_ % 2 != 0}, lane_);
+  }
+
+  GEMCUT_DEVICE void share_sums(const Sums (&sums)[kStrips], int first) const {
+    float* to = partial_row(warp_, lane_ % 4 * 2) + lane_ / 4;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      if (strip >= strips_) break;
+#pragma unroll
+      for (int r = 0; r < kRoundRows / 8; ++r) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          to[(r * 8 + i % 2) * kPartialRowFloats + strip * kStrip + i / 2 * 8] =
+              sums[strip][first / 8 + r][i];
+        }
+      }
+    }
+  }
+
+  // A warp adds up the same strips that it multiplied, two rows at a time and four outputs to a lane.
+  GEMCUT_DEVICE void write_outputs(int first) const {
+    const int in_warp = lane_ % 16 * 4, in_block = member_ * schedule_.warp_strips * kStrip + in_warp;
+    const int output = first_output_ + in_block, n = weight_.n;
+    if (in_warp >= strips_ * kStrip || output >= n) return;
+    const float4 scale = *reinterpret_cast<const float4*>(header().scales + in_block);
+    const float4 bias = *reinterpret_cast<const float4*>(header().biases + in_block);
+#pragma unroll 1
+    for (int row = team_ * 2 + lane_ / 16; row < min(kRoundRows, rows_ - first); row += schedule_.teams * 2) {
+      auto part = [&](int warp) {
+        return *reinterpret_cast<const float4*>(partial_row(warp, row) + in_warp);
+      };
+      float4 sum = part(member_);
+#pragma unroll 1
+      for (int warp = member_ + schedule_.team_warps; warp < kWarps; warp += schedule_.team_warps) {
+        sum = sum + part(warp);
+      }
+      const float values[4] = {fmaf(sum.x, scale.x, bias.x), fmaf(sum.y, scale.y, bias.y),
+                               fmaf(sum.z, scale.z, bias.z), fmaf(sum.w, scale.w, bias.w)};
+      store_four(static_cast<T*>(p_.y) + (first_row_ + first + row) * n, output, n, values);
+    }
+  }
+
+  GEMCUT_DEVICE uint8_t* stage_strip(uint8_t* stage, int i) const {
+    return stage + kRows * kLineBytes + (member_ * schedule_.warp_strips + i) * schedule_.strip_bytes;
+  }
+  GEMCUT_DEVICE float* partial_row(int warp, int row) const {
+    return reinterpret_cast<float*>(shared_ + kHeaderBytes) + (warp * kRoundRows + row) * kPartialRowFloats;
+  }
+  GEMCUT_DEVICE Header& header() const { return *reinterpret_cast<Header*>(shared_); }
+  GEMCUT_DEVICE int stride() const { return schedule_.teams * kDepth; }
+  GEMCUT_DEVICE int outputs() const { return schedule_.team_warps * schedule_.warp_strips * kStrip; }
+
+  const Problem& p_;
+  const gemcut_weight& weight_;
+  const Schedule& schedule_;
+  uint8_t* const shared_;
+  const int lane_ = threadIdx.x % kWarp;
+  const int warp_ = pin(threadIdx.x / kWarp);  // so the compiler knows it is uniform
+  const int team_ = warp_ * schedule_.teams / kWarps;
+  const int member_ = warp_ - team_ * schedule_.team_warps;
+  int64_t first_row_;
+  int rows_, first_output_;
+  int strips_;                      // this warp's; none, or fewer, past the end of the weight
+  const uint8_t *codes_, *record_;  // what this lane copies next
+  const uint16_t* x_;
+};
+
+template <typename Format, int kRows>
+__global__ void __launch_bounds__(kThreads, 1) tiled_kernel(const __grid_constant__ Problem problem) {
+  extern __shared__ __align__(128) uint8_t shared[];
+  Block<Format, kRows>(problem, shared).run();
+}
+
+int launch(const Launcher& launcher, const Problem& problem) {
+  const Schedule& schedule = problem.schedule;
+  return with_format(problem.call.weight, problem.call.type, [&](auto tag) {
+    using Format = typename decltype(tag)::Type;
+    const dim3 grid(schedule.blocks());
+    const int bytes = schedule.shared_bytes();
+    return schedule.rows == 32 ? launcher.run<tiled_kernel<Format, 32>>(grid, kThreads, bytes, 1, problem)
+                               : launcher.run<tiled_kernel<Format, 64>>(grid, kThreads, bytes, 1, problem);
+  });
+}
+
+#endif  // GEMCUT_NO_WARP_BF16_MMA
+
+bool is_valid(const gemcut_matmul& call, const void* x, const void* y) {
+  return is_valid_input(call, x) && uintptr_t(y) % 8 == 0 && call.m >= 0 && call.m <= INT32_MAX &&
+         call.weight.record_bytes <= kMostRecordBytes && !has_fusion(call);
+}
+
+}  // namespace
+}  // namespace gemcut::tiled
+
+int gemcut_tiled(const gemcut_matmul* call, const void* x, void* y, void* stream) {
+  using namespace gemcut;
+  using namespace gemcut::tiled;
+  if (!is_valid(*call, x, y)) return GEMCUT_BAD_ARGUMENT;
+  if (call->m == 0) return 0;
+  const Launcher launcher({stream, call->device, call->overlap});
+  if (launcher.status() != 0) return launcher.status();
+#ifndef GEMCUT_NO_WARP_BF16_MMA
+  if (launcher.device().code >= 80) {
+    const Schedule schedule = choose_schedule(*call, launcher.device());
+    if (!schedule.fits() || schedule.blocks() > INT32_MAX) return GEMCUT_BAD_ARGUMENT;
+    return launch(launcher, {*call, schedule, static_cast<const uint16_t*>(x), y,
+                             schedule.team_warps * 8 * call->x_stride});
+  }
+#endif
+  return GEMCUT_UNSUPPORTED_DEVICE;
+}

@@ -1,0 +1,1 @@
+"""Which kernel each layer runs, and why."""

@@ -1,0 +1,162 @@
+"""Which kernel each layer of a model runs, and why."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from gemcut.backend.torch.dense import Routed
+from gemcut.backend.torch.dispatch import device_for
+from gemcut.backend.torch.linear import Linear
+from gemcut.backend.torch.matmul import expanded_dtype
+from gemcut.errors import ArgumentError, CoreError, SlowPathError
+from gemcut.formats.base import dtype_name
+from gemcut.formats.tiles import Packed
+from gemcut.models.experts import Experts
+from gemcut.models.explaining.report import Explanation, LayerReport
+from gemcut.models.quantizing.selection import Reason, recorded
+from gemcut.routing.devices import CPU, Device, named_gpu
+from gemcut.routing.fp4 import lacking_fp4
+from gemcut.routing.levers import GemmDispatch
+from gemcut.routing.policy import Policy
+from gemcut.routing.roles import role_of
+from gemcut.routing.rules import MANY_ROWS, REFUSED, Route, is_levered
+
+if TYPE_CHECKING:
+    from gemcut.models.generation.decoder import Loop
+
+__all__ = ["Explanation", "LayerReport", "explain"]
+
+
+def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanation:
+    """Says what each layer does with `rows` tokens at once, where it is now or on a GPU such as "a100"."""
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"explain takes a module, not {type(model).__name__}; get one from gemcut.load")
+    if not isinstance(rows, int) or rows < 1:
+        raise ArgumentError(f"rows is the number of tokens in a call, at least 1, not {rows!r}")
+    return explain_on(model, rows, None if gpu is None else named_gpu(gpu))
+
+
+def explain_on(model: nn.Module, rows: int, elsewhere: Device | None) -> Explanation:
+    routed = {name: layer for name, layer in _named(model) if isinstance(layer, Linear | Routed)}
+    places = {name: elsewhere or _device(layer) for name, layer in routed.items()}
+    devices = [elsewhere] if elsewhere else list(dict.fromkeys(places.values()))
+    layers = tuple(_layers(model, rows, elsewhere))
+    asked = {name: (layer.format, layer.policy, places[name]) for name, layer in routed.items()}
+    lacking = lacking_fp4(asked)
+
+    return Explanation(
+        " and ".join(device.name for device in devices) or "No quantised layers",
+        rows,
+        layers,
+        sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
+        tuple(_notes(model, devices, {(layer.format, layer.policy) for layer in routed.values()}, lacking)),
+        *_loops(model, rows, elsewhere),
+        memory_bytes=devices[0].memory if len(devices) == 1 else (),
+        without_fp4_kernel=lacking,
+    )
+
+
+def require_fast(model: nn.Module, strict: bool = True) -> None:
+    """Raises if, at any number of rows, a layer could not run or, when `strict`, would be slow."""
+    for rows in (1, MANY_ROWS):
+        slow = [layer for layer in _layers(model, rows, None) if layer.slow]
+        if refused := next((layer for layer in slow if layer.kernel == REFUSED), None):
+            raise CoreError(f"{refused.name} cannot run: {refused.reason}")
+        if slow and strict:
+            raise SlowPathError(f"{slowness(slow)}. Pass strict=False to accept that")
+
+
+def slowness(slow: list[LayerReport]) -> str:
+    others = f" (and {len(slow) - 1} more layers)" if len(slow) > 1 else ""
+    return f"{slow[0].name}{others} would be slow: {slow[0].reason}"
+
+
+def _notes(
+    model: nn.Module, devices: list[Device], kinds: set[tuple[str, Policy]], lacking: tuple[str, ...]
+) -> Iterator[str]:
+    for device in devices:
+        if not device.tested:
+            yield f"The kernels have never run on {device.name}. Each checks itself before its first use."
+    if any(isinstance(module, Experts) for module in model.modules()):
+        yield "Experts run one by one, and each block waits for its router; there is no grouped kernel."
+    if lacking:
+        yield f"W4A4 has no FP4 kernel here, so 16-bit inputs are kept in {len(lacking)} of the layers."
+    levers = {policy.dispatch for _, policy in kinds} - {GemmDispatch()}
+    if levers and not any(is_levered(*kind) for kind in kinds):
+        yield "Levers are set, but none of them applies to a layer of this model."
+    if any(dispatch.batch_invariant for dispatch in levers):
+        yield "Batch-invariant mode covers gemcut's kernels, not attention or the layers that torch runs."
+
+
+def _loops(model: nn.Module, rows: int, elsewhere: Device | None) -> "tuple[Loop | None, Loop | None]":
+    if not hasattr(model, "generation_config"):  # so that a plain module never waits for transformers
+        return None, None
+    from gemcut.models.generation.switch import loops
+
+    return loops(model, rows, None if elsewhere == CPU else elsewhere)
+
+
+def _named(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((name or type(module).__name__, module) for name, module in model.named_modules())
+
+
+def _device(layer: Linear | Routed) -> Device:
+    return device_for((layer.codes if isinstance(layer, Linear) else layer.weight).device, layer.policy)
+
+
+def _layers(model: nn.Module, rows: int, elsewhere: Device | None) -> Iterator[LayerReport]:
+    for name, module in _named(model):
+        if isinstance(module, Linear):
+            yield _quantized(name, module, rows, elsewhere or _device(module))
+        elif isinstance(module, Routed):
+            yield _dense(name, module, rows, elsewhere or _device(module))
+        elif recorded(module) or isinstance(module, nn.Linear):
+            yield _left_alone(name, module)
+
+
+def _quantized(name: str, layer: Linear, rows: int, device: Device) -> LayerReport:
+    packed = layer.packed
+    layout = packed.layout
+    route = layer.matmul.route(rows, layer.dtype, device)
+    copy = layout.n * layout.k * expanded_dtype(layout, layer.dtype).itemsize if route.kernel == "cpu" else 0
+    return _routed(name, _format(packed), packed.nbytes, route, copy, layer.policy.role.family)
+
+
+def _dense(name: str, layer: Routed, rows: int, device: Device) -> LayerReport:
+    plain, route = _left_alone(name, layer), layer.route(rows, layer.weight.dtype, device)
+    report = _routed(name, plain.format, plain.bytes, route, 0, layer.policy.role.family)
+    # A weight that should have been packed is slow on any route.
+    return replace(report, slow=True, reason=f"{report.reason}; {plain.reason}") if plain.slow else report
+
+
+def _routed(name: str, format: str, size: int, route: Route, copy: int, family: str | None) -> LayerReport:
+    launches = tuple(kernel.function for kernel in route.method.needs.kernels) if route.method else ()
+    return LayerReport(
+        name, format, size, route.kernel, route.reason, route.slow, route.passed_over, copy, family, launches
+    )
+
+
+def _left_alone(name: str, module: nn.Module) -> LayerReport:
+    reason = recorded(module) or Reason("it is not quantised")
+    weights = list(module.parameters())
+    dtype = dtype_name(weights[0].dtype if weights else torch.get_default_dtype())
+    size = sum(weight.nbytes for weight in weights)
+    return LayerReport(
+        name, dtype, size, "torch", reason.text, not reason.expected, family=role_of(name).family
+    )
+
+
+def _format(packed: Packed) -> str:
+    layout = packed.layout
+    rows, columns = layout.block
+    if layout.format == "nvfp4":
+        return layout.format
+    if columns >= layout.k and (rows == 1 or rows >= layout.n):
+        scales = "per row" if rows == 1 else "per tensor"
+    else:
+        scales = f"groups of {columns}" if rows == 1 else f"{rows} x {columns} blocks"
+    extras = ["zero points"] * layout.zeros + ["reordered inputs"] * (packed.order is not None)
+    return ", ".join([layout.format, scales, *extras])

@@ -1,0 +1,1 @@
+"""From a checkpoint to a model: its skeleton, matching the tensors, and reading them."""

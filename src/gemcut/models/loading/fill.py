@@ -1,0 +1,209 @@
+"""Carries out a plan: reads the tensors one step at a time, and packs each layer as it arrives."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from gemcut.checkpoints import Stored, StoredTensor, StoredWeight
+from gemcut.checkpoints.rows import take_rows
+from gemcut.checkpoints.window import Window, cut
+from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.formats import FORMATS, QuantizedWeight, quantize
+from gemcut.formats.base import expect_finite
+from gemcut.formats.fp8 import BLOCK
+from gemcut.formats.int4 import WHOLE_ROW, largest_group
+from gemcut.formats.tiles import row_chunks
+from gemcut.models.loading.naming import convert, moves_whole_rows
+from gemcut.models.loading.plan import Step
+from gemcut.models.parallel.placement import Placement
+from gemcut.models.parallel.sharding import Sharding
+from gemcut.models.progress import track
+from gemcut.models.quantizing.selection import Reason, is_conv1d, is_linear, obstacle
+from gemcut.models.quantizing.swap import Recipe, replacement
+
+
+@dataclass
+class Filler:
+    model: PreTrainedModel
+    placement: Placement
+    sharding: Sharding | None
+    recipe: Recipe | None
+    chosen: set[str]  # the modules that the recipe applies to
+    may_round: bool
+    expanded: dict[str, Reason] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Taken now, since a packed layer has no `weight` to ask later.
+        state = self.model.state_dict(keep_vars=True)
+        self.blanks: dict[str, Tensor] = state
+        self.owners = {name: self.model.get_submodule(_layer(name)) for name in state}
+        self.obstacles = {name: obstacle(self.model, _layer(name)) for name in state if state[name].dim() > 1}
+
+    def run(self, plan: list[Step]) -> None:
+        places = {name: place for place, name in enumerate(self.blanks)}
+
+        def order(step: Step) -> tuple[bool, bool, int]:
+            # Biases come before their layers. Plain matrices come last, so that the room they will
+            # take serves for the temporaries of packing and the peak is no higher than the end.
+            layers = {_layer(name) for names in step.targets.values() for name in names}
+            packs = step.quantized or bool(layers & self.chosen)
+            return self.blanks[step.first].dim() > 1, not packs, places[step.first]
+
+        for step in track(sorted(plan, key=order), "Quantising" if self.recipe else "Loading"):
+            try:
+                self._take(step)
+            except ArgumentError as error:
+                raise CheckpointError(f"{step.origin}: {error}") from None
+        self.placement.finish(self.model)
+
+    def _take(self, step: Step) -> None:
+        layers = [_layer(name) for names in step.targets.values() for name in names]
+        sharding = self.sharding if self.blanks[step.first].dim() > 1 else None
+        if sharding and (share := sharding.shares.get(layers[0])) and self._is_stored_as_used(step):
+            sharding.install(layers[0], self._read_part(step, share.window))
+            return
+        for first, value in (
+            self._read_quantized(step) if step.quantized else self._read_plain(step)
+        ).items():
+            if isinstance(value, QuantizedWeight):
+                for name in step.targets[first]:
+                    layer, weight = _layer(name), value.to(self.placement.of(name))
+                    self.model.set_submodule(layer, replacement(self.owners[name], weight, layer))
+            else:
+                self._place(value, step.targets[first])
+        if sharding:
+            for layer in layers:
+                sharding.cut_down(layer)
+
+    def _place(self, values: Tensor, names: list[str]) -> None:
+        blank = self.blanks[names[0]]
+        # Tied names share one tensor on each device.
+        copies = {device: values.to(device) for device in {self.placement.of(name) for name in names}}
+        if isinstance(blank, nn.Parameter):
+            copies = {at: nn.Parameter(copy.contiguous(), blank.requires_grad) for at, copy in copies.items()}
+        for name in names:
+            owner, (layer, _, part) = self.owners[name], name.rpartition(".")
+            tensor = copies[self.placement.of(name)]
+            if self.recipe and layer in self.chosen and is_linear(owner) and part == "weight":
+                self.model.set_submodule(layer, self.recipe.apply(owner, tensor, layer))
+                continue
+            setattr(owner, part, tensor)
+            if self.recipe and layer in self.chosen and not any(p.is_meta for p in owner.parameters()):
+                self.model.set_submodule(layer, self.recipe.apply_to_experts(self.model, layer))
+                owner.to("meta")  # frees the stack
+
+    def _is_stored_as_used(self, step: Step) -> bool:
+        return step.rule is None and not (step.quantized and self._why_not_packed(step))
+
+    def _read_part(self, step: Step, window: Window) -> QuantizedWeight | Tensor:
+        stored = step.sources[0][1]
+        if isinstance(stored, StoredWeight):
+            return stored.read(self.placement.of(step.first), window)
+        if not self.recipe or _layer(step.first) not in self.chosen:
+            return self._read_values(step, stored, window)
+        # All that shares a scale with the part is read too, so the values are those of the whole model.
+        size, grain = _scale_extent(self.recipe, *stored.shape)
+        wide = window.widened(grain, stored.shape)
+        values = self._read_values(step, stored, wide)
+        return cut(quantize(values, self.recipe.format, size, self.recipe.symmetric), window.within(wide))
+
+    def _read_plain(self, step: Step) -> dict[str, Tensor]:
+        inputs = [(pattern, self._read_values(step, stored)) for pattern, stored in step.sources]
+        if step.rule is None:
+            return {step.first: inputs[0][1]}
+        return convert(self.model, step.rule, step.first, inputs)
+
+    def _read_values(self, step: Step, stored: Stored, part: tuple[slice, ...] = ()) -> Tensor:
+        assert isinstance(stored, StoredTensor)
+        dtype = self.blanks[step.first].dtype
+        values = stored.read(self.placement.of(step.first), dtype, part=part)
+        narrowed = dtype == torch.float16 != stored.dtype and values.numel()
+        if (
+            narrowed
+            and _is_infinite(values)
+            and not _is_infinite(stored.read(dtype=torch.float32, part=part))
+        ):
+            raise ArgumentError("its values are too large for float16; load with dtype=torch.bfloat16")
+        return values
+
+    def _read_quantized(self, step: Step) -> dict[str, QuantizedWeight | Tensor]:
+        cause, device = self._why_not_packed(step), self.placement.of(step.first)
+        parts = [
+            stored.read(device) if isinstance(stored, StoredWeight) else stored.read(device, torch.float32)
+            for _, stored in step.sources
+        ]
+        weights = [part for part in parts if isinstance(part, QuantizedWeight)]
+        if cause is None and step.rule is None:
+            return {step.first: weights[0]}  # the layer validates it
+        for weight in weights:
+            weight.validate()
+        if cause is None and (packed := self._rearrange(step, weights)):
+            return packed
+
+        cause = cause or "the architecture joins or reorders outputs whose scales do not go together"
+        exact = [part.dequantize() if isinstance(part, QuantizedWeight) else part for part in parts]
+        inputs = [(pattern, part) for (pattern, _), part in zip(step.sources, exact, strict=True)]
+        results = convert(self.model, step.rule, step.first, inputs) if step.rule else {step.first: exact[0]}
+        return {name: self._expand(step, name, values, cause) for name, values in results.items()}
+
+    def _why_not_packed(self, step: Step) -> str | None:
+        for _, stored in step.sources:
+            if not isinstance(stored, StoredWeight):
+                return "the architecture joins it with a plain weight"
+            if stored.format not in FORMATS:
+                return f"gemcut has no kernel for {stored.format}"
+        causes = (self.obstacles[name] for names in step.targets.values() for name in names)
+        if cause := next(filter(None, causes), None):
+            return cause
+        if step.rule is not None and not moves_whole_rows(step.rule):
+            return "the architecture rearranges its inputs"
+        return None
+
+    def _rearrange(self, step: Step, parts: list[QuantizedWeight]) -> dict[str, QuantizedWeight | Tensor]:
+        """Learns where the converter sends each row by giving it the rows' numbers."""
+        sizes = [part.shape[0] for part in parts]
+        numbers = torch.arange(sum(sizes), device="cpu")[:, None].split(sizes)
+        inputs = [(pattern, rows) for (pattern, _), rows in zip(step.sources, numbers, strict=True)]
+        results: dict[str, QuantizedWeight | Tensor] = {}
+        for name, rows in convert(self.model, step.rule, step.first, inputs).items():
+            if (weight := take_rows(parts, rows[:, 0])) is None:
+                return {}
+            results[name] = weight
+        return results
+
+    def _expand(self, step: Step, name: str, exact: Tensor, cause: str) -> Tensor:
+        values = exact.to(self.blanks[name].dtype)
+        if not self.may_round and not all(
+            torch.equal(values[r].float(), exact[r]) for r in row_chunks(exact)
+        ):
+            raise CheckpointError(
+                f"{step.origin} cannot stay packed ({cause}), and expanding it to {values.dtype} would round "
+                "its values; allow that with `expand=True` (--expand), or load with dtype=torch.float32"
+            )
+        expect_finite(f"weight as {values.dtype}", values)
+        self.expanded[_layer(name)] = Reason(
+            f"it was expanded to {values.dtype}, since {cause}", expected=False
+        )
+        return values.T if is_conv1d(self.owners[name]) else values
+
+
+def _scale_extent(recipe: Recipe, n: int, k: int) -> tuple[int | None, tuple[int, int]]:
+    """The group size that the whole weight would get, and the outputs x inputs that settle one scale."""
+    if recipe.format == "nvfp4":
+        return None, (n, k)
+    if recipe.group_size in (WHOLE_ROW, k):
+        return WHOLE_ROW, (1, k)
+    if recipe.format == "fp8":
+        return None, (BLOCK, BLOCK)
+    size = recipe.group_size or largest_group(k)
+    return size, (1, size)
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _is_infinite(values: Tensor) -> bool:
+    return any(bool(bound.isinf()) for bound in torch.aminmax(values))

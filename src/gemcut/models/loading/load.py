@@ -1,0 +1,174 @@
+"""`gemcut.load`: a checkpoint becomes an ordinary transformers model with packed layers."""
+
+import os
+import warnings
+from collections.abc import Iterable
+
+import torch
+from transformers import GenerationMixin, PreTrainedModel
+
+from gemcut.checkpoints import Checkpoint, StoredWeight
+from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
+from gemcut.models.explaining.explain import require_fast
+from gemcut.models.generation.switch import set_fast_generate
+from gemcut.models.loading.architecture import Architecture
+from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
+from gemcut.models.loading.fill import Filler
+from gemcut.models.loading.plan import Step, make_plan
+from gemcut.models.parallel import ranks
+from gemcut.models.parallel.placement import (
+    Budgets,
+    DeviceLike,
+    DeviceMap,
+    Placement,
+    choose_device,
+    parse_device_map,
+    share_out,
+)
+from gemcut.models.parallel.sharding import Sharding
+from gemcut.models.quantizing.policies import DECLARATIONS, assign, with_declarations
+from gemcut.models.quantizing.selection import record, stored_plain, survey, warn
+from gemcut.models.quantizing.swap import Recipe, settle
+from gemcut.models.recovery import freeing_on_failure
+from gemcut.routing.levers import GemmDispatch
+from gemcut.routing.policy import Policy
+
+
+@freeing_on_failure(
+    "Choose a smaller format, or spread the model with device_map or tp_plan.", KeyboardInterrupt
+)
+def load(
+    source: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    device: DeviceLike | None = None,
+    dtype: torch.dtype | str | None = None,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+    head: bool = False,
+    skip: Iterable[str] | str = (),
+    expand: bool = False,
+    strict: bool = False,
+    dispatch: GemmDispatch | None = None,
+    impl: str = "auto",
+    fast_generate: bool = True,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    device_map: DeviceMap | None = None,
+    max_memory: Budgets | None = None,
+    tp_plan: str | None = None,
+) -> PreTrainedModel:
+    """Loads a quantised checkpoint as it is stored, or quantises a plain one layer by layer.
+
+    Args:
+        source: A folder, or the id of a model on Hugging Face.
+        format: "int4", "fp8" or "nvfp4", to quantise a plain checkpoint; "dense" only routes it.
+        device: By default the GPU if there is one, and else the CPU.
+        dtype: Of activations and of the weights that stay plain. By default the checkpoint's.
+        group_size: Inputs that share a scale, or -1 for a whole row.
+        symmetric: By default int4 has zero points, which keep more accuracy.
+        head: Quantise the output head too.
+        skip: Layers to leave plain, such as "down_proj" or "layers.0". `*` matches anything.
+        expand: Allow a stored weight that cannot stay packed to be rounded to `dtype`.
+        strict: Raise `SlowPathError` if a layer would be slow, expanded or left plain unasked.
+        dispatch: The levers that choose kernels. By default the `GEMCUT_*` variables, read now.
+        impl: "c" raises where no compiled kernel can run, and "eager" uses none.
+        fast_generate: Let `generate` decode through a static cache and CUDA graphs where it can.
+        revision: A branch, tag or commit on Hugging Face.
+        trust_remote_code: Run the Python code that comes with the checkpoint.
+        device_map: "auto", or devices by module name, to place the layers across devices.
+        max_memory: The most that an automatic `device_map` may put on each, such as `{0: "20GiB"}`.
+        tp_plan: "auto", under torchrun, to give each process a part of every layer.
+    """
+    devices, dtype = _devices(device, device_map, max_memory, tp_plan), parse_dtype(dtype)
+    customised = group_size is not None or symmetric is not None or head or bool(skip)
+    if format is None and customised:
+        raise ArgumentError("group_size, symmetric, head and skip say how to quantise; give a `format` too")
+    recipe = None if format is None else Recipe.make(format, group_size, symmetric)
+    policy = Policy.make(dispatch, impl, strict)
+
+    checkpoint = Checkpoint.open(source, revision)
+    policy = with_declarations(policy, checkpoint.source.find(DECLARATIONS))
+    architecture = Architecture(checkpoint, trust_remote_code)
+    contents = checkpoint.contents()
+    stored_formats = sorted({item.format for item in contents.values() if isinstance(item, StoredWeight)})
+    if format and stored_formats:
+        if customised or stored_formats != [format]:
+            raise ArgumentError(
+                f"{checkpoint.source.name} is already quantised ({', '.join(stored_formats)}), and a second "
+                "time would lose more accuracy; leave out the format and its options, or use the original"
+            )
+        format = recipe = None
+    dtype = dtype or stored_dtype(architecture, contents)
+
+    # The first plan proves that the sizes in the config are those of the files, before they are trusted.
+    outline = architecture.outline(dtype, len(contents))
+    make_plan(outline, checkpoint, contents)
+    model = architecture.without_weights(dtype)
+    plan = make_plan(model, checkpoint, contents)
+
+    reasons = survey(model, head or (format is not None and recipe is None), skip)
+    chosen = {name for name, reason in reasons.items() if reason is None and recipe}
+    automatic = isinstance(devices, str)
+    if isinstance(devices, str):
+        devices = share_out(outline, _packed_formats(model, plan, recipe, chosen), devices, max_memory)
+    placement = Placement.checked(model, devices)
+    sharding = Sharding(model) if tp_plan and ranks.count() > 1 else None
+    _report(placement.spill() if automatic else None, strict)
+    _report(sharding.slowness() if sharding else None, strict)
+    filler = Filler(model, placement, sharding, recipe, chosen, may_round=expand)
+    filler.run(plan)
+
+    if format:
+        left = {name: reason for name, reason in reasons.items() if reason}
+    else:
+        left = stored_plain(model, bool(stored_formats)) | filler.expanded
+    record(model, left)
+    assign(model, policy, reasons.keys() - left.keys())
+    settle(model)
+    model._gemcut_source = checkpoint.source  # where `save` finds the tokenizer
+    if strict or impl == "c":
+        require_fast(model, strict)
+    if recipe or stored_formats:
+        warn(left, stacklevel=4)
+    placement.connect(model)
+    if sharding:
+        sharding.connect()
+    if fast_generate and isinstance(model, GenerationMixin):
+        set_fast_generate(model)
+    return model
+
+
+def _devices(
+    device: DeviceLike | None, device_map: DeviceMap | None, max_memory: Budgets | None, tp_plan: str | None
+) -> dict[str, torch.device] | str:
+    if device_map is not None and (device is not None or tp_plan is not None):
+        raise ArgumentError("device_map says where every layer goes; leave out `device` and `tp_plan`")
+    if tp_plan not in (None, "auto"):
+        raise ArgumentError(f'tp_plan must be "auto", which is the architecture\'s own, not {tp_plan!r:.80}')
+    if device_map is None:
+        device_map = ranks.join(device) if tp_plan else choose_device(device)
+    return parse_device_map(device_map, max_memory)
+
+
+def _report(slowness: str | None, strict: bool) -> None:
+    if slowness and strict:
+        raise SlowPathError(f"{slowness}. Pass strict=False to accept that")
+    if slowness:
+        warnings.warn(slowness, SlowPathWarning, stacklevel=4)
+
+
+def _packed_formats(
+    model: PreTrainedModel, plan: list[Step], recipe: Recipe | None, chosen: set[str]
+) -> dict[str, str]:
+    """The format of each weight that will be packed."""
+    if recipe:
+        parameters = model.named_parameters(remove_duplicate=False)  # a tied head becomes a second weight
+        matrices = (name for name, tensor in parameters if tensor.dim() > 1)
+        return {name: recipe.format for name in matrices if name.rpartition(".")[0] in chosen}
+    return {
+        name: stored.format
+        for step in plan
+        for name in step.targets
+        if isinstance(stored := step.sources[0][1], StoredWeight)
+    }

@@ -1,0 +1,139 @@
+"""The model that `load` would give, on the meta device. Only its configs are read, so `explain` is quick."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from gemcut import formats
+from gemcut.backend.torch.dense import DENSE
+from gemcut.backend.torch.linear import Linear
+from gemcut.checkpoints import Checkpoint
+from gemcut.checkpoints.forecast import Forecast, forecast
+from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.formats.base import FLOATS
+from gemcut.formats.tiles import STRIP, ceil_div
+from gemcut.models.experts import Experts
+from gemcut.models.generation.switch import set_fast_generate
+from gemcut.models.loading.architecture import Architecture
+from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
+from gemcut.models.loading.naming import as_stored
+from gemcut.models.progress import track
+from gemcut.models.quantizing.policies import DECLARATIONS, assign, with_declarations
+from gemcut.models.quantizing.selection import is_conv1d, is_linear, record, stored_plain, survey
+from gemcut.models.quantizing.swap import Recipe, expert_names
+from gemcut.routing.policy import Policy
+
+
+def outline(
+    source: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    dtype: str | None = None,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+    head: bool = False,
+    skip: Iterable[str] = (),
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """The arguments are those of `load`."""
+    customised = group_size is not None or symmetric is not None or head or bool(skip)
+    if format is None and customised:
+        raise ArgumentError(
+            "--group-size, --symmetric, --head and --skip say how to quantise; give --format too"
+        )
+    recipe = None if format is None else Recipe.make(format, group_size, symmetric)
+    checkpoint = Checkpoint.open(source, revision)
+    policy = with_declarations(Policy.make(), checkpoint.source.find(DECLARATIONS))
+    architecture, reader = Architecture(checkpoint, trust_remote_code), checkpoint.reader
+    model = architecture.outline(activations := parse_dtype(dtype) or _dtype(architecture))
+
+    reasons = survey(model, head or recipe is None or reader is not None, skip)
+    chosen = [name for name, reason in reasons.items() if reason is None]
+    stored = _stored_names(model, chosen) if reader else {}
+    scale_dtype = architecture.config.dtype if architecture.config.dtype in FLOATS else activations
+
+    def plan(name: str) -> Forecast | Recipe | None:
+        return forecast(reader, (stored.get(name, name), name), scale_dtype) if reader else recipe
+
+    for name in track(chosen, "Outlining"):
+        _pack(model, name, plan)
+    found = sorted({module.format for module in model.modules() if isinstance(module, Linear)})
+    if reader and format and (customised or found != [format]):
+        raise ArgumentError(
+            f"{checkpoint.source.name} is already quantised; leave out --format and its options"
+        )
+
+    if format and not reader:
+        record(model, reasons)
+    else:
+        record(model, stored_plain(model, reader is not None))
+    assign(model, policy, chosen if format == DENSE else ())
+    if isinstance(model, GenerationMixin):
+        set_fast_generate(model)
+    return model
+
+
+def _dtype(architecture: Architecture) -> torch.dtype:
+    checkpoint = architecture.checkpoint
+    if architecture.config.dtype in FLOATS:
+        return architecture.config.dtype
+    if checkpoint.source.repository is None:
+        with suppress(CheckpointError):
+            return stored_dtype(architecture, checkpoint.contents())
+    # transformers began to record the type when it became possible to save anything but float32.
+    return torch.float16 if checkpoint.reader else torch.float32
+
+
+def _stored_names(model: PreTrainedModel, names: list[str]) -> dict[str, str]:
+    try:
+        return as_stored(model, {}, [name for name in names if is_linear(model.get_submodule(name))])[1]
+    except CheckpointError:
+        return {}
+
+
+def _pack(model: nn.Module, name: str, plan: Callable[[str], Forecast | Recipe | None]) -> None:
+    layers = {name: model.get_submodule(name)}
+    if not is_linear(layers[name]):
+        names = expert_names(model)
+        if not plan(f"{name}.0.{names[-1]}"):
+            return
+        model.set_submodule(name, experts := Experts(layers[name], names).eval())
+        layers = {f"{name}.{part}": layer for part, layer in experts.named_modules() if is_linear(layer)}
+    for path, layer in layers.items():
+        if how := plan(path):
+            weight = layer.get_parameter("weight")
+            n, k = weight.T.shape if is_conv1d(layer) else weight.shape
+            blank = _blank(how, n, k, weight.dtype)
+            # Each layer's buffers are counted, so they are tensors of its own, but over the same memory.
+            packed = copy.deepcopy(blank, {id(buffer): buffer.detach() for buffer in blank.buffers()})
+            packed.name, packed.bias = path, layer._parameters.get("bias")
+            model.set_submodule(path, packed)
+
+
+@cache
+def _blank(how: Forecast | Recipe, n: int, k: int, dtype: torch.dtype) -> Linear:
+    """One strip is really packed, which shows the size of them all."""
+    if isinstance(how, Recipe):
+        sample = formats.quantize(
+            torch.ones(STRIP, k, dtype=dtype), how.format, how.group_size, how.symmetric
+        )
+    else:
+        sample = how.sample(n, k)
+    layer = Linear(sample, dtype=dtype).eval()
+    packed = layer.packed
+    by_strip: dict = {
+        name: tensor.new_empty(ceil_div(n, STRIP), tensor.shape[1], device="meta")
+        for name, tensor in packed.tensors().items()
+        if tensor.dim() == 2
+    }
+    layer.out_features = n
+    layer.set_packed(replace(packed, layout=replace(packed.layout, n=n), **by_strip))
+    return layer

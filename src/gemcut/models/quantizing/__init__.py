@@ -1,0 +1,1 @@
+"""Selecting a model's layers, and replacing them with quantised ones."""

@@ -1,0 +1,114 @@
+"""`gemcut.quantize`: any module, in place."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+from gemcut.backend.torch.linear import Linear
+from gemcut.errors import ArgumentError
+from gemcut.models.explaining.explain import require_fast
+from gemcut.models.progress import track
+from gemcut.models.quantizing.policies import DECLARATIONS, route_packed, route_plain, with_declarations
+from gemcut.models.quantizing.selection import Reason, is_linear, record, recorded, survey, warn
+from gemcut.models.quantizing.swap import Recipe, settle
+from gemcut.models.recovery import freeing_on_failure
+from gemcut.routing.levers import GemmDispatch
+from gemcut.routing.policy import Policy
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@freeing_on_failure("gemcut.load quantises layer by layer, and needs less.", KeyboardInterrupt)
+def quantize(
+    module: Module,
+    format: str,
+    *,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+    head: bool = False,
+    skip: Iterable[str] | str = (),
+    strict: bool = False,
+    dispatch: GemmDispatch | None = None,
+    impl: str = "auto",
+) -> Module:
+    """Replaces the linear layers of `module` with quantised ones, on their own devices, and returns it.
+
+    If anything goes wrong, the module is as it was. The options are those of `gemcut.load`.
+    """
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(
+            f"quantize takes a torch.nn.Module, not {type(module).__name__}; for a folder or a model id use "
+            "gemcut.load, and for a weight gemcut.Linear.from_float"
+        )
+    recipe = Recipe.make(format, group_size, symmetric)
+    policy = Policy.make(dispatch, impl, strict)
+    if (source := getattr(module, "_gemcut_source", None)) and (
+        file := source.folder / DECLARATIONS
+    ).exists():
+        policy = with_declarations(policy, file)  # `load` has fetched it
+    reasons = survey(module, head or recipe is None, skip)
+    left = {name: reason for name, reason in reasons.items() if reason}
+    if len(left) == len(reasons):
+        raise ArgumentError(f"there is nothing to quantise: {_why_nothing(module, left)}")
+
+    chosen = [name for name in reasons if name not in left]
+    replacements = _convert(module, chosen, recipe) if recipe else {}
+    for layer in replacements.values():
+        route_packed(layer, policy)
+    if not strict:
+        warn(left, stacklevel=4)
+    originals: dict[str, nn.Module] = {}
+    notes = {name: recorded(module.get_submodule(name)) for name in reasons}
+    try:
+        record(module, reasons)
+        for name, layer in replacements.items():
+            originals[name] = _exchange(module, name, layer)
+        if strict:
+            require_fast(module)
+    except BaseException:
+        for name, layer in reversed(originals.items()):
+            _exchange(module, name, layer)
+        record(module, notes)
+        raise
+    route_plain(module, policy, chosen)
+    settle(module)
+    return module
+
+
+def _convert(root: nn.Module, names: list[str], recipe: Recipe) -> dict[str, nn.Module]:
+    """Layers that shared their parameters become one layer."""
+    by_parameters: dict[tuple[int, ...], nn.Module] = {}
+    replacements = {}
+    for name in track(names, "Quantising"):
+        plain = root.get_submodule(name)
+        key = tuple(map(id, plain.parameters()))
+        if key not in by_parameters:
+            by_parameters[key] = (
+                recipe.apply(plain, plain.get_parameter("weight"), name)
+                if is_linear(plain)
+                else recipe.apply_to_experts(root, name)
+            )
+        replacements[name] = by_parameters[key]
+    return replacements
+
+
+def _exchange(root: nn.Module, name: str, layer: nn.Module) -> nn.Module:
+    """Puts `layer` in the place of that name, and returns what was there."""
+    if name:
+        before = root.get_submodule(name)
+        root.set_submodule(name, layer)
+        return before
+    # The root has no parent to hold another object, so it becomes the other layer.
+    root.__class__, layer.__class__ = type(layer), type(root)
+    root.__dict__, layer.__dict__ = vars(layer), vars(root)
+    return layer
+
+
+def _why_nothing(module: nn.Module, left: dict[str, Reason]) -> str:
+    if any(isinstance(layer, Linear) for layer in module.modules()):
+        return "the layers are quantised already; start again from the unquantised model"
+    if not left:
+        return f"{type(module).__name__} holds no nn.Linear"
+    name, reason = next(iter(left.items()))
+    return f"every linear layer is left alone, {name or 'this one'} because {reason.text}"

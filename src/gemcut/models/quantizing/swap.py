@@ -1,0 +1,113 @@
+"""Putting quantised layers in the place of plain ones."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from gemcut import formats
+from gemcut.backend.torch.dense import DENSE, refuse_settings
+from gemcut.backend.torch.linear import Linear
+from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.formats import QuantizedWeight
+from gemcut.formats.base import FLOATS
+from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts
+from gemcut.models.quantizing.selection import is_conv1d, pretrained_models
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How plain weights are to be quantised."""
+
+    format: str
+    group_size: int | None
+    symmetric: bool
+
+    @classmethod
+    def make(cls, format: str, group_size: int | None, symmetric: bool | None) -> "Recipe | None":
+        """None for "dense", which leaves the weights as they are."""
+        if format == DENSE:
+            refuse_settings(group_size, symmetric)
+            return None
+        if symmetric is None:
+            symmetric = format != "int4"  # zero points cost little time and keep much accuracy
+        elif not isinstance(symmetric, bool):
+            raise ArgumentError(f"`symmetric` must be True, False or None, not {symmetric!r:.80}")
+        formats.check_settings(format, group_size, symmetric)
+        return cls(format, group_size, symmetric)
+
+    def apply(self, layer: nn.Module, weight: Tensor, name: str) -> Linear:
+        """The layer that replaces `layer`, if its weight is `weight`."""
+        matrix = weight.detach().T.contiguous() if is_conv1d(layer) else weight.detach()
+        try:
+            if weight.dtype not in FLOATS:
+                raise ArgumentError(f"it is {weight.dtype}; cast the module to bfloat16, float16 or float32")
+            quantized = formats.quantize(matrix, self.format, self.group_size, self.symmetric)
+            return replacement(layer, quantized, name)
+        except ArgumentError as error:
+            raise ArgumentError(f"cannot quantise {name or 'the layer'}: {error}") from None
+
+    def apply_to_experts(self, root: nn.Module, name: str) -> Experts:
+        experts = Experts(root.get_submodule(name), expert_names(root))
+        for part, layer in list(experts.named_modules()):
+            if isinstance(layer, nn.Linear):
+                experts.set_submodule(part, self.apply(layer, layer.weight, f"{name}.{part}"))
+        return experts.train(root.training)
+
+
+def replacement(layer: Any, weight: QuantizedWeight, name: str) -> Linear:
+    packed = Linear(weight, layer.bias, dtype=layer.weight.dtype, name=name)
+    if layer.bias is not None:
+        packed.bias = layer.bias  # the same object, which an optimiser or a tied layer may hold
+    # `save` warns of those that others do not read.
+    vars(packed)["replaces"] = "Conv1D" if is_conv1d(layer) else type(layer).__name__
+    return packed.train(layer.training)
+
+
+def settle(root: nn.Module) -> None:
+    """Tells the transformers models within `root` that some of their layers are now packed."""
+    for model in pretrained_models(root):
+        if any(isinstance(module, Linear) for module in model.modules()):
+            model.save_pretrained = _SavePretrained(model)
+        # transformers ties weights again at many points, which would overwrite a head of its own.
+        state = dict(model.named_parameters(remove_duplicate=False))
+        state.update(model.named_buffers(remove_duplicate=False))
+        declared = model.all_tied_weights_keys
+        kept = {a: b for a, b in declared.items() if a in state and state[a] is state.get(b)}
+        if kept != declared:
+            model.all_tied_weights_keys, model._tied_weights_keys = kept, dict(kept)
+
+
+class _SavePretrained:
+    """Stands in for the method, which is of use only where it writes an adapter and no weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)  # a cycle would keep a deleted model on the GPU
+
+    def __reduce__(self) -> tuple:
+        return _SavePretrained, (self._model(),)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        if not getattr(model, "_hf_peft_config_loaded", False):
+            _refuse_save_pretrained()
+        return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:  # users' pickles name it
+    raise CheckpointError(
+        "save_pretrained cannot write this model's quantised layers in a form that anything reads; "
+        "call gemcut.save(model, folder) instead"
+    )
+
+
+def expert_names(root: nn.Module) -> tuple[str, str, str]:
+    """The names that this architecture's checkpoints use, so that a saved model has them too."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = [rule for model in pretrained_models(root)[:1] for rule in get_model_conversion_mapping(model)]
+    patterns = (pattern for rule in rules for pattern in rule.source_patterns)
+    return (
+        MIXTRAL_NAMES if any("*.w1." in pattern.replace("\\", "") for pattern in patterns) else COMMON_NAMES
+    )

@@ -1,0 +1,98 @@
+"""A short run through every kernel and branch, for compute-sanitizer (see docs/architecture.md)."""
+
+import itertools
+from dataclasses import replace
+
+import test_fused
+import torch
+from reference import BF16, FP16, KINDS, assert_matches
+from tilings import W8A8, WGMMA, tilings
+
+from gemcut import formats
+from gemcut.backend.torch.ops import fused, native
+from gemcut.core.abi import Schedule
+
+SHAPES = [(1, 1, 1), (17, 65, 9), (72, 1216, 3), (40, 200, 130), (330, 2100, 16)]
+
+
+def check(y, x, weight, bias=None):
+    assert_matches(y.cpu(), x.cpu(), weight.dequantize(), None if bias is None else bias.cpu())
+
+
+def problem(kind, n, k, rows, dtype):
+    weight, bias, x = KINDS[kind](n, k), torch.randn(n), torch.randn(rows, k).to(dtype)
+    return weight, native.NativeWeight(formats.pack(weight).map(torch.Tensor.cuda)), x.cuda(), bias.cuda()
+
+
+def portable_kernels():
+    kinds = ["int4", "int4-g64-zeros", "int4-g32-zeros-fp32", "int4-row-zeros", "int4-act-order"]
+    for kind in [*kinds, "fp8-block", "fp8-tensor", "nvfp4"]:
+        for sizes, dtype in zip(SHAPES, itertools.cycle([BF16, FP16])):
+            weight, kernels, x, bias = problem(kind, *sizes, dtype)
+            for kernel in (kernels.decode, kernels.tiled, kernels.dequantize_and_multiply):
+                check(kernel(x, bias), x, weight, bias)
+        check(kernels.tiled(x, bias, invariant=True), x, weight, bias)
+        # Few blocks and shallow rings, so that passes repeat and the rings wrap.
+        for (clusters, split), rows in itertools.product([(1, 1), (3, 2)], [2, 16]):
+            kernels.schedule = Schedule(clusters, split, slots=2, stages=2, in_flight=2)
+            check(kernels.decode(x[:rows], None), x[:rows], weight)
+    # Large enough for the tiled kernel's blocks of 64 rows.
+    weight, kernels, x, bias = problem("int4", 2000, 320, 1000, BF16)
+    check(kernels.tiled(x, bias), x, weight, bias)
+
+
+def hopper_kernels():
+    """Each patch once, with each way to spread it, and the kinds of weight in turn."""
+    kinds = itertools.cycle(["int4-g64-zeros", "fp8-block", "nvfp4", "int4-g32-zeros-fp32"])
+    dtypes, widths = itertools.cycle([BF16, FP16, FP16]), itertools.cycle([8, 8, 3])
+    for patch in WGMMA:
+        rows, n = patch[0] + 5, patch[1] + next(widths)
+        weight, kernels, x, bias = problem(next(kinds), n, 832, rows, next(dtypes))
+        for kernels.tiling in tilings([patch], rows, n):
+            check(kernels.wgmma(x, bias), x, weight, bias)
+    for patch, row_scale in zip(W8A8, itertools.cycle([False, True])):
+        rows, n = patch[0] + 5, patch[1] + next(widths)
+        weight, kernels, x, bias = problem(
+            "fp8-channel" if row_scale else "fp8-block", n, 832, rows, next(dtypes)
+        )
+        exact = x.cpu().float() @ weight.dequantize().T + bias.cpu()
+        for kernels.tiling in tilings([patch], rows, n):
+            assert (kernels.w8a8(x, bias, row_scale).cpu() - exact).norm() < 4e-2 * exact.norm()
+
+
+def fusions():
+    for sizes in [(1, 576, 1552), (21, 1024, 512)]:
+        test_fused.test_residual_norm_and_gate_between_two_matmuls(BF16, "int4-g64-zeros", *sizes)
+
+
+def attention():
+    cases = [(0, None), (17, None), (319, None), (200, 70)]
+    for (size, dtype), (length, window) in itertools.product([(128, BF16), (64, FP16)], cases):
+        gain, qkv, keys, values, cos, sin = (
+            torch.randn(shape).to(dtype)
+            for shape in [size, (2, 24 * size), *[(2, 2, 320, size)] * 2, *[(320, size)] * 2]
+        )
+        spec, starts = (
+            fused.Attention(0.02, window, size == 128, gain, gain, 0.01),
+            torch.tensor([0, length // 2]),
+        )
+        expected, _, _ = test_fused.attend(spec, qkv, keys, values, cos, sin, length, starts)
+
+        qkv, keys, values, gain = qkv.cuda(), keys.cuda(), values.cuda(), gain.cuda()
+        attender = fused.Attender(20, keys, torch.tensor(length).cuda(), starts.cuda())
+        attender.cos.copy_(cos), attender.sin.copy_(sin)
+        out = qkv.new_empty(2, 20 * size)
+        attender(replace(spec, query_gain=gain, key_gain=gain), qkv, keys, values, out)
+        test_fused.assert_close(out.cpu(), expected)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    # racecheck faults in cuBLAS's kernels, so dense products are done on the CPU.
+    native.dense_product = lambda x, w, bias: (x.cpu().float() @ w.cpu().float().T + bias.cpu()).to(x)
+    portable_kernels()
+    if torch.cuda.get_device_capability() == (9, 0):
+        hopper_kernels()
+    fusions()
+    attention()
+    print("every result matched")

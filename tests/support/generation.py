@@ -1,0 +1,117 @@
+"""Small models to generate with, and the comparison of a fast loop with the stock one."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import gemcut
+from gemcut.models.generation import decoder, session
+
+SIZES = {"vocab_size": 200, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2,
+         "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 2048,
+         "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.06}  # fmt: skip
+ROPE = {"rope_theta": 1e4, "factor": 4.0}
+OLD_CONTEXT = {"original_max_position_embeddings": 512}
+MIXED_LAYERS = {
+    "sliding_window": 8,
+    "use_sliding_window": True,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
+
+# name: model type, settings, and the loop that it takes on a GPU
+MODELS = {
+    "llama": ("llama", {}, "fused"),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 128}, "fused"),
+    "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0,
+                                                  "high_freq_factor": 4.0, **ROPE, **OLD_CONTEXT}}, "fused"),
+    "yarn-rope": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **ROPE, **OLD_CONTEXT}}, "fused"),
+    "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", **ROPE}}, "fused"),
+    "mistral-window": ("mistral", {"sliding_window": 8}, "fused"),
+    "qwen2-mixed-windows": ("qwen2", MIXED_LAYERS, "fused"),
+    "qwen3": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}, "fused"),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}, "fused"),
+    # Built like Llama, and computing something else.
+    "llama-gelu": ("llama", {"hidden_act": "gelu"}, "graph"),
+    "llama-small-heads": ("llama", {"head_dim": 32}, "graph"),
+    "granite": ("granite", {"residual_multiplier": 0.98, "attention_multiplier": 0.125}, "graph"),
+    "helium-interleaved-rope": ("helium", {}, "graph"),
+    "gemma2": ("gemma2", {"sliding_window": 8}, "graph"),
+    "neox": ("gpt_neox", {"num_key_value_heads": 4}, "graph"),
+}  # fmt: skip
+
+
+def build(name="llama", device="cuda", format="int4", dtype=None):
+    kind, settings, _ = MODELS[name]
+    dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(kind, **SIZES | copy.deepcopy(settings)), dtype=dtype
+    )
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # gains of one and biases of zero would hide mistakes
+            parameter.data += torch.randn_like(parameter) / 4
+    model = gemcut.quantize(model.to(device).eval(), format)
+    gemcut.set_fast_generate(model)
+    return model
+
+
+@pytest.fixture
+def device(device, monkeypatch):
+    """On the CPU the loop is the same, over a stand-in for a graph that runs the step again."""
+
+    class Rerun:
+        def __init__(self, run):
+            self.run, self.output = run, torch.empty(0)
+
+        def replay(self):
+            result = self.run()
+            self.output.resize_(result.shape).copy_(result)
+
+    if device == "cpu":
+        monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
+        monkeypatch.setattr(decoder, "check_capturable", lambda model, state: None)
+        monkeypatch.setattr(session, "capture", lambda run, *rest: (graph := Rerun(run), graph.output))
+    return device
+
+
+def stock(model):
+    twin = copy.deepcopy(model)
+    gemcut.set_fast_generate(twin, False)
+    return twin
+
+
+def prompt(model, *lengths):
+    longest = max(lengths)
+    mask = (torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]).long()
+    ids = torch.randint(2, 200, mask.shape) * mask
+    return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
+
+
+def last_loop(model):
+    return gemcut.explain(model).last_loop
+
+
+class Follow(transformers.LogitsProcessor):
+    """Forces given sequences, so that two loops are compared on the same tokens despite near ties."""
+
+    def __init__(self, sequences):
+        self.sequences = sequences
+
+    def __call__(self, input_ids, scores):
+        return torch.full_like(scores, -torch.inf).scatter(
+            1, self.sequences[:, input_ids.shape[1], None], 0.0
+        )
+
+
+def assert_same_logits(model, inputs, tokens=12, limit=None, **more):
+    options = {"max_new_tokens": tokens, "return_dict_in_generate": True, "output_logits": True} | more
+    fast = model.generate(**inputs, **options, do_sample=True)
+    assert last_loop(model).kind != "stock", last_loop(model).reason
+    slow = stock(model).generate(**inputs, **options, logits_processor=[Follow(fast.sequences)])
+    limit = limit or {torch.float32: 1e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}[model.dtype]
+    assert len(fast.logits) == tokens
+    for ours, theirs in zip(fast.logits, slow.logits, strict=True):
+        assert ((ours - theirs).norm(dim=1) <= limit * theirs.norm(dim=1)).all()
+    return fast, slow

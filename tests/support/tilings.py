@@ -1,0 +1,54 @@
+"""Every shape of tiling that the Hopper kernels have."""
+
+from gemcut.core.abi import Tiling
+from gemcut.formats.tiles import ceil_div
+
+# tokens, outputs, groups: every instantiation, and every count of groups.
+WGMMA = [
+    (16, 64, 1),
+    (16, 192, 3),
+    (32, 128, 2),
+    (48, 128, 2),
+    (64, 256, 4),
+    (80, 64, 1),
+    (96, 128, 2),
+    (128, 256, 4),
+    (144, 128, 2),
+    (176, 192, 3),
+    (192, 192, 3),
+    (256, 128, 2),
+]
+W8A8 = [
+    (64, 64, 1),
+    (256, 64, 4),
+    (128, 80, 2),
+    (256, 80, 2),
+    (128, 160, 2),
+    (128, 96, 2),
+    (192, 112, 3),
+    (128, 128, 2),
+    (128, 192, 2),
+    (256, 96, 2),
+    (256, 112, 2),
+    (256, 128, 2),
+]
+
+
+def tilings(patches, rows, n):
+    """Few clusters and shallow rings, so that patches repeat and the ring wraps; then pairs and splits."""
+    spreads = [
+        (1, 1, 1, 2, 2),
+        (1, 1, 2, 2, 1),
+        (1, 1, 2, 3, 0),
+        (1, 1, 1, 3, 0),
+        (1, 2, 1, 3, 0),
+        (1, 5, 1, 2, 0),
+    ]
+    for tokens, outputs, groups in patches:
+        in_teams = [(2, 1, 1, 4, 0), (3, 2, 1, 6, 0)] if groups == 1 else []
+        for teams, split, pair, stages, clusters in spreads + in_teams:
+            if pair == 2 and (tokens, outputs, groups) in WGMMA and tokens <= 128:
+                continue
+            if n % 8 == 0 or (pair == 1 and not clusters):
+                count = clusters or ceil_div(rows, tokens) * ceil_div(n, outputs * pair)
+                yield Tiling(tokens, outputs, groups, teams, split, pair, stages, count, band=2, lead=1)
