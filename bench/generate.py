@@ -14,7 +14,6 @@ from scoreboard import tinygemm_buffers
 
 import gemcut
 from gemcut.cli.measure import Workload, measure
-from gemcut.models.loading.synthetic import random_model
 
 CONFIG = Path(__file__).with_name("llama-3-8b")
 USUAL = Workload(batch=1, prompt_tokens=128, new_tokens=256)
@@ -58,7 +57,7 @@ def mixed_calls(model: torch.nn.Module, calls: int = 200) -> None:
 
 
 def run_gemcut(format: str) -> None:
-    model = random_model(CONFIG, format)
+    model = gemcut.load(CONFIG, format, weights="random")
     report(f"gemcut {format}", model, USUAL)
     assert gemcut.explain(model).last_loop.kind == "fused"
     report(f"gemcut {format}", model, Workload(8, 128, 256), 1)
@@ -71,8 +70,7 @@ def run_gemcut(format: str) -> None:
 
 
 def run_peer() -> None:
-    model = random_model(CONFIG)
-    gemcut.set_fast_generate(model, False)
+    model = gemcut.load(CONFIG, weights="random", fast_generate=False)
     for name in [name for name, layer in model.model.named_modules() if isinstance(layer, torch.nn.Linear)]:
         model.model.set_submodule(name, TinygemmLinear(model.model.get_submodule(name).weight.detach()))
     report("tinygemm, torch.compile", model, USUAL, cache_implementation="static")

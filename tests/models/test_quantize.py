@@ -10,7 +10,6 @@ from transformers.pytorch_utils import Conv1D
 
 import gemcut
 from gemcut.errors import ArgumentError, SlowPathError
-from gemcut.models.loading.synthetic import random_model
 from gemcut.models.quantizing.swap import Recipe
 
 
@@ -164,14 +163,6 @@ def test_a_refusal_leaves_no_reasons_behind():
     with pytest.raises(SlowPathError):
         gemcut.quantize(module, "int4", strict=True)
     assert reasons(module) == before
-
-
-def test_random_weights_are_packed_as_loaded_ones_are(tmp_path):
-    tiny.saved(tmp_path, "mixtral")
-    for format in ("int4", "dense"):
-        made, loaded = (make(tmp_path, format, device="cpu") for make in (random_model, gemcut.load))
-        assert gemcut.explain(made).layers == gemcut.explain(loaded).layers
-        assert tiny.output(made).isfinite().all()
 
 
 @pytest.mark.parametrize("fault", [torch.OutOfMemoryError, KeyboardInterrupt])

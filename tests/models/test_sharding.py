@@ -94,6 +94,7 @@ MADE = CUTS | {
     "interleaved-qkv": ("gpt_neox", {}, {"format": "fp8"}),
     "experts": ("mixtral", {}, {"format": "int4"}),
     "stored-experts": ("qwen2_moe", {}, {}),
+    "random-weights": ("qwen2_moe", {}, {"format": "int4", "weights": "random", "skip": "o_proj"}),
 }
 
 

@@ -63,7 +63,7 @@ def compare(options, device):
     held, total = (sum(layer.packed.nbytes for layer in tiny.packed(one).values()) for one in (model, whole))
     return dict(zip(("logits", "input gradient", "norm gradients"), errors, strict=True)) | {
         "same values": same_values(model, whole),
-        "read": read / all_bytes,
+        "read": read / all_bytes if all_bytes else None,
         "held": held / total if total else None,
         "warned": warned,
     }

@@ -39,14 +39,12 @@ def bench(
 
     from gemcut.cli.measure import Workload, check_workload, expand, measure
     from gemcut.formats.base import dtype_name
-    from gemcut.models.loading.synthetic import random_model
+    from gemcut.models.loading.load import folder_of_config
 
-    if folder := options.folder_of_config(source):
-        source, random_weights = folder, True
-    make = random_model if random_weights else gemcut.load
-    model = make(
+    model = gemcut.load(
         source,
         format and format.lower(),
+        weights="random" if random_weights or folder_of_config(source) else "stored",
         device=device,
         dtype=dtype,
         revision=revision,

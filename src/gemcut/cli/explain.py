@@ -31,10 +31,11 @@ def explain(
     device = options.described_device(gpu)
 
     from gemcut.models.explaining.explain import explain_on, slowness
+    from gemcut.models.loading.load import folder_of_config
     from gemcut.models.loading.outline import outline
 
     model = outline(
-        options.folder_of_config(source) or source,
+        folder_of_config(source) or source,
         format and format.lower(),
         dtype=dtype,
         group_size=group_size,

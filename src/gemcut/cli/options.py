@@ -1,6 +1,5 @@
 """Options that several commands share, and what they stand for."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -52,12 +51,6 @@ def described_device(gpu: str | None) -> "devices.Device":
     from gemcut.routing.devices import named_gpu
 
     return named_gpu(gpu)
-
-
-def folder_of_config(source: str) -> str | None:
-    """The model's folder, if MODEL names its config.json."""
-    path = Path(source)
-    return str(path.parent) if path.name == "config.json" and path.is_file() else None
 
 
 def size(count: int) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from gemcut.errors import ArgumentError
 from gemcut.formats.base import FLOATS, QuantizedWeight, expect_finite
@@ -20,6 +20,7 @@ __all__ = [
     "QuantizedWeight",
     "pack",
     "quantize",
+    "random",
     "unpack",
 ]
 
@@ -63,6 +64,22 @@ def quantize(
     if group_size == WHOLE_ROW:
         return Fp8Weight.quantize(weight, (1, weight.shape[1]))
     return Fp8Weight.quantize(weight)
+
+
+def random(
+    shape: tuple[int, int],
+    format: str,
+    group_size: int | None,
+    symmetric: bool,
+    dtype: torch.dtype,
+    generator: Generator,
+) -> QuantizedWeight:
+    """A weight like the one that `quantize` makes of a `dtype` matrix, on the generator's device."""
+    check_settings(format, group_size, symmetric)
+    n, k = shape
+    return FORMATS[format].random(
+        n, k, WHOLE_ROW if group_size == k else group_size, symmetric, dtype, generator
+    )
 
 
 def pack(weight: QuantizedWeight) -> Packed:

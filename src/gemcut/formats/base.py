@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from gemcut.errors import ArgumentError
 from gemcut.formats.tiles import Packed, row_chunks
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+WHOLE_ROW = -1  # as a group size
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -27,6 +28,16 @@ class QuantizedWeight(ABC):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]: ...
+
+    @classmethod
+    @abstractmethod
+    def random(
+        cls, n: int, k: int, group_size: int | None, symmetric: bool, dtype: torch.dtype, generator: Generator
+    ) -> Self:
+        """Random codes and scales, laid out as quantising a `dtype` weight with these settings would.
+
+        The values have a mean of zero and a standard deviation near `noise.WEIGHT_STD`.
+        """
 
     @abstractmethod
     def validate(self) -> None:

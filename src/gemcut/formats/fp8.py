@@ -4,11 +4,20 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from gemcut.errors import ArgumentError
 from gemcut.formats import tiles
-from gemcut.formats.base import FLOATS, QuantizedWeight, expect, expect_finite, expect_sizes, round_scales
+from gemcut.formats.base import (
+    FLOATS,
+    WHOLE_ROW,
+    QuantizedWeight,
+    expect,
+    expect_finite,
+    expect_sizes,
+    round_scales,
+)
+from gemcut.formats.noise import WEIGHT_STD, random_bytes, random_scales
 from gemcut.formats.tiles import HALF_TILE, STRIP, TILE, Layout, Packed, ceil_div
 
 E4M3 = torch.float8_e4m3fn
@@ -44,6 +53,16 @@ class Fp8Weight(QuantizedWeight):
         for rows in tiles.row_chunks(weight):
             result.codes[rows] = to_e4m3(weight[rows].float() / result._spread_scales(rows))
         return result
+
+    @classmethod
+    def random(
+        cls, n: int, k: int, group_size: int | None, symmetric: bool, dtype: torch.dtype, generator: Generator
+    ) -> Self:
+        rows, columns = (1, k) if group_size == WHOLE_ROW else (BLOCK, BLOCK)
+        # Any sign and mantissa, with four exponents: magnitudes of 2 to 30, whose RMS is 13.5, and no NaN.
+        codes = random_bytes(n, k, generator).bitwise_and_(0x9F).bitwise_or_(0x40)
+        scales = random_scales(ceil_div(n, rows), ceil_div(k, columns), WEIGHT_STD / 13.5, generator)
+        return cls(codes.view(E4M3), round_scales(scales, torch.bfloat16), rows, columns)
 
     def validate(self) -> None:
         n, k = self.shape

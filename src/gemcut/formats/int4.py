@@ -4,15 +4,23 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from gemcut.errors import ArgumentError
 from gemcut.formats import tiles
-from gemcut.formats.base import FLOATS, QuantizedWeight, expect, expect_finite, expect_sizes, round_scales
+from gemcut.formats.base import (
+    FLOATS,
+    WHOLE_ROW,
+    QuantizedWeight,
+    expect,
+    expect_finite,
+    expect_sizes,
+    round_scales,
+)
+from gemcut.formats.noise import WEIGHT_STD, random_bytes, random_scales
 from gemcut.formats.tiles import HALF_TILE, STRIP, TILE, Layout, Packed, ceil_div
 
 GROUP_SIZES = (128, 64, 32)
-WHOLE_ROW = -1
 MIDPOINT = 8  # the zero point of a symmetric weight
 # Shares of a group's range that the quantiser tries to cover.
 CLIPS = (1.06, 1.03, 1.0, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84)
@@ -38,13 +46,26 @@ class Int4Weight(QuantizedWeight):
         cls, weight: Tensor, group_size: int | None, symmetric: bool, clips: tuple[float, ...] = CLIPS
     ) -> Self:
         k = weight.shape[1]
-        if group_size is None:
-            group_size = largest_group(k)
-        elif group_size == WHOLE_ROW:
-            group_size = k
+        group_size = _group_length(group_size, k)
         chunks = [_round(weight[rows], group_size, symmetric, clips) for rows in tiles.row_chunks(weight)]
         codes, scales, zeros = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return cls(codes, scales, k, group_size, None if symmetric else zeros)
+
+    @classmethod
+    def random(
+        cls, n: int, k: int, group_size: int | None, symmetric: bool, dtype: torch.dtype, generator: Generator
+    ) -> Self:
+        size = _group_length(group_size, k)
+        groups, codes, zeros = ceil_div(k, size), random_bytes(n, ceil_div(k, 2), generator), None
+        if symmetric:  # -8 has no +8 to balance it, so it becomes 0
+            for mask, midpoint in ((0x0F, MIDPOINT), (0xF0, MIDPOINT << 4)):
+                codes.add_((codes & mask) == 0, alpha=midpoint)
+        else:
+            zeros = (random_bytes(n, groups, generator) & 1) + 7  # the codes average 7.5
+        rms = 4.2 if symmetric else 4.6  # of code - zero
+        return cls(
+            codes, round_scales(random_scales(n, groups, WEIGHT_STD / rms, generator), dtype), k, size, zeros
+        )
 
     def validate(self) -> None:
         n, k = self.shape
@@ -146,6 +167,10 @@ class Int4Weight(QuantizedWeight):
 def largest_group(inputs: int) -> int:
     """The largest of the kernels' groups that divides `inputs`, or else the smallest."""
     return next((size for size in GROUP_SIZES if inputs % size == 0), GROUP_SIZES[-1])
+
+
+def _group_length(group_size: int | None, k: int) -> int:
+    return k if group_size == WHOLE_ROW else group_size or largest_group(k)
 
 
 def _groups_in_order(k: int, group_size: int, run: int, device: torch.device) -> Tensor:

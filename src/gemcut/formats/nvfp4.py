@@ -5,12 +5,13 @@ from functools import cache
 from typing import ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from gemcut.errors import ArgumentError
 from gemcut.formats import tiles
 from gemcut.formats.base import QuantizedWeight, expect, expect_finite, expect_sizes
 from gemcut.formats.fp8 import E4M3, E4M3_MAX, to_e4m3
+from gemcut.formats.noise import WEIGHT_STD, random_bytes, random_scales
 from gemcut.formats.tiles import STRIP, TILE, Layout, Packed, ceil_div
 
 GROUP = 16
@@ -43,6 +44,15 @@ class Nvfp4Weight(QuantizedWeight):
         chunks = [_round(weight[rows], divisor) for rows in tiles.row_chunks(weight)]
         codes, scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return cls(codes, scales.view(E4M3), divisor, weight.shape[1], divides=True)
+
+    @classmethod
+    def random(
+        cls, n: int, k: int, group_size: int | None, symmetric: bool, dtype: torch.dtype, generator: Generator
+    ) -> Self:
+        mean_scale, rms = 256.0, 2.9  # the RMS of the E2M1 values
+        scales = to_e4m3(random_scales(n, ceil_div(k, GROUP), mean_scale, generator))
+        divisor = torch.full((), mean_scale * rms / WEIGHT_STD, dtype=torch.float32, device=generator.device)
+        return cls(random_bytes(n, ceil_div(k, 2), generator), scales, divisor, k, divides=True)
 
     def validate(self) -> None:
         n, k = self.shape

@@ -20,8 +20,10 @@ def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def stored_dtype(architecture: Architecture, contents: dict[str, Stored]) -> torch.dtype:
-    """The config's dtype, or else the one that most plain tensors have."""
+    """The config's dtype, or else the one that most plain tensors have. With no tensors, bfloat16."""
     if architecture.config.dtype in FLOATS:
         return architecture.config.dtype
+    if not contents:
+        return torch.bfloat16
     found = Counter(item.dtype for item in contents.values() if isinstance(item, StoredTensor))
     return max(reversed(FLOATS), key=lambda dtype: found[dtype])

@@ -3,11 +3,13 @@
 import os
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from transformers import GenerationMixin, PreTrainedModel
 
-from gemcut.checkpoints import Checkpoint, StoredWeight
+from gemcut.checkpoints import Checkpoint, Stored, StoredWeight
+from gemcut.checkpoints.source import CONFIG
 from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.generation.switch import set_fast_generate
@@ -15,6 +17,7 @@ from gemcut.models.loading.architecture import Architecture
 from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
 from gemcut.models.loading.fill import Filler
 from gemcut.models.loading.plan import Step, make_plan
+from gemcut.models.loading.random_weights import PrivateRandomState, RandomFiller
 from gemcut.models.parallel import ranks
 from gemcut.models.parallel.placement import (
     Budgets,
@@ -41,6 +44,7 @@ def load(
     source: str | os.PathLike[str],
     format: str | None = None,
     *,
+    weights: str = "stored",
     device: DeviceLike | None = None,
     dtype: torch.dtype | str | None = None,
     group_size: int | None = None,
@@ -63,6 +67,8 @@ def load(
     Args:
         source: A folder, or the id of a model on Hugging Face.
         format: "int4", "fp8" or "nvfp4", to quantise a plain checkpoint; "dense" only routes it.
+        weights: "random" reads only the config, and makes seeded weights of the real shapes, for timing.
+            `source` may then be a config.json.
         device: By default the GPU if there is one, and else the CPU.
         dtype: Of activations and of the weights that stay plain. By default the checkpoint's.
         group_size: Inputs that share a scale, or -1 for a whole row.
@@ -87,10 +93,21 @@ def load(
     recipe = None if format is None else Recipe.make(format, group_size, symmetric)
     policy = Policy.make(dispatch, impl, strict)
 
-    checkpoint = Checkpoint.open(source, revision)
+    if weights not in ("stored", "random"):
+        raise ArgumentError(f'`weights` must be "stored" or "random", not {weights!r:.80}')
+    is_random = weights == "random"
+    if is_random and expand:
+        raise ArgumentError('`expand` is for stored weights, and weights="random" reads none; leave it out')
+
+    checkpoint = Checkpoint.open(folder_of_config(source) or source if is_random else source, revision)
+    if is_random and checkpoint.reader and not format:
+        raise ArgumentError(
+            f'{checkpoint.source.name} is quantised, but weights="random" takes only the shapes from its '
+            "config; give the `format` to time"
+        )
     policy = with_declarations(policy, checkpoint.source.find(DECLARATIONS))
     architecture = Architecture(checkpoint, trust_remote_code)
-    contents = checkpoint.contents()
+    contents: dict[str, Stored] = {} if is_random else checkpoint.contents()
     stored_formats = sorted({item.format for item in contents.values() if isinstance(item, StoredWeight)})
     if format and stored_formats:
         if customised or stored_formats != [format]:
@@ -101,11 +118,16 @@ def load(
         format = recipe = None
     dtype = dtype or stored_dtype(architecture, contents)
 
-    # The first plan proves that the sizes in the config are those of the files, before they are trusted.
-    outline = architecture.outline(dtype, len(contents))
-    make_plan(outline, checkpoint, contents)
-    model = architecture.without_weights(dtype)
-    plan = make_plan(model, checkpoint, contents)
+    if is_random:
+        plan: list[Step] = []
+        with PrivateRandomState():
+            outline, model = architecture.outline(dtype), architecture.without_weights(dtype)
+    else:
+        # The first plan proves that the sizes in the config are those of the files, before they are trusted.
+        outline = architecture.outline(dtype, len(contents))
+        make_plan(outline, checkpoint, contents)
+        model = architecture.without_weights(dtype)
+        plan = make_plan(model, checkpoint, contents)
 
     reasons = survey(model, head or (format is not None and recipe is None), skip)
     chosen = {name for name, reason in reasons.items() if reason is None and recipe}
@@ -116,13 +138,18 @@ def load(
     sharding = Sharding(model) if tp_plan and ranks.count() > 1 else None
     _report(placement.spill() if automatic else None, strict)
     _report(sharding.slowness() if sharding else None, strict)
-    filler = Filler(model, placement, sharding, recipe, chosen, may_round=expand)
-    filler.run(plan)
+    if is_random:
+        RandomFiller(model, placement, sharding, recipe, chosen).run()
+        expanded = {}
+    else:
+        filler = Filler(model, placement, sharding, recipe, chosen, may_round=expand)
+        filler.run(plan)
+        expanded = filler.expanded
 
     if format:
         left = {name: reason for name, reason in reasons.items() if reason}
     else:
-        left = stored_plain(model, bool(stored_formats)) | filler.expanded
+        left = stored_plain(model, bool(stored_formats)) | expanded
     record(model, left)
     assign(model, policy, reasons.keys() - left.keys())
     settle(model)
@@ -137,6 +164,14 @@ def load(
     if fast_generate and isinstance(model, GenerationMixin):
         set_fast_generate(model)
     return model
+
+
+def folder_of_config(source: str | os.PathLike[str]) -> str | None:
+    """The model's folder, if `source` names its config.json."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return str(path.parent) if path.name == CONFIG and os.path.isfile(path) else None  # noqa: PTH113
 
 
 def _devices(

@@ -1,0 +1,109 @@
+"""Fills a model with seeded random weights, for timing an architecture without fetching it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from gemcut import formats
+from gemcut.backend.torch.linear import Linear
+from gemcut.formats.noise import WEIGHT_STD
+from gemcut.models.experts import Experts
+from gemcut.models.parallel.placement import Placement
+from gemcut.models.parallel.sharding import Sharding
+from gemcut.models.progress import track
+from gemcut.models.quantizing.selection import is_conv1d, is_linear
+from gemcut.models.quantizing.swap import Recipe, expert_names, replacement
+
+SEED = 0
+_SAMPLERS = frozenset(
+    {"rand", "randn", "randint", "randperm", "normal", "normal_", "uniform_", "kaiming_uniform_"}
+)
+
+
+class PrivateRandomState(TorchFunctionMode):
+    """Gives this thread's CPU sampling a generator of its own, since some model constructors sample.
+
+    `torch.random.fork_rng` would instead rewind the state that other threads are drawing from.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = Generator().manual_seed(SEED)
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) in _SAMPLERS and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self.generator}
+        return func(*args, **kwargs)
+
+
+@dataclass
+class RandomFiller:
+    """The counterpart of `Filler`. Layers that are to be packed never have a 16-bit weight."""
+
+    model: PreTrainedModel
+    placement: Placement
+    sharding: Sharding | None
+    recipe: Recipe | None
+    chosen: Collection[str]  # the modules that the recipe applies to
+
+    def __post_init__(self) -> None:
+        self._generator = cache(lambda device: Generator(device).manual_seed(SEED))
+
+    def run(self) -> None:
+        packed: dict[nn.Module, list[str]] = defaultdict(list)  # a module may have several names
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            if name in self.chosen:
+                packed[module].append(name)
+        plain: dict[Tensor, list[str]] = defaultdict(list)  # and so may a tied tensor
+        for name, blank in self.model.state_dict(keep_vars=True).items():
+            if blank.is_meta and not (blank.dim() > 1 and name.rpartition(".")[0] in self.chosen):
+                plain[blank].append(name)
+
+        # Biases come first, since a packed layer takes over its bias and sharding cuts it.
+        for blank, names in sorted(plain.items(), key=lambda item: item[0].dim() > 1):
+            self._fill(blank, names)
+        for module, names in track(list(packed.items()), "Making random weights"):
+            layer = self._linear(module, names[0]) if is_linear(module) else self._experts(module, names[0])
+            for name in names:
+                self.model.set_submodule(name, layer)
+            if self.sharding:
+                self.sharding.cut_down(names[0])
+        self.placement.finish(self.model)
+
+    def _fill(self, blank: Tensor, names: list[str]) -> None:
+        values = torch.zeros_like(blank, device=self.placement.of(names[0]))
+        if values.is_floating_point():
+            is_gain = blank.dim() == 1 and names[0].endswith("weight")
+            values.normal_(float(is_gain), WEIGHT_STD, generator=self._generator(values.device))
+        copies = {device: values.to(device) for device in map(self.placement.of, names)}
+        if isinstance(blank, nn.Parameter):
+            copies = {device: nn.Parameter(copy, blank.requires_grad) for device, copy in copies.items()}
+        for name in names:
+            owner, _, part = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), part, copies[self.placement.of(name)])
+        if self.sharding and blank.dim() > 1:
+            self.sharding.cut_down(names[0].rpartition(".")[0])
+
+    def _linear(self, layer: Any, name: str) -> Linear:
+        assert self.recipe is not None
+        recipe, blank = self.recipe, layer.weight.T if is_conv1d(layer) else layer.weight
+        generator = self._generator(self.placement.of(f"{name}.weight"))
+        weight = formats.random(
+            blank.shape, recipe.format, recipe.group_size, recipe.symmetric, blank.dtype, generator
+        )
+        return replacement(layer, weight, name)
+
+    def _experts(self, stack: nn.Module, name: str) -> Experts:
+        experts = Experts(stack, expert_names(self.model))
+        for part, layer in list(experts.named_modules()):
+            if is_linear(layer):
+                experts.set_submodule(part, self._linear(layer, f"{name}.{part}"))
+        return experts.eval()
