@@ -1,12 +1,14 @@
 """Mixtures of experts. transformers stacks them in 3-D tensors; gemcut gives each its own layers."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gemcut.errors import ArgumentError
+from gemcut.models import compat
 
 # The gate, up and down projections, as checkpoints name them.
 COMMON_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -21,7 +23,7 @@ def holds_experts(module: nn.Module) -> bool:
 
 def can_unstack(module: nn.Module) -> bool:
     """Whether it follows transformers' common interface for experts, with no biases or norms."""
-    if not hasattr(module, "_apply_gate") or getattr(module, "is_transposed", True):
+    if not compat.has_experts_interface(module) or getattr(module, "is_transposed", True):
         return False
     first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
     is_plain = getattr(module, "is_concatenated", True) and not getattr(module, "has_post_expert_norm", False)
@@ -48,7 +50,7 @@ class Experts(nn.ModuleList):
         self.original._parameters = {}
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        activate = self.original._apply_gate if len(self.names) == 3 else self.original.act_fn
+        activate = partial(compat.apply_gate, self.original) if len(self.names) == 3 else self.original.act_fn
         tokens, top_k = top_k_index.shape
         choices = top_k_index.flatten()
         counts = torch.bincount(choices, minlength=len(self)).tolist()

@@ -12,12 +12,11 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.initialization import meta_device_safe_creation_ops, no_init_weights
 
 from gemcut.checkpoints import Checkpoint
 from gemcut.checkpoints.settings import read_json
 from gemcut.errors import CheckpointError, GemcutError
+from gemcut.models import compat
 from gemcut.models.loading import limits
 
 _building = threading.Lock()  # transformers' contexts change process-wide state
@@ -25,8 +24,7 @@ _building = threading.Lock()  # transformers' contexts change process-wide state
 
 def is_computed(model: PreTrainedModel, name: str, tensor: Tensor) -> bool:
     """Whether a checkpoint may lack this tensor. A trainable one never qualifies: it would be random."""
-    optional = model._keys_to_ignore_on_load_missing or ()
-    return not tensor.requires_grad and any(re.search(pattern, name) for pattern in optional)
+    return not tensor.requires_grad and compat.may_be_missing(model, name)
 
 
 class Architecture:
@@ -53,7 +51,7 @@ class Architecture:
         """What is stored is on the meta device. What the architecture computes is there, on the CPU."""
         model = self._build(dtype, torch.device("cpu"))
         for name, parameter in list(model.named_parameters()):
-            parameter._is_hf_initialized = True
+            compat.mark_initialised(parameter)
             if is_computed(model, name, parameter):
                 owner, _, part = name.rpartition(".")
                 table = nn.Parameter(torch.empty_like(parameter, device="cpu"), requires_grad=False)
@@ -75,11 +73,16 @@ class Architecture:
         self, dtype: torch.dtype, device: torch.device, stored_tensors: int | None = None
     ) -> PreTrainedModel:
         most = limits.most_parameters(stored_tensors)
-        with _building, self._blaming_the_config(), self._parameters_on_meta(most), no_init_weights():
-            with device, meta_device_safe_creation_ops():
-                model = self.model_class._from_config(copy.deepcopy(self.config), dtype=dtype)
+        with (
+            _building,
+            self._blaming_the_config(),
+            self._parameters_on_meta(most),
+            compat.skipping_initialisation(),
+        ):
+            with device:
+                model = compat.from_config(self.model_class, copy.deepcopy(self.config), dtype=dtype)
             model.tie_weights()
-        for pattern, kept_dtype in model._get_dtype_plan(dtype).items():
+        for pattern, kept_dtype in compat.dtype_plan(model, dtype).items():
             for name, tensor in model.state_dict(keep_vars=True).items():
                 if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                     tensor.data = tensor.data.to(kept_dtype)
@@ -118,7 +121,7 @@ class Architecture:
         for key in ("dtype", "torch_dtype"):
             if isinstance(values.get(key), str):
                 values[key] = values[key].strip().lower().removeprefix("torch.")
-        values = config_class._decode_special_floats(values)
+        values = compat.decode_special_floats(config_class, values)
         return config_class.from_dict(values, name_or_path=self.checkpoint.source.name)
 
     def _find_model_class(self) -> type[PreTrainedModel]:
@@ -145,7 +148,7 @@ class Architecture:
         if kind is None:
             return None
         source = self.checkpoint.source
-        remote = get_class_from_dynamic_module(offered[kind], source.name, revision=source.revision)
+        remote = compat.get_class_from_dynamic_module(offered[kind], source.name, revision=source.revision)
         remote.register_for_auto_class(kind)
         return remote
 

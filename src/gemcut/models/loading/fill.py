@@ -15,12 +15,13 @@ from gemcut.formats.base import expect_finite
 from gemcut.formats.fp8 import BLOCK
 from gemcut.formats.int4 import WHOLE_ROW, largest_group
 from gemcut.formats.tiles import row_chunks
+from gemcut.models.compat import is_conv1d
 from gemcut.models.loading.naming import convert, moves_whole_rows
 from gemcut.models.loading.plan import Step
 from gemcut.models.parallel.placement import Placement
 from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.progress import track
-from gemcut.models.quantizing.selection import Reason, is_conv1d, is_linear, obstacle
+from gemcut.models.quantizing.selection import Reason, is_linear, obstacle
 from gemcut.models.quantizing.swap import Recipe, replacement
 
 

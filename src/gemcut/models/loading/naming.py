@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 
 from gemcut.errors import CheckpointError
+from gemcut.models import compat
+from gemcut.models.compat import WeightConverter, get_model_conversion_mapping, rename_source_key
 
 
 class Naming:
@@ -62,16 +62,10 @@ def as_stored(
     Packed layers are renamed but never joined or split, so each keeps its own scales.
     """
     naming = Naming(model)
-    rules = getattr(model, "_weight_conversions", None)
+    rules = compat.weight_conversions(model)
     if rules is None:
         rules = get_model_conversion_mapping(model, add_legacy=False)
         rules = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
-
-    def revert(rules: list[Any], state: dict[str, Tensor]) -> dict[str, Tensor]:
-        stand_in = copy.copy(model)
-        stand_in._weight_conversions = rules
-        reverted: dict[str, Tensor] = revert_weight_conversion(stand_in, state)
-        return reverted
 
     def makes_packed_layer(rule: WeightConverter) -> bool:
         reverse = rule.reverse_transform()
@@ -80,7 +74,8 @@ def as_stored(
     layers = {*packed, *(name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))}
     marks = {f"{layer}.weight": torch.empty(0) for layer in layers}
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
-    renamed = {id(mark): name.removesuffix(".weight") for name, mark in revert(renamings, marks).items()}
+    reverted = compat.revert_conversions(model, renamings, marks)
+    renamed = {id(mark): name.removesuffix(".weight") for name, mark in reverted.items()}
     names = {layer: renamed.get(id(marks[f"{layer}.weight"]), layer) for layer in layers}
 
     for layer in packed:
@@ -97,4 +92,4 @@ def as_stored(
     kept = [rule for rule in rules if rule in renamings or not makes_packed_layer(rule)]
     if len(kept) > len(renamings):  # converters make copies, for which the GPU may have no room
         tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
-    return revert(kept, tensors), names
+    return compat.revert_conversions(model, kept, tensors), names

@@ -19,6 +19,7 @@ from gemcut.checkpoints.forecast import Forecast, forecast
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats.base import FLOATS
 from gemcut.formats.tiles import STRIP, ceil_div
+from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import Experts
 from gemcut.models.generation.switch import set_fast_generate
 from gemcut.models.loading.architecture import Architecture
@@ -26,7 +27,7 @@ from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
 from gemcut.models.loading.naming import as_stored
 from gemcut.models.progress import track
 from gemcut.models.quantizing.policies import DECLARATIONS, assign, with_declarations
-from gemcut.models.quantizing.selection import is_conv1d, is_linear, record, stored_plain, survey
+from gemcut.models.quantizing.selection import is_linear, record, stored_plain, survey
 from gemcut.models.quantizing.swap import Recipe, expert_names
 from gemcut.routing.policy import Policy
 

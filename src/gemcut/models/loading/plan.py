@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from gemcut.checkpoints import Checkpoint, Stored, StoredTensor, StoredWeight
 from gemcut.checkpoints.layouts import CACHE_SCALES
 from gemcut.errors import CheckpointError
+from gemcut.models import compat
+from gemcut.models.compat import WeightConverter, dot_natural_key, is_conv1d
 from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts, can_unstack
 from gemcut.models.loading.architecture import is_computed
 from gemcut.models.loading.naming import Naming, convert
-from gemcut.models.quantizing.selection import is_conv1d, is_linear
+from gemcut.models.quantizing.selection import is_linear
 
 # Masks and tables that older releases of transformers saved, and that models now compute.
 _OBSOLETE = (
@@ -68,7 +69,7 @@ def make_plan(model: PreTrainedModel, checkpoint: Checkpoint, contents: dict[str
     plan = _share_tied(state, list(steps.values()))
     _refuse_missing(model, state, plan, checkpoint)
     # What transformers needs to give the tensors their stored names again.
-    model._weight_conversions = [rule for rule in naming.rules if rule.was_used()]
+    compat.set_weight_conversions(model, [rule for rule in naming.rules if rule.was_used()])
     return plan
 
 
@@ -156,7 +157,7 @@ def _repeats(a: Step, b: Step) -> bool:
 def _refuse_left_over(
     model: Any, state: dict[str, Tensor], left_over: dict[str, Stored], checkpoint: Checkpoint
 ) -> None:
-    ignored = [*_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())]
+    ignored = [*_OBSOLETE, *compat.unexpected_patterns(model)]
     computed = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     linear = {name for name, module in model.named_modules() if is_linear(module)}
 

@@ -14,11 +14,12 @@ from transformers import PreTrainedModel
 from gemcut import formats
 from gemcut.backend.torch.linear import Linear
 from gemcut.formats.noise import WEIGHT_STD
+from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import Experts
 from gemcut.models.parallel.placement import Placement
 from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.progress import track
-from gemcut.models.quantizing.selection import is_conv1d, is_linear
+from gemcut.models.quantizing.selection import is_linear
 from gemcut.models.quantizing.swap import Recipe, expert_names, replacement
 
 SEED = 0

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
+from gemcut.models import compat
 
 DeviceLike = torch.device | str | int
 DeviceMap = Mapping[str, DeviceLike] | DeviceLike
@@ -78,7 +79,7 @@ def share_out(
         size = int(counts[name] * _MOST_BITS.get(format, 16) / 8)
         packed = nn.Parameter(torch.empty(size, dtype=torch.uint8, device="meta"), requires_grad=False)
         setattr(outline.get_submodule(owner), part, packed)
-    blocks = sorted(outline._no_split_modules or ())
+    blocks = sorted(compat.block_classes(outline))
     try:
         budgets: Any = None if max_memory is None else dict(max_memory)
         if strategy != "sequential":
@@ -155,7 +156,7 @@ class Placement:
         from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
         def hook(module: nn.Module, device: torch.device | None, comes_back: bool) -> None:
-            skipped = model._skip_keys_device_placement  # the cache, whose layers stay where they were made
+            skipped = compat.unmoved_arguments(model)
             add_hook_to_module(module, AlignDevicesHook(device, io_same_device=comes_back, skip_keys=skipped))
 
         def visit(module: nn.Module, in_block: bool) -> None:
@@ -163,7 +164,7 @@ class Placement:
             if len(devices) == 1 and type(module).forward is not nn.Module.forward:
                 hook(module, devices[0], comes_back=in_block)  # a block adds up what its parts return
                 return
-            is_block = type(module).__name__ in (model._no_split_modules or ())
+            is_block = type(module).__name__ in compat.block_classes(model)
             for child in module.children():
                 visit(child, in_block or is_block)
             if is_block and devices:

@@ -19,6 +19,7 @@ from gemcut.backend.torch.linear import Linear
 from gemcut.checkpoints.window import Window, cut, length
 from gemcut.errors import ArgumentError
 from gemcut.formats import QuantizedWeight
+from gemcut.models import compat
 from gemcut.models.experts import Experts
 from gemcut.models.parallel import ranks
 from gemcut.models.quantizing.selection import obstacle
@@ -98,7 +99,7 @@ class Sharding:
         self._partial: list[nn.Module] = []  # whole, but with gradients for this rank's heads only
         self._uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
 
-        plan, families = model._tp_plan or {}, defaultdict[str, dict[str, str]](dict)
+        plan, families = compat.tensor_parallel_plan(model), defaultdict[str, dict[str, str]](dict)
         for name, _ in (*model.named_modules(), *model.named_parameters()):
             if style := plan.get(re.sub(r"(?<![^.])\d+(?![^.])", "*", name)):
                 families[name.rpartition(".")[0]][name] = style

@@ -9,7 +9,8 @@ from torch import nn
 from gemcut.availability import TableError, kernel_sources, kernels_in, parse_model
 from gemcut.backend.torch.dense import DENSE, DenseLinear, Routed
 from gemcut.backend.torch.linear import Linear
-from gemcut.models.quantizing.selection import is_conv1d, is_linear, survey
+from gemcut.models.compat import is_conv1d
+from gemcut.models.quantizing.selection import is_linear, survey
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import is_levered
 

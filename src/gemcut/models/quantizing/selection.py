@@ -1,6 +1,5 @@
 """Which modules are linear layers that gemcut can stand in for, and which are better left alone."""
 
-import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import nn
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError, SlowPathWarning
+from gemcut.models.compat import is_conv1d, is_pretrained_model
 from gemcut.models.experts import can_unstack, holds_experts
 
 _PLAIN_FORWARDS = (
@@ -32,12 +32,6 @@ class Reason:
     expected: bool = True
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, which holds its weight as inputs x outputs."""
-    # Looked up and not imported, so that a plain torch model never waits for transformers.
-    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
-
-
 def is_linear(module: nn.Module) -> bool:
     """Whether it is a plain linear layer, which a packed one could replace."""
     return (isinstance(module, nn.Linear) and not isinstance(module, Linear)) or is_conv1d(module)
@@ -48,8 +42,7 @@ def is_peft(module: nn.Module) -> bool:
 
 
 def pretrained_models(root: nn.Module) -> list[Any]:
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return [module for module in root.modules() if isinstance(module, base)]
+    return list(filter(is_pretrained_model, root.modules()))
 
 
 def obstacle(root: nn.Module, name: str) -> str | None:

@@ -12,8 +12,10 @@ from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats import QuantizedWeight
 from gemcut.formats.base import FLOATS
+from gemcut.models import compat
+from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts
-from gemcut.models.quantizing.selection import is_conv1d, pretrained_models
+from gemcut.models.quantizing.selection import pretrained_models
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def settle(root: nn.Module) -> None:
         declared = model.all_tied_weights_keys
         kept = {a: b for a, b in declared.items() if a in state and state[a] is state.get(b)}
         if kept != declared:
-            model.all_tied_weights_keys, model._tied_weights_keys = kept, dict(kept)
+            compat.set_tied_weights(model, kept)
 
 
 class _SavePretrained:
@@ -90,7 +92,7 @@ class _SavePretrained:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
-        if not getattr(model, "_hf_peft_config_loaded", False):
+        if not compat.has_own_adapter(model):
             _refuse_save_pretrained()
         return type(model).save_pretrained(model, *args, **kwargs)
 
@@ -104,9 +106,9 @@ def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:  # use
 
 def expert_names(root: nn.Module) -> tuple[str, str, str]:
     """The names that this architecture's checkpoints use, so that a saved model has them too."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules = [rule for model in pretrained_models(root)[:1] for rule in get_model_conversion_mapping(model)]
+    rules = [
+        rule for model in pretrained_models(root)[:1] for rule in compat.get_model_conversion_mapping(model)
+    ]
     patterns = (pattern for rule in rules for pattern in rule.source_patterns)
     return (
         MIXTRAL_NAMES if any("*.w1." in pattern.replace("\\", "") for pattern in patterns) else COMMON_NAMES

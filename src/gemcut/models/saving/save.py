@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.dynamic_module_utils import custom_object_save
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.checkpoints import Checkpoint, Source
@@ -18,6 +17,7 @@ from gemcut.checkpoints.staging import staged
 from gemcut.checkpoints.writer import Writer, write_json
 from gemcut.errors import ArgumentError, CheckpointError, GemcutError
 from gemcut.formats.base import dtype_name
+from gemcut.models import compat
 from gemcut.models.loading.architecture import Architecture
 from gemcut.models.loading.naming import as_stored
 from gemcut.models.loading.plan import make_plan
@@ -119,9 +119,7 @@ def _plain_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _write_configs(model: PreTrainedModel, quantization: dict[str, Any], folder: Path) -> None:
-    if model._auto_class is not None:
-        custom_object_save(model, folder, config=model.config)
-        custom_object_save(model.config, folder, config=model.config)
+    compat.save_remote_code(model, folder)
     config = json.loads(model.config.to_json_string())
     config.pop("transformers_weights", None)
     config["architectures"] = [type(model).__name__]
@@ -160,9 +158,7 @@ def _source_of(model: PreTrainedModel) -> Source | None:
         return source
     try:
         is_folder = Path(model.name_or_path).is_dir()
-        return Source.locate(
-            model.name_or_path, None if is_folder else getattr(model.config, "_commit_hash", None)
-        )
+        return Source.locate(model.name_or_path, None if is_folder else compat.commit_of(model.config))
     except GemcutError as error:
         warnings.warn(f"no tokenizer is saved ({error}); pass `tokenizer=` to save one", stacklevel=5)
         return None

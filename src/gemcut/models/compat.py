@@ -1,0 +1,168 @@
+"""Every name of transformers that gemcut uses and that is not part of its public interface.
+
+A release of transformers may change any of them, and tests/models/test_compat.py then says which.
+Importing this module does not import transformers, so that a plain torch model never waits for it.
+"""
+
+import copy
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformers.conversion_mapping import get_model_conversion_mapping as get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter as WeightConverter
+    from transformers.core_model_loading import dot_natural_key as dot_natural_key
+    from transformers.core_model_loading import rename_source_key as rename_source_key
+    from transformers.dynamic_module_utils import (
+        get_class_from_dynamic_module as get_class_from_dynamic_module,
+    )
+
+# Names that are used as they are, with the module of transformers that holds each.
+IMPORTS = {
+    "WeightConverter": "core_model_loading",
+    "dot_natural_key": "core_model_loading",
+    "get_class_from_dynamic_module": "dynamic_module_utils",
+    "get_model_conversion_mapping": "conversion_mapping",
+    "rename_source_key": "core_model_loading",
+}
+
+if not TYPE_CHECKING:  # or mypy would accept any name from this module
+
+    def __getattr__(name: str) -> Any:
+        if name not in IMPORTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"transformers.{IMPORTS[name]}"), name)
+
+
+# Recognising transformers' classes. An instance can exist only if the class's module is imported.
+
+
+def is_pretrained_model(module: object) -> bool:
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def is_conv1d(module: object) -> bool:
+    """GPT-2's linear layer, which holds its weight as inputs x outputs."""
+    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
+
+
+# Building a model
+
+
+def decode_special_floats(config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Restores the infinities and NaNs that transformers encodes as objects in config.json."""
+    return config_class._decode_special_floats(values)
+
+
+@contextmanager
+def skipping_initialisation() -> Iterator[None]:
+    """Constructors leave their weights uninitialised. This patches torch for the whole process."""
+    from transformers.initialization import meta_device_safe_creation_ops, no_init_weights
+
+    with no_init_weights(), meta_device_safe_creation_ops():
+        yield
+
+
+def from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    return model_class._from_config(config, **options)
+
+
+def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Glob patterns of the tensors that keep another type when the model is `dtype`."""
+    return model._get_dtype_plan(dtype)
+
+
+def mark_initialised(holder: Any) -> None:
+    """`initialize_weights` then passes over this tensor or module."""
+    holder._is_hf_initialized = True
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def unexpected_patterns(model: Any) -> Iterable[str]:
+    """Regular expressions for stored tensors that the architecture knows it does not use."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def set_tied_weights(model: Any, ties: dict[str, str]) -> None:
+    """Replaces the ties, from target to source, that `tie_weights` will make."""
+    model.all_tied_weights_keys, model._tied_weights_keys = ties, dict(ties)
+
+
+# Stored names and saving
+
+
+def weight_conversions(model: Any) -> list[Any] | None:
+    """The renamings and converters that loading applied, or None if the model was not loaded."""
+    return getattr(model, "_weight_conversions", None)
+
+
+def set_weight_conversions(model: Any, rules: list[Any]) -> None:
+    model._weight_conversions = rules
+
+
+def revert_conversions(model: Any, rules: list[Any], state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors as a checkpoint stores them, if loading applies `rules`."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    set_weight_conversions(stand_in := copy.copy(model), rules)
+    return revert_weight_conversion(stand_in, state)
+
+
+def save_remote_code(model: Any, folder: object) -> None:
+    """Copies the Python files of a model that came with its own, and names them in its config."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=model.config)
+        custom_object_save(model.config, folder, config=model.config)
+
+
+def commit_of(config: Any) -> str | None:
+    """The hub commit that `from_pretrained` read. transformers 5.17 records it, and 5.27 does not."""
+    return getattr(config, "_commit_hash", None)
+
+
+def has_own_adapter(model: Any) -> bool:
+    """Whether `add_adapter` or `load_adapter` gave it one, so that `save_pretrained` writes only that."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+# More than one device
+
+
+def tensor_parallel_plan(model: Any) -> dict[str, str]:
+    """Styles such as "colwise" by module name, with `*` for a layer's number."""
+    return model._tp_plan or {}
+
+
+def block_classes(model: Any) -> Iterable[str]:
+    """The names of the classes whose modules must each stay on one device."""
+    return model._no_split_modules or ()
+
+
+def unmoved_arguments(model: Any) -> Any:
+    """The arguments of `forward` that accelerate must not move between devices, such as the KV cache."""
+    return model._skip_keys_device_placement
+
+
+# Mixtures of experts
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    """Whether it has the attributes that transformers' `use_experts_implementation` gives."""
+    return hasattr(module, "_apply_gate")
+
+
+def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    """The gated activation, such as SwiGLU, of the joined gate and up projections."""
+    return experts._apply_gate(gate_up)
