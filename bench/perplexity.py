@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gemcut import formats
-from gemcut.formats import Int4Weight, QuantizedWeight
+from gemcut import quantizers
+from gemcut.formats import QuantizedWeight
 
 WINDOW = 512
 SETTINGS: dict[str, Callable[[Tensor], QuantizedWeight]] = {
-    "int4 symmetric, plain rounding": lambda w: Int4Weight.quantize(w, None, True, clips=(1.0,)),
-    "int4 symmetric": lambda w: formats.quantize(w, "int4"),
-    "int4 zero points, plain rounding": lambda w: Int4Weight.quantize(w, None, False, clips=(1.0,)),
-    "int4 zero points": lambda w: formats.quantize(w, "int4", symmetric=False),
-    "int4 zero points, groups of 32": lambda w: formats.quantize(w, "int4", 32, symmetric=False),
-    "nvfp4": lambda w: formats.quantize(w, "nvfp4"),
-    "fp8": lambda w: formats.quantize(w, "fp8"),
+    "int4 symmetric, plain rounding": lambda w: quantizers.int4.quantize(w, None, True, clips=(1.0,)),
+    "int4 symmetric": lambda w: quantizers.quantize(w, "int4"),
+    "int4 zero points, plain rounding": lambda w: quantizers.int4.quantize(w, None, False, clips=(1.0,)),
+    "int4 zero points": lambda w: quantizers.quantize(w, "int4", symmetric=False),
+    "int4 zero points, groups of 32": lambda w: quantizers.quantize(w, "int4", 32, symmetric=False),
+    "nvfp4": lambda w: quantizers.quantize(w, "nvfp4"),
+    "fp8": lambda w: quantizers.quantize(w, "fp8"),
 }
 
 

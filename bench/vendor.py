@@ -16,7 +16,7 @@ from timing import Layer, capture, cold_copies, host_us, parse_shapes, replay_us
 from torch import Tensor
 from torch.nn.functional import linear
 
-from gemcut import formats
+from gemcut import formats, quantizers
 from gemcut.backend.torch.ops import vendor
 from gemcut.backend.torch.ops.native import NativeWeight
 from gemcut.core import cublaslt
@@ -52,11 +52,11 @@ def routes(n: int, k: int) -> dict[str, list[Layer]]:
     }
     if capability >= (8, 9):
         found["torch fp8"] = [bare_fp8(weight) for weight in 2 * weights]
-        found["fp8 channel"] = quantized(vendor.cublaslt_fp8, formats.Fp8Weight.quantize(weights[0], (1, k)))
+        found["fp8 channel"] = quantized(vendor.cublaslt_fp8, quantizers.quantize(weights[0], "fp8", -1))
     if capability == (9, 0):
-        found["fp8 block"] = quantized(vendor.cublaslt_fp8, formats.Fp8Weight.quantize(weights[0]))
+        found["fp8 block"] = quantized(vendor.cublaslt_fp8, quantizers.quantize(weights[0], "fp8"))
     if w4a4 := {10: vendor.cutlass_nvfp4_sm100, 12: vendor.cutlass_nvfp4_sm120}.get(capability[0]):
-        found["nvfp4"] = quantized(w4a4, formats.Nvfp4Weight.quantize(weights[0]))
+        found["nvfp4"] = quantized(w4a4, quantizers.quantize(weights[0], "nvfp4"))
     return found
 
 

@@ -15,7 +15,7 @@ from reference import BF16, E4M3, FP16, KINDS, assert_matches
 from routes import FORMATS, LAYOUTS, NATIVE_ROUTES, ROUTES, Bound, among_nans, gpu, launches
 
 import gemcut
-from gemcut import formats
+from gemcut import formats, quantizers
 from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight
 from gemcut.formats.tiles import STRIP
 from gemcut.routing import GemmDispatch, methods
@@ -257,7 +257,7 @@ def test_the_eager_path_is_captured_or_says_that_it_cannot_be(kind):
 def test_a_chain_of_overlapping_launches_sees_each_result(route, format):
     """Each x is written by the kernel just before, and each y takes the memory of that kernel's x."""
     weights = [torch.randn(2048, 2048, device="cuda") / 45 for _ in range(2)]
-    layers = [bind(route, formats.quantize(weight, format, None, True)) for weight in weights] * 8
+    layers = [bind(route, quantizers.quantize(weight, format, None, True)) for weight in weights] * 8
     for rows in (1, 33, 600):
         start = expected = inputs(route, rows, 2048)
         for layer in layers:

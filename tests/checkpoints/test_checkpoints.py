@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import gemcut
-from gemcut import formats
+from gemcut import quantizers
 from gemcut.checkpoints import Checkpoint
-from gemcut.checkpoints.rows import take_rows
 from gemcut.errors import CheckpointError, SlowPathError
+from gemcut.formats import take_rows
 
 SAMPLES = pytest.mark.parametrize("folder", tiny.all_samples(), ids=lambda folder: folder.name)
 
@@ -134,7 +134,7 @@ def test_fp8_scales(tmp_path, quantization, block, scale_name):
     ],
 )
 def test_joined_layers_keep_their_own_scales_or_are_not_joined(recipes, shuffled, fits):
-    parts = [formats.quantize(torch.randn(144, 256) * 3**i, *recipe) for i, recipe in enumerate(recipes)]
+    parts = [quantizers.quantize(torch.randn(144, 256) * 3**i, *recipe) for i, recipe in enumerate(recipes)]
     rows = (torch.randperm if shuffled else torch.arange)(144 * len(parts))
     joined = take_rows(parts, rows)
     assert (joined is not None) == fits

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, strategies
 from reference import BF16, E4M3, FP16, FP32, KINDS, fp8, int4, nvfp4
 
-from gemcut import GemcutError, formats
+from gemcut import GemcutError, formats, quantizers
 from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight, tiles
 
 
@@ -80,20 +80,20 @@ def test_a_lane_holds_its_tensor_core_fragment():
 )
 @pytest.mark.parametrize("k", [4096, 4544])
 def test_the_packed_layout_adds_at_most_three_per_cent(format, group_size, symmetric, bits, k):
-    packed = formats.pack(formats.quantize(torch.randn(128, k).bfloat16(), format, group_size, symmetric))
+    packed = formats.pack(quantizers.quantize(torch.randn(128, k).bfloat16(), format, group_size, symmetric))
     assert packed.nbytes <= 1.03 * 128 * k * bits / 8
 
 
 @pytest.mark.parametrize(("k", "group_size"), [(256, 128), (576, 64), (96, 32), (100, 32)])
 def test_the_default_group_divides_the_inputs(k, group_size):
-    assert formats.quantize(torch.randn(4, k), "int4").group_size == group_size
+    assert quantizers.quantize(torch.randn(4, k), "int4").group_size == group_size
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_the_search_loses_less_than_plain_rounding(symmetric):
     weight = torch.randn(64, 512).bfloat16()
-    plain = Int4Weight.quantize(weight, None, symmetric, clips=(1.0,))
-    assert loss(weight, formats.quantize(weight, "int4", symmetric=symmetric)) < 0.97 * loss(weight, plain)
+    plain = quantizers.int4.quantize(weight, None, symmetric, clips=(1.0,))
+    assert loss(weight, quantizers.quantize(weight, "int4", symmetric=symmetric)) < 0.97 * loss(weight, plain)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_the_search_loses_less_than_plain_rounding(symmetric):
 )
 def test_the_loss_does_not_depend_on_the_weights_size(device, format, symmetric, limit, dtype, size):
     weight = (torch.randn(70, 384, device=device) * size).to(dtype)
-    quantized = formats.quantize(weight, format, symmetric=symmetric)
+    quantized = quantizers.quantize(weight, format, symmetric=symmetric)
     quantized.validate()
     assert loss(weight, quantized) < limit
 
@@ -114,16 +114,16 @@ def test_the_loss_does_not_depend_on_the_weights_size(device, format, symmetric,
     ("format", "symmetric"), [("int4", True), ("int4", False), ("nvfp4", True), ("fp8", True)]
 )
 def test_zeros_stay_zero_and_constants_stay_close(format, symmetric):
-    assert not formats.quantize(torch.zeros(3, 200), format, symmetric=symmetric).dequantize().any()
+    assert not quantizers.quantize(torch.zeros(3, 200), format, symmetric=symmetric).dequantize().any()
     for value in (0.37, -5.0):
         weight = torch.full((3, 200), value)
-        assert loss(weight, formats.quantize(weight, format, symmetric=symmetric)) < 0.07
+        assert loss(weight, quantizers.quantize(weight, format, symmetric=symmetric)) < 0.07
 
 
 def test_a_transposed_weight_is_quantised_like_its_copy():
     weight = torch.randn(200, 48).T
     for format in formats.FORMATS:
-        ours, copy = (formats.quantize(one, format).dequantize() for one in (weight, weight.contiguous()))
+        ours, copy = (quantizers.quantize(one, format).dequantize() for one in (weight, weight.contiguous()))
         assert torch.equal(ours, copy)
 
 

@@ -8,7 +8,7 @@ from reference import BF16, E4M3, FP16, FP32, KINDS, assert_matches, int4
 from routes import NATIVE_ROUTES, Bound
 
 import gemcut
-from gemcut import formats
+from gemcut import formats, quantizers
 from gemcut.backend.torch import selfcheck
 from gemcut.backend.torch.dispatch import function
 from gemcut.core.abi import Schedule
@@ -61,7 +61,7 @@ def test_every_schedule_is_right(kind):
 @pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336), (37888, 3584)])
 def test_model_shapes(format, n, k):
-    weight = formats.quantize(torch.randn(n, k, device="cuda", dtype=BF16) / 50, format)
+    weight = quantizers.quantize(torch.randn(n, k, device="cuda", dtype=BF16) / 50, format)
     packed, values = formats.pack(weight), weight.dequantize().double()
     layers = [Bound(route, packed) for route in NATIVE_ROUTES if format in route.formats]
     for layer, rows in itertools.product(layers, (1, 16, 33, 200, 1000)):
@@ -124,7 +124,7 @@ def test_the_self_check_passes_a_right_kernel_and_stops_a_wrong_one():
         kernel = function(route.method.call, tuple(route.options.items()))
         for format, dtype in itertools.product(route.formats, (BF16, FP16)):
             if not Bound(
-                route, formats.pack(formats.quantize(selfcheck.sample(), format).to(device))
+                route, formats.pack(quantizers.quantize(selfcheck.sample(), format).to(device))
             ).objection(dtype):
                 selfcheck.check_matmul(kernel, format, dtype, device)
     with pytest.raises(CoreError, match="is wrong on"):

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import gemcut
 from gemcut import formats
 from gemcut.checkpoints import Checkpoint, StoredWeight
-from gemcut.checkpoints.window import Window, cut, length
 from gemcut.errors import ArgumentError
+from gemcut.formats.window import Window, length
 
 
 def spans(size):
@@ -38,7 +38,7 @@ def assert_is_part(part, values, window):
 @given(rows=spans(200), columns=spans(417))
 def test_any_window_keeps_its_values(kind, rows, columns):
     weight = reference.KINDS[kind](200, 417)
-    assert_is_part(cut(weight, Window(rows, columns)), weight.dequantize(), Window(rows, columns))
+    assert_is_part(weight.cut(Window(rows, columns)), weight.dequantize(), Window(rows, columns))
 
 
 @pytest.mark.parametrize("folder", tiny.all_samples(), ids=lambda folder: folder.name)
@@ -57,7 +57,7 @@ def test_parts_of_the_inputs_sum_to_the_whole(device, kind, ends):
     weight, x = reference.KINDS[kind](128, 512), torch.randn(5, 512, device=device).bfloat16()
     total = 0
     for columns in map(slice, ends, ends[1:]):
-        layer = gemcut.Linear(cut(weight.to(device), Window(slice(0, 128), columns)))
+        layer = gemcut.Linear(weight.to(device).cut(Window(slice(0, 128), columns)))
         total += layer(
             torch.nn.functional.pad(x[:, columns], (layer.in_features - length(columns), 0))
         ).float()

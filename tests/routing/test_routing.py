@@ -10,6 +10,7 @@ import transformers
 
 from gemcut import GemcutError
 from gemcut.availability import Kernel
+from gemcut.formats import FORMATS
 from gemcut.models.quantizing.selection import is_linear
 from gemcut.routing import CublasScope, GemmDispatch, parse_cublas_scope
 from gemcut.routing.crossovers import W8A16_ROWS, decode_rows
@@ -246,9 +247,16 @@ def test_the_single_scale_lever():
     assert ask("h100", "fp8", 1, fp8_blockscaled_prefill=False) == ask("h100", "fp8", 1)
 
 
+@pytest.mark.parametrize("rows", [1, 999])
+def test_a_format_that_no_method_lists_takes_no_kernel(rows):
+    chosen = ask("h100", "int3", rows, **EVERY_LEVER)
+    assert (chosen.kernel, chosen.slow) == ("eager", True) and "no kernel for int3" in chosen.reason
+
+
 @pytest.mark.parametrize(("format", "small"), [("int4", True), ("fp8", True), ("nvfp4", False)])
 def test_wgmma_says_when_float16_makes_its_tiles_small(format, small):
-    chosen = ask("h100", format, W8A16_ROWS, dtype="float16", fits_float16=False)
+    traits = {"fits_float16": False, "scales_fold_exactly": FORMATS[format].scales_fold_exactly}
+    chosen = ask("h100", format, W8A16_ROWS, dtype="float16", **traits)
     assert chosen.kernel == "wgmma" and ("tiles are small" in chosen.reason) == small
 
 

@@ -1,4 +1,4 @@
-"""What every backend tells the rules, and what it owes the user for their answer."""
+"""Describes the layer and the device to the router, and warns when it picks a slow route."""
 
 import warnings
 from dataclasses import replace
@@ -8,6 +8,7 @@ from gemcut.core.abi import Core
 from gemcut.core.locate import load_core
 from gemcut.core.manifest import Manifest
 from gemcut.errors import CoreError, SlowPathError, SlowPathWarning
+from gemcut.formats import kind_of
 from gemcut.formats.tiles import Layout
 from gemcut.routing.devices import CUTLASS, Device, present_gpu
 from gemcut.routing.methods import METHODS, Problem
@@ -38,7 +39,8 @@ def announce(route: Route, device: Device, policy: Policy) -> None:
 
 def problem_for(layout: Layout, rows: int, dtype: str) -> Problem:
     block_scales = layout.block[1] < layout.k
-    return Problem(layout.format, layout.n, layout.k, rows, dtype, layout.fits_float16, block_scales)
+    exact = kind_of(layout.format).scales_fold_exactly
+    return Problem(layout.format, layout.n, layout.k, rows, dtype, layout.fits_float16, block_scales, exact)
 
 
 def describe_gpu(name: str, capability: tuple[int, int], index: int, use_core: bool = True) -> Device:

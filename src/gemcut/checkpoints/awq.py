@@ -6,10 +6,11 @@ from torch import Tensor
 from gemcut.checkpoints.layouts import INT32, WHOLE_WORDS, fields, group_length, read_groups
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
-from gemcut.checkpoints.window import Window, int4_weight, length, units
 from gemcut.formats import Int4Weight
 from gemcut.formats.base import FLOATS
+from gemcut.formats.int4 import int4_weight
 from gemcut.formats.tiles import ceil_div, join_nibbles, row_chunks
+from gemcut.formats.window import Window, length, units
 
 
 class AwqReader(Reader):

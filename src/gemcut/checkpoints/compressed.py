@@ -18,12 +18,12 @@ from gemcut.checkpoints.layouts import (
 )
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
-from gemcut.checkpoints.window import Window, int4_weight, length, units
 from gemcut.formats import Int4Weight
-from gemcut.formats.base import FLOATS
-from gemcut.formats.int4 import WHOLE_ROW
+from gemcut.formats.base import FLOATS, WHOLE_ROW
+from gemcut.formats.int4 import int4_weight
 from gemcut.formats.nvfp4 import GROUP
 from gemcut.formats.tiles import ceil_div
+from gemcut.formats.window import Window, length, units
 
 # What the config calls each format. FP8 with 16-bit activations goes by a second name.
 NAMES = {"int4": "pack-quantized", "fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}

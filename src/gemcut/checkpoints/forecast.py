@@ -31,7 +31,7 @@ class Forecast:
         """One strip of a weight that is stored this way. Its values mean nothing."""
         scheme, pairs = self.scheme, torch.zeros(STRIP, ceil_div(k, 2), dtype=torch.uint8)
         if scheme.format == "nvfp4":
-            return Nvfp4Weight.quantize(torch.ones(STRIP, k))
+            return Nvfp4Weight.random(STRIP, k, None, True, self.scale_dtype, torch.Generator())
         if scheme.format == "fp8":
             block = scheme.block
             rows, columns = {"tensor": (n, k), "channel": (1, k)}[block] if isinstance(block, str) else block

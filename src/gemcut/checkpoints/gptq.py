@@ -14,11 +14,11 @@ from gemcut.checkpoints.layouts import (
 )
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
-from gemcut.checkpoints.window import Window, int4_weight, length, units
 from gemcut.formats import Int4Weight
 from gemcut.formats.base import FLOATS
-from gemcut.formats.int4 import MIDPOINT
+from gemcut.formats.int4 import MIDPOINT, int4_weight
 from gemcut.formats.tiles import ceil_div, row_chunks
+from gemcut.formats.window import Window, length, units
 
 HEADS = ("lm_head", "embed_out")
 VERSIONS = ("gptq", "gptq_v2")

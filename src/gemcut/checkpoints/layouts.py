@@ -7,14 +7,13 @@ from torch import Tensor
 
 from gemcut.checkpoints.reader import SCALARS, StoredLayer, StoredWeight
 from gemcut.checkpoints.shards import StoredTensor
-from gemcut.checkpoints.window import Window, fp8_weight, length, units
 from gemcut.errors import ArgumentError
 from gemcut.formats import Fp8Weight, Nvfp4Weight
-from gemcut.formats.base import FLOATS
-from gemcut.formats.fp8 import E4M3
-from gemcut.formats.int4 import WHOLE_ROW
+from gemcut.formats.base import FLOATS, WHOLE_ROW
+from gemcut.formats.fp8 import E4M3, fp8_weight
 from gemcut.formats.nvfp4 import GROUP
 from gemcut.formats.tiles import ceil_div, split_nibbles
+from gemcut.formats.window import Window, length, units
 
 INT32 = (torch.int32,)
 INDICES = (torch.int32, torch.int64)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gemcut.checkpoints.settings import Settings
 from gemcut.checkpoints.shards import StoredTensor
-from gemcut.checkpoints.window import Window, cut
 from gemcut.errors import CheckpointError
 from gemcut.formats import QuantizedWeight
+from gemcut.formats.window import Window
 
 Shape = tuple[int | None, ...]  # None stands for any size
 SCALARS: tuple[Shape, ...] = ((), (1,), (1, 1))
@@ -38,7 +38,7 @@ class StoredWeight:
         weight, inner = self.read_aligned(device, wide), window.within(wide)
         if wide == window:
             return weight
-        return weight[inner] if isinstance(weight, Tensor) else cut(weight, inner)
+        return weight[inner] if isinstance(weight, Tensor) else weight.cut(inner)
 
 
 class StoredLayer:

@@ -1,14 +1,16 @@
-"""What every number format provides."""
+"""What every number format provides. Other code asks these, and does not branch on a format's name."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
 
 from gemcut.errors import ArgumentError
 from gemcut.formats.tiles import Packed, row_chunks
+from gemcut.formats.window import Window
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 WHOLE_ROW = -1  # as a group size
@@ -22,12 +24,48 @@ class QuantizedWeight(ABC):
     """An N x K weight in its plain layout. Subclasses are dataclasses of tensors and integers."""
 
     format: ClassVar[str]
+    state_id: ClassVar[int]  # identifies the format in users' state_dicts and pickles: never renumber
+    code_bits: ClassVar[int]
+    most_bits: ClassVar[float]  # per weight, with its share of the scales; for planning memory
+    group_sizes: ClassVar[tuple[int, ...]]  # those that a user may ask for
+    has_zero_points: ClassVar[bool] = False  # whether it can be asymmetric, which `load` then prefers
+    # Whether code times block scale is exact in 16 bits, so that no kernel has to round the weights.
+    scales_fold_exactly: ClassVar[bool] = False
+    unpacks_on_device: ClassVar[bool] = True  # without a copy from the host, so a CUDA graph can capture it
+    row_fields: ClassVar[tuple[str, ...]] = ("codes", "scales")  # may differ between weights that are joined
+
     codes: Tensor
     scales: Tensor
 
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]: ...
+
+    @classmethod
+    def check_settings(cls, group_size: int | None, symmetric: bool) -> None:
+        """Refuses settings that no weight could take, so that callers can ask before any work."""
+        if not symmetric and not cls.has_zero_points:
+            raise ArgumentError(f"{cls.format} has no zero points; leave `symmetric` out")
+        if group_size is not None and (not isinstance(group_size, int) or group_size not in cls.group_sizes):
+            sizes = ("-1 (a whole row)" if size == WHOLE_ROW else str(size) for size in cls.group_sizes)
+            raise ArgumentError(
+                f"{cls.format} takes no group_size of {group_size!r}; choose from {', '.join(sizes)}"
+            )
+
+    @classmethod
+    def whole_row_if(cls, group_size: int | None, k: int) -> int | None:
+        """A group size of K means per-channel scales, in the formats that have them."""
+        return WHOLE_ROW if group_size == k and WHOLE_ROW in cls.group_sizes else group_size
+
+    @classmethod
+    @abstractmethod
+    def block_for(cls, n: int, k: int, group_size: int | None) -> tuple[int, int]:
+        """The outputs x inputs that share a scale, when a weight is quantised with this setting."""
+
+    @classmethod
+    def scale_extent(cls, n: int, k: int, group_size: int | None) -> tuple[int, int]:
+        """The outputs x inputs that a quantiser must see together, to give a shard the whole's values."""
+        return cls.block_for(n, k, group_size)
 
     @classmethod
     @abstractmethod
@@ -58,6 +96,42 @@ class QuantizedWeight(ABC):
     @abstractmethod
     def unpack(cls, packed: Packed) -> Self: ...
 
+    @classmethod
+    def describe(cls, packed: Packed) -> str:
+        """For `explain`, such as "int4, groups of 128, zero points"."""
+        layout = packed.layout
+        rows, columns = layout.block
+        if len(cls.group_sizes) == 1:
+            return cls.format
+        if columns >= layout.k and (rows == 1 or rows >= layout.n):
+            scales = "per row" if rows == 1 else "per tensor"
+        else:
+            scales = f"groups of {columns}" if rows == 1 else f"{rows} x {columns} blocks"
+        extras = ["zero points"] * layout.zeros + ["reordered inputs"] * (packed.order is not None)
+        return ", ".join([cls.format, scales, *extras])
+
+    def cut(self, window: Window) -> Self:
+        """The window's part, in which every value keeps its own scale and zero point.
+
+        It ends where the window ends. It starts earlier where the format cannot start a scale, such as
+        inside a group of 16 in NVFP4. The result's shape tells by how much.
+        """
+        if window == Window.whole(*self.shape):
+            return self
+        self.validate()
+        return self._cut(window)
+
+    @abstractmethod
+    def _cut(self, window: Window) -> Self: ...
+
+    @classmethod
+    def _take_rows(cls, parts: Sequence[Self], rows: Tensor) -> Self | None:
+        """`take_rows` for parts that agree. This serves formats whose scales have a row for each output."""
+        codes, scales = (
+            gather_rows([getattr(part, name) for part in parts], rows) for name in ("codes", "scales")
+        )
+        return replace(parts[0], codes=codes, scales=scales)  # type: ignore[type-var]
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         weight = torch.empty(self.shape, dtype=dtype, device=self.codes.device)
         for rows in row_chunks(self.codes):
@@ -73,6 +147,30 @@ class QuantizedWeight(ABC):
     def to(self, device: torch.device | str) -> Self:
         moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **moved)  # type: ignore[type-var]
+
+
+def take_rows(parts: Sequence[QuantizedWeight], rows: Tensor) -> QuantizedWeight | None:
+    """Those outputs of the concatenated parts, exactly, or None if no one weight can hold them."""
+
+    def same(a: Any, b: Any) -> bool:
+        return type(a) is type(b) and (torch.equal(a, b) if isinstance(a, Tensor) else a == b)
+
+    first = parts[0]
+    shared = {name: value for name, value in vars(first).items() if name not in first.row_fields}
+    for part in parts[1:]:
+        if type(part) is not type(first) or not all(
+            same(value, getattr(part, name)) for name, value in shared.items()
+        ):
+            return None
+    return first._take_rows(parts, rows.to(first.codes.device))
+
+
+def gather_rows(tensors: Sequence[Tensor], rows: Tensor) -> Tensor:
+    """Concatenates and indexes. Tensors of different float types become float32, which holds them all."""
+    if tensors[0].dtype.itemsize == 1:  # as bytes, since few operators take FP8
+        return torch.cat([tensor.view(torch.uint8) for tensor in tensors])[rows].view(tensors[0].dtype)
+    same = len({tensor.dtype for tensor in tensors}) == 1
+    return torch.cat([tensor if same else tensor.float() for tensor in tensors])[rows]
 
 
 def expect(name: str, tensor: Tensor, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:

@@ -1,7 +1,9 @@
 """FP8: W[n, k] = E4M3 code[n, k] * scale[n // block_rows, k // block_columns]."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Generator, Tensor
@@ -15,10 +17,12 @@ from gemcut.formats.base import (
     expect,
     expect_finite,
     expect_sizes,
+    gather_rows,
     round_scales,
 )
 from gemcut.formats.noise import WEIGHT_STD, random_bytes, random_scales
 from gemcut.formats.tiles import HALF_TILE, STRIP, TILE, Layout, Packed, ceil_div
+from gemcut.formats.window import Window, length, starting_on, units
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
@@ -29,7 +33,12 @@ BLOCK = 128
 class Fp8Weight(QuantizedWeight):
     """One scale per tensor is a block of N x K, and one per channel a block of 1 x K."""
 
-    format: ClassVar[str] = "fp8"
+    format = "fp8"
+    state_id = 1
+    code_bits = 8
+    most_bits = 8.125
+    group_sizes = (BLOCK, WHOLE_ROW)
+    row_fields = ("codes", "scales", "block_rows")
 
     codes: Tensor  # float8_e4m3fn [N, K]
     scales: Tensor  # [ceil(N / block_rows), ceil(K / block_columns)]
@@ -41,24 +50,14 @@ class Fp8Weight(QuantizedWeight):
         return self.codes.shape[0], self.codes.shape[-1]
 
     @classmethod
-    def quantize(cls, weight: Tensor, block: tuple[int, int] = (BLOCK, BLOCK)) -> Self:
-        n, k = weight.shape
-        row_peaks = tiles.in_chunks(
-            lambda rows: tiles.pad_to(rows, 1, block[1]).unflatten(1, (-1, block[1])).abs().amax(2), weight
-        )
-        peaks = tiles.pad_to(row_peaks.float(), block[0], 1).unflatten(0, (-1, block[0])).amax(1)
-        # bfloat16 whatever the model's type: these scales are too small for float16.
-        scales = round_scales(peaks / E4M3_MAX, torch.bfloat16)
-        result = cls(torch.empty(n, k, dtype=E4M3, device=weight.device), scales, *block)
-        for rows in tiles.row_chunks(weight):
-            result.codes[rows] = to_e4m3(weight[rows].float() / result._spread_scales(rows))
-        return result
+    def block_for(cls, n: int, k: int, group_size: int | None) -> tuple[int, int]:
+        return (1, k) if group_size == WHOLE_ROW else (BLOCK, BLOCK)
 
     @classmethod
     def random(
         cls, n: int, k: int, group_size: int | None, symmetric: bool, dtype: torch.dtype, generator: Generator
     ) -> Self:
-        rows, columns = (1, k) if group_size == WHOLE_ROW else (BLOCK, BLOCK)
+        rows, columns = cls.block_for(n, k, group_size)
         # Any sign and mantissa, with four exponents: magnitudes of 2 to 30, whose RMS is 13.5, and no NaN.
         codes = random_bytes(n, k, generator).bitwise_and_(0x9F).bitwise_or_(0x40)
         scales = random_scales(ceil_div(n, rows), ceil_div(k, columns), WEIGHT_STD / 13.5, generator)
@@ -79,17 +78,38 @@ class Fp8Weight(QuantizedWeight):
         if (self.codes.view(torch.uint8) & 0x7F).max() == 0x7F:
             raise ArgumentError("there is a NaN in the FP8 codes; repair or replace that tensor")
 
-    def _spread_scales(self, rows: slice) -> Tensor:
+    def spread_scales(self, rows: slice) -> Tensor:
         n, k = self.shape
         blocks = torch.arange(n, device=self.scales.device)[rows] // self.block_rows
         scales = self.scales[blocks].float()
         return scales if self.block_columns >= k else scales.repeat_interleave(self.block_columns, 1)[:, :k]
 
     def dequantize_rows(self, rows: slice) -> Tensor:
-        return self.codes[rows].float() * self._spread_scales(rows)
+        return self.codes[rows].float() * self.spread_scales(rows)
 
     def peaks(self) -> Tensor:
         return self.scales.float().abs() * E4M3_MAX
+
+    def _cut(self, window: Window) -> "Fp8Weight":
+        block = self.block_rows, self.block_columns
+        return fp8_weight(lambda part: self.codes[part].contiguous(), self.scales, block, window)
+
+    @classmethod
+    def _take_rows(cls, parts: Sequence[Self], rows: Tensor) -> Self | None:
+        """Gives each output its own row of scales, then finds the tallest blocks within which they agree."""
+        first, device = parts[0], rows.device
+        codes = gather_rows([part.codes for part in parts], rows)
+        scales = gather_rows(
+            [part.scales[torch.arange(len(part.codes), device=device) // part.block_rows] for part in parts],
+            rows,
+        )
+        n, k = codes.shape
+        edges = (scales[1:] != scales[:-1]).any(1).nonzero().flatten() + 1
+        if first.block_columns >= k:
+            block_rows = 1 if len(edges) else n
+        elif (block_rows := math.gcd(first.block_rows, *edges.tolist())) % STRIP:
+            return None
+        return cls(codes, scales[::block_rows].contiguous(), block_rows, first.block_columns)
 
     def pack(self) -> Packed:
         """Codes go as 8 x 16-byte core matrices, which `wgmma` can also read from shared memory.
@@ -107,7 +127,7 @@ class Fp8Weight(QuantizedWeight):
 
         if self.block_columns >= k:
             records, record_bytes = torch.ones(ceil_div(n, STRIP), 1, device=device), 0
-            row_scales = tiles.pack_row_scales(self._spread_scales(slice(n))[:, 0])
+            row_scales = tiles.pack_row_scales(self.spread_scales(slice(n))[:, 0])
         else:
             strips = torch.arange(0, n, STRIP, device=device) // self.block_rows
             along_k = torch.arange(0, k, TILE, device=device) // self.block_columns
@@ -135,3 +155,22 @@ class Fp8Weight(QuantizedWeight):
 
 def to_e4m3(values: Tensor) -> Tensor:
     return values.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)  # some torch versions cast an overflow to NaN
+
+
+def fp8_weight(
+    read_codes: Callable[[Window], Tensor], scales: Tensor, block: tuple[int, int], window: Window
+) -> Fp8Weight:
+    """What `Fp8Weight.cut` gives, from all the scales and only the codes that are needed."""
+    columns, width, along_k = _blocks(window.columns, block[1], TILE)
+    rows, height, along_n = _blocks(window.rows, block[0], STRIP if along_k[1:] else 1)
+    codes = read_codes(Window(rows, columns))
+    return Fp8Weight(codes, scales[along_n][:, along_k].to(codes.device), height, width)
+
+
+def _blocks(span: slice, size: int, multiple: int) -> tuple[slice, int, list[int]]:
+    """A span that can be stored, the size of its blocks, and the old block that each of them lies in."""
+    if length(units(span, size)) == 1:
+        return span, size, [span.start // size]
+    span = starting_on(span, multiple)
+    step = math.gcd(size, span.start)
+    return span, step, [start // size for start in range(span.start, span.stop, step)]

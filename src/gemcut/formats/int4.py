@@ -1,7 +1,8 @@
 """int4: W[n, k] = (code[n, k] - zero[n, g]) * scale[n, g], where g is the group of input k."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Generator, Tensor
@@ -15,20 +16,26 @@ from gemcut.formats.base import (
     expect,
     expect_finite,
     expect_sizes,
+    gather_rows,
     round_scales,
 )
 from gemcut.formats.noise import WEIGHT_STD, random_bytes, random_scales
-from gemcut.formats.tiles import HALF_TILE, STRIP, TILE, Layout, Packed, ceil_div
+from gemcut.formats.tiles import HALF_TILE, STRIP, TILE, Layout, Packed, ceil_div, pad_to
+from gemcut.formats.window import Window, cut_nibbles
 
 GROUP_SIZES = (128, 64, 32)
 MIDPOINT = 8  # the zero point of a symmetric weight
-# Shares of a group's range that the quantiser tries to cover.
-CLIPS = (1.06, 1.03, 1.0, 0.98, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84)
 
 
 @dataclass(frozen=True, eq=False)
 class Int4Weight(QuantizedWeight):
-    format: ClassVar[str] = "int4"
+    format = "int4"
+    state_id = 0
+    code_bits = 4
+    most_bits = 4.75
+    group_sizes = (*reversed(GROUP_SIZES), WHOLE_ROW)
+    has_zero_points = True
+    row_fields = ("codes", "scales", "zeros")
 
     codes: Tensor  # uint8 [N, ceil(K / 2)], the even input in the low nibble
     scales: Tensor  # [N, G], G = ceil(K / group_size)
@@ -42,20 +49,14 @@ class Int4Weight(QuantizedWeight):
         return self.codes.shape[0], self.in_features
 
     @classmethod
-    def quantize(
-        cls, weight: Tensor, group_size: int | None, symmetric: bool, clips: tuple[float, ...] = CLIPS
-    ) -> Self:
-        k = weight.shape[1]
-        group_size = _group_length(group_size, k)
-        chunks = [_round(weight[rows], group_size, symmetric, clips) for rows in tiles.row_chunks(weight)]
-        codes, scales, zeros = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-        return cls(codes, scales, k, group_size, None if symmetric else zeros)
+    def block_for(cls, n: int, k: int, group_size: int | None) -> tuple[int, int]:
+        return 1, k if group_size == WHOLE_ROW else group_size or largest_group(k)
 
     @classmethod
     def random(
         cls, n: int, k: int, group_size: int | None, symmetric: bool, dtype: torch.dtype, generator: Generator
     ) -> Self:
-        size = _group_length(group_size, k)
+        _, size = cls.block_for(n, k, group_size)
         groups, codes, zeros = ceil_div(k, size), random_bytes(n, ceil_div(k, 2), generator), None
         if symmetric:  # -8 has no +8 to balance it, so it becomes 0
             for mask, midpoint in ((0x0F, MIDPOINT), (0xF0, MIDPOINT << 4)):
@@ -101,6 +102,26 @@ class Int4Weight(QuantizedWeight):
             return bool(self.peaks().max() <= torch.finfo(torch.float16).max)
         return super().fits_float16()
 
+    def _cut(self, window: Window) -> "Int4Weight":
+        rows, columns = window
+        index = self.group_index
+        if index is None:
+            index = torch.arange(self.in_features, device=self.codes.device) // self.group_size
+        zeros = None if self.zeros is None else self.zeros[rows]
+        codes = cut_nibbles(self.codes[rows], columns)
+        return int4_weight(codes, self.scales[rows], zeros, index[columns], self.group_size)
+
+    @classmethod
+    def _take_rows(cls, parts: Sequence[Self], rows: Tensor) -> Self | None:
+        taken = super()._take_rows(parts, rows)
+        if taken is None or all(part.zeros is None for part in parts):
+            return taken
+        zeros = [
+            torch.full_like(part.scales, MIDPOINT, dtype=torch.uint8) if part.zeros is None else part.zeros
+            for part in parts
+        ]
+        return replace(taken, zeros=gather_rows(zeros, rows))
+
     def pack(self) -> Packed:
         """A group's record is 16 scales, then 16 zero points if any, each as rows 0, 8, 1, 9, ..."""
         n, k = self.shape
@@ -121,7 +142,7 @@ class Int4Weight(QuantizedWeight):
             return tiles.tile_nibbles(nibbles if order is None else nibbles[:, order])
 
         def interleave(per_group: Tensor) -> Tensor:
-            padded = tiles.pad_to(per_group[:, runs], STRIP, 1 if whole_row else TILE // group)
+            padded = pad_to(per_group[:, runs], STRIP, 1 if whole_row else TILE // group)
             by_lane = padded.reshape(-1, 2, 8, padded.shape[1]).permute(0, 3, 2, 1)
             return tiles.as_bytes(by_lane).view(*by_lane.shape[:2], -1)
 
@@ -169,10 +190,6 @@ def largest_group(inputs: int) -> int:
     return next((size for size in GROUP_SIZES if inputs % size == 0), GROUP_SIZES[-1])
 
 
-def _group_length(group_size: int | None, k: int) -> int:
-    return k if group_size == WHOLE_ROW else group_size or largest_group(k)
-
-
 def _groups_in_order(k: int, group_size: int, run: int, device: torch.device) -> Tensor:
     """The plain group of each run of columns. A whole row needs one record, however long it is."""
     return torch.arange(0, 1 if group_size >= k else k, run, device=device) // group_size
@@ -190,32 +207,25 @@ def _sort_by_group(group_index: Tensor, run: int) -> tuple[Tensor, Tensor]:
     return order.int(), groups.int()
 
 
-def _round(
-    weight: Tensor, group_size: int, symmetric: bool, clips: tuple[float, ...]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, scales and zero points, with each group at the clipping range that loses least."""
-    groups = tiles.pad_to(weight.float(), 1, group_size).reshape(len(weight), -1, group_size)
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    full_scale = torch.maximum(high, -low) / 7.5 if symmetric else high / 15 - low / 15
+def int4_weight(codes: Tensor, scales: Tensor, zeros: Tensor | None, index: Tensor, size: int) -> Int4Weight:
+    """Drops the zero points and the group index where it can. `index` gives groups of at most `size`."""
+    k, index = len(index), index.long()
+    codes = codes[:, : ceil_div(k, 2)].contiguous()
+    if zeros is not None and (zeros == MIDPOINT).all():
+        zeros = None
 
-    # Large weights matter more than their error says: by plain squared error the search clips too much,
-    # and the model is worse than with no search at all.
-    sizes = (groups / torch.maximum(high, -low).clamp(min=1e-30)).abs_()
-    importance = (1 + sizes / sizes.square().mean(2, keepdim=True).sqrt_().clamp_(min=1e-30)).sqrt_()
+    def made(groups: Tensor, size: int, index: Tensor | None) -> Int4Weight:
+        def kept(values: Tensor) -> Tensor:
+            return pad_to(values[:, groups], 1, ceil_div(k, size)).contiguous()
 
-    def grid(clip: float | Tensor) -> tuple[Tensor, Tensor]:
-        scale = round_scales(full_scale * clip, weight.dtype).float()
-        if symmetric:
-            return scale, torch.full_like(scale, MIDPOINT)
-        return scale, (7.5 - (high / 2 + low / 2) / scale).round().clamp(0, 15)
+        return Int4Weight(codes, kept(scales), k, size, None if zeros is None else kept(zeros), index)
 
-    def loss(scale: Tensor, zero: Tensor) -> Tensor:
-        steps = groups / scale
-        error = steps.round().clamp_(-zero, 15 - zero).sub_(steps).mul_(importance)
-        return torch.linalg.vector_norm(error, dim=2, keepdim=True) * scale
-
-    best = torch.stack([loss(*grid(clip)) for clip in clips], -1).argmin(-1)
-    scale, zero = grid(groups.new_tensor(clips)[best])
-    codes = (groups / scale).round_().add_(zero).clamp_(0, 15).to(torch.uint8).flatten(1)
-    scales = round_scales(scale[..., 0], weight.dtype)
-    return tiles.join_nibbles(codes[:, : weight.shape[1]]), scales, zero[..., 0].to(torch.uint8)
+    places = torch.arange(k, device=index.device)
+    for run in (min(size, k), *(run for run in GROUP_SIZES if run < size)):
+        if torch.equal(index, index[::run][places // run]):
+            return made(index[::run], run, None)
+    if scales.shape[1] == ceil_div(k, size):
+        return made(places[: scales.shape[1]], size, index.int())
+    # A shard of act-order has a few inputs of every group. Packing pads each group, and small ones least.
+    groups, index = index.unique(return_inverse=True)
+    return made(groups, min(GROUP_SIZES[-1], k // len(groups)), index.int())

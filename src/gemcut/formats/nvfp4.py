@@ -1,8 +1,8 @@
 """NVFP4: W[n, k] = E2M1 code[n, k] * (E4M3 scale[n, k // 16] times, or over, one layer scale)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Generator, Tensor
@@ -10,9 +10,10 @@ from torch import Generator, Tensor
 from gemcut.errors import ArgumentError
 from gemcut.formats import tiles
 from gemcut.formats.base import QuantizedWeight, expect, expect_finite, expect_sizes
-from gemcut.formats.fp8 import E4M3, E4M3_MAX, to_e4m3
+from gemcut.formats.fp8 import E4M3, to_e4m3
 from gemcut.formats.noise import WEIGHT_STD, random_bytes, random_scales
 from gemcut.formats.tiles import STRIP, TILE, Layout, Packed, ceil_div
+from gemcut.formats.window import Window, cut_nibbles, length, starting_on, units
 
 GROUP = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -24,7 +25,13 @@ BIT_PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11)
 
 @dataclass(frozen=True, eq=False)
 class Nvfp4Weight(QuantizedWeight):
-    format: ClassVar[str] = "nvfp4"
+    format = "nvfp4"
+    state_id = 2
+    code_bits = 4
+    most_bits = 4.5
+    group_sizes = (GROUP,)
+    scales_fold_exactly = True
+    unpacks_on_device = False
 
     codes: Tensor  # uint8 [N, ceil(K / 2)], the even input in the low nibble
     scales: Tensor  # float8_e4m3fn [N, ceil(K / 16)]
@@ -37,13 +44,12 @@ class Nvfp4Weight(QuantizedWeight):
         return self.codes.shape[0], self.in_features
 
     @classmethod
-    def quantize(cls, weight: Tensor) -> Self:
-        low, high = torch.aminmax(weight)
-        peak = torch.maximum(high, -low).float()
-        divisor = torch.where(peak > 0, E4M3_MAX * E2M1_MAX / peak, 1.0).clamp(max=2.0**100)
-        chunks = [_round(weight[rows], divisor) for rows in tiles.row_chunks(weight)]
-        codes, scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-        return cls(codes, scales.view(E4M3), divisor, weight.shape[1], divides=True)
+    def block_for(cls, n: int, k: int, group_size: int | None) -> tuple[int, int]:
+        return 1, GROUP
+
+    @classmethod
+    def scale_extent(cls, n: int, k: int, group_size: int | None) -> tuple[int, int]:
+        return n, k  # the layer scale depends on every value
 
     @classmethod
     def random(
@@ -77,6 +83,11 @@ class Nvfp4Weight(QuantizedWeight):
 
     def peaks(self) -> Tensor:
         return self._true_scales(slice(None)).abs_().mul_(E2M1_MAX)
+
+    def _cut(self, window: Window) -> Self:
+        rows, columns = window.rows, starting_on(window.columns, GROUP)
+        codes, scales = cut_nibbles(self.codes[rows], columns), self.scales[rows, units(columns, GROUP)]
+        return replace(self, codes=codes, scales=scales.contiguous(), in_features=length(columns))
 
     def pack(self) -> Packed:
         """A tile's record gives each pair of rows 16 bytes; a word holds both rows' next two scales."""
@@ -117,24 +128,3 @@ def _bit_table(packing: bool) -> Tensor:
 def _move_bits(codes: Tensor, packing: bool) -> Tensor:
     table = _bit_table(packing).to(codes.device)
     return table[codes.view(torch.int16).int() & 0xFFFF].view(torch.uint8)
-
-
-def _round(weight: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes and scale bytes. E2M1 is coarse near 6, so a group may do better with its peak at 4."""
-    groups = tiles.pad_to(weight.float(), 1, GROUP).reshape(len(weight), -1, GROUP) * divisor
-    sizes = groups.abs()
-    peaks = sizes.amax(2, keepdim=True)
-
-    def nearest(scale: Tensor) -> Tensor:
-        steps = (sizes / scale.clamp(min=2**-9)).clamp_(max=E2M1_MAX)
-        spacing = torch.where(steps < 2, 0.5, torch.where(steps < 4, 1.0, 2.0))
-        return steps.div_(spacing).round_().mul_(spacing)
-
-    def loss(scale: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(nearest(scale).mul_(scale).sub_(sizes), dim=2, keepdim=True)
-
-    at_six, at_four = (to_e4m3(peaks / top).float() for top in (E2M1_MAX, 4.0))
-    scale = torch.where(loss(at_four) < loss(at_six), at_four, at_six)
-    magnitudes = torch.bucketize(nearest(scale), groups.new_tensor(MAGNITUDES), out_int32=True)
-    codes = (magnitudes.to(torch.uint8) | (groups < 0).to(torch.uint8) << 3).flatten(1)
-    return tiles.join_nibbles(codes[:, : weight.shape[1]]), to_e4m3(scale[..., 0]).view(torch.uint8)

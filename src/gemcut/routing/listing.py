@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gemcut.availability import Kernel, Rule, device_table, guard_of, kernel_sources, kernels_in
 from gemcut.routing.devices import CORE, CPU, Device
-from gemcut.routing.methods import CUBLASLT_FP8, METHODS, Method, Problem
+from gemcut.routing.methods import DENSE, METHODS, Method, Problem
 from gemcut.routing.policy import Policy
 
 
@@ -38,7 +38,7 @@ def _entry(method: Method, device: Device) -> Entry:
     text = kernel_sources().modules.get(kernel.module, "") if kernel else ""
     guard = kernel and guard_of(text, kernel.function, table.guards)
     kind = guard.requires if guard else None
-    easiest = Problem("fp8" if method is CUBLASLT_FP8 else "dense", 128, 128, 1, "float16")
+    easiest = Problem(next(iter(method.formats), DENSE), 128, 128, 1, "float16")
     objection = "no GPU" if device == CPU else method.objection(easiest, device, Policy())
     if kind and not any(gpu.tested and kind in gpu.native for gpu in table.devices):
         status = f"{objection or 'runs, after a self-check'}; it has never run on any GPU"

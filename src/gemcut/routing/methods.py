@@ -19,6 +19,10 @@ from gemcut.routing.devices import (
 )
 from gemcut.routing.policy import Policy
 
+DENSE = "dense"  # as a format: a plain weight
+FOUR_BIT = ("int4", "nvfp4")
+PACKED = (*FOUR_BIT, "fp8")  # the formats in kernels/formats/all.cuh
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -29,6 +33,7 @@ class Problem:
     dtype: str  # of the activations
     fits_float16: bool = True  # whether a float16 copy would keep the weights
     block_scales: bool = False  # whether the weight's scales change along K
+    scales_fold_exactly: bool = False  # whether code times scale is exact in 16 bits
 
 
 Objection = Callable[[Problem, Device, Policy], str | None]
@@ -40,6 +45,7 @@ class Method:
     call: str  # what a backend calls it
     needs: availability.Rule
     limits: tuple[Objection, ...] = ()
+    formats: tuple[str, ...] = ()  # of the weights that it multiplies by, if it is a matmul
 
     def unavailable(self, device: Device, absent: tuple[tuple[Kernel, str], ...] = ()) -> str | None:
         """Why it cannot run on this device, whatever the layer."""
@@ -52,6 +58,8 @@ class Method:
     def objection(self, problem: Problem, device: Device, policy: Policy) -> str | None:
         if policy.impl == "eager":
             return 'impl="eager" was asked for'
+        if self.formats and problem.format not in self.formats:
+            return f"it has no kernel for {problem.format}"
         if device.capability and problem.dtype not in ("bfloat16", "float16"):
             return f"the kernels take bfloat16 or float16 activations, not {problem.dtype}; cast the model"
         limits = (limit(problem, device, policy) for limit in self.limits)
@@ -68,11 +76,14 @@ def _aligned(problem: Problem, device: Device, policy: Policy) -> str | None:
     return "it needs inputs and outputs in multiples of 8" if problem.n % 8 or problem.k % 8 else None
 
 
-def _cublaslt_types(problem: Problem, device: Device, policy: Policy) -> str | None:
+def _cublaslt_dense(problem: Problem, device: Device, policy: Policy) -> str | None:
     assert device.capability is not None
-    if problem.format == "dense":
-        too_old = problem.dtype == "bfloat16" and device.capability < (8, 0)
-        return "cuBLASLt needs sm_80 or later for bfloat16" if too_old else None
+    too_old = problem.dtype == "bfloat16" and device.capability < (8, 0)
+    return "cuBLASLt needs sm_80 or later for bfloat16" if too_old else None
+
+
+def _cublaslt_fp8(problem: Problem, device: Device, policy: Policy) -> str | None:
+    assert device.capability is not None
     if device.capability < (8, 9):
         return "cuBLASLt needs sm_89 or later for FP8"
     if problem.block_scales and device.capability != (9, 0):
@@ -81,35 +92,47 @@ def _cublaslt_types(problem: Problem, device: Device, policy: Policy) -> str | N
 
 
 def _method(
-    name: str, call: str, kernels: str, *limits: Objection, caps: tuple[str, ...] = (CORE,), x: str = "16-bit"
+    name: str,
+    call: str,
+    formats: tuple[str, ...],
+    kernels: str,
+    *limits: Objection,
+    caps: tuple[str, ...] = (CORE,),
+    x: str = "16-bit",
 ) -> Method:
     """`kernels` lists module.function, the main one first. `x` is what the activations are multiplied as."""
     listed = tuple(Kernel(*kernel.split(".")) for kernel in kernels.split())
-    return Method(name, call, availability.Rule(listed, (Pattern("linear", input=x),), caps), limits)
+    return Method(name, call, availability.Rule(listed, (Pattern("linear", input=x),), caps), limits, formats)
 
 
 _QUANTIZE_ROWS = "quantize_rows.quantize_rows_kernel"
 _NVFP4_OPERANDS = "nvfp4_operands.nvfp4_quantize_kernel nvfp4_operands.nvfp4_rows_kernel"
 
-DECODE = _method("decode", "decode", "decode.decode_kernel")
-TILED = _method("tiled", "tiled", "tiled.tiled_kernel")
-WGMMA = _method("wgmma", "wgmma", "wgmma.wgmma_kernel")
-W8A8 = _method("w8a8", "w8a8", f"w8a8.w8a8_kernel {_QUANTIZE_ROWS}", x="fp8")
+DECODE = _method("decode", "decode", PACKED, "decode.decode_kernel")
+TILED = _method("tiled", "tiled", PACKED, "tiled.tiled_kernel")
+WGMMA = _method("wgmma", "wgmma", PACKED, "wgmma.wgmma_kernel")
+W8A8 = _method("w8a8", "w8a8", ("fp8",), f"w8a8.w8a8_kernel {_QUANTIZE_ROWS}", x="fp8")
 DEQUANTIZE = _method(
-    "dequantize+cublas", "dequantize_and_multiply", "dequantize.dequantize_kernel", _expandable
+    "dequantize+cublas", "dequantize_and_multiply", PACKED, "dequantize.dequantize_kernel", _expandable
 )
-CUBLASLT_DENSE = _method("cublaslt", "cublaslt", "", _cublaslt_types, caps=(CUBLASLT,))
+CUBLASLT_DENSE = _method("cublaslt", "cublaslt", (DENSE,), "", _cublaslt_dense, caps=(CUBLASLT,))
 CUBLASLT_FP8 = _method(
     "cublaslt-fp8",
     "cublaslt_fp8",
+    ("fp8",),
     f"fp8_rows.fp8_rows_kernel {_QUANTIZE_ROWS}",
-    _cublaslt_types,
+    _cublaslt_fp8,
     caps=(CORE, CUBLASLT),
     x="fp8",
 )
 CUTLASS_DENSE = tuple(
     _method(
-        "cutlass", f"cutlass_{sm}", f"dense_{sm}.cutlass_dense_{sm}_kernel", _aligned, caps=(CORE, CUTLASS)
+        "cutlass",
+        f"cutlass_{sm}",
+        (DENSE,),
+        f"dense_{sm}.cutlass_dense_{sm}_kernel",
+        _aligned,
+        caps=(CORE, CUTLASS),
     )
     for sm in ("sm90", "sm80")
 )
@@ -117,6 +140,7 @@ CUTLASS_NVFP4 = tuple(
     _method(
         "cutlass-nvfp4",
         f"cutlass_nvfp4_{sm}",
+        ("nvfp4",),
         f"nvfp4_{sm}.cutlass_nvfp4_{sm}_kernel {_NVFP4_OPERANDS}",
         caps=(CORE, CUTLASS),
         x="nvfp4",

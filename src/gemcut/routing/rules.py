@@ -48,28 +48,32 @@ class Rule:
         return self.choices if isinstance(self.choices, str) else self.choices[0].name
 
 
+def _takes(method: Method, problem: Problem) -> bool:
+    return problem.format in method.formats
+
+
 def wants_nvfp4(problem: Problem, policy: Policy) -> bool | str:
     """Whether the levers ask for this layer's activations in NVFP4."""
     own = _NVFP4_LEVERS.get(policy.role.projection or "", "gemm")
     for lever in (own, "gemm") if own != "ssm_out" else (own,):
-        if problem.format == "nvfp4" and getattr(policy.dispatch, f"cutlass_nvfp4_{lever}"):
+        if _takes(methods.CUTLASS_NVFP4[0], problem) and getattr(policy.dispatch, f"cutlass_nvfp4_{lever}"):
             return f"GEMCUT_CUTLASS_NVFP4_{lever.upper()}"
     return False
 
 
 def _wants_cutlass(problem: Problem, policy: Policy) -> bool | str:
     lever = (policy.dispatch.cutlass_gemm and "GEMCUT_CUTLASS_GEMM") or _invariance(policy)
-    return problem.format == "dense" and lever
+    return _takes(methods.CUTLASS_DENSE[0], problem) and lever
 
 
 def _wants_cublaslt_fp8(problem: Problem, policy: Policy) -> bool | str:
-    return problem.format == "fp8" and (
+    return _takes(methods.CUBLASLT_FP8, problem) and (
         (policy.dispatch.cublas_fp8 and "GEMCUT_CUBLAS_FP8") or _scope(policy)
     )
 
 
 def _wants_cublaslt(problem: Problem, policy: Policy) -> bool | str:
-    return problem.format == "dense" and _scope(policy)
+    return _takes(methods.CUBLASLT_DENSE, problem) and _scope(policy)
 
 
 def _wants_invariance(problem: Problem, policy: Policy) -> bool | str:
@@ -78,7 +82,7 @@ def _wants_invariance(problem: Problem, policy: Policy) -> bool | str:
 
 def _pins(variant: int) -> Callable[[Problem, Policy], bool | str]:
     return lambda problem, policy: (
-        problem.format in ("int4", "nvfp4")
+        problem.format in methods.FOUR_BIT
         and policy.dispatch.w4a16_variant == variant
         and f"GEMCUT_W4A16_VARIANT=v{variant}"
     )
@@ -100,11 +104,11 @@ def _wants_single_scale(problem: Problem, policy: Policy) -> bool | str:
 
 
 def _fp8_prefill(problem: Problem, policy: Policy) -> bool:
-    return problem.format == "fp8" and problem.rows > W8A16_ROWS
+    return _takes(methods.W8A8, problem) and problem.rows > W8A16_ROWS
 
 
 def _quantized(problem: Problem, policy: Policy) -> bool:
-    return problem.format != "dense"
+    return problem.format != methods.DENSE
 
 
 def _varies(problem: Problem, device: Device, policy: Policy) -> str | None:
@@ -131,7 +135,7 @@ LEVER_RULES = (
     Rule(_wants_single_scale, _W8A8, f"{_FP8_INPUTS}, with one scale a row", (_varies,)),
 )
 TORCH = Rule(
-    lambda problem, policy: problem.format == "dense", "torch", "no lever moves it off PyTorch's GEMM"
+    lambda problem, policy: problem.format == methods.DENSE, "torch", "no lever moves it off PyTorch's GEMM"
 )
 CPU_RULES = (
     TORCH,
@@ -177,7 +181,7 @@ def route(problem: Problem, device: Device, policy: Policy = Policy()) -> Route:
         )
     elif slow:
         reason += f", because {cause}"
-    unroundable = problem.dtype == "float16" and not problem.fits_float16 and problem.format != "nvfp4"
+    unroundable = problem.dtype == "float16" and not problem.fits_float16 and not problem.scales_fold_exactly
     if method is methods.WGMMA and unroundable:
         reason += "; some weights lie outside float16's range, so its tiles are small and bfloat16 is faster"
     options = _options(method, policy)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jax import Array
 
-from gemcut import formats
+from gemcut import formats, quantizers
 from gemcut.backend.jax import plain
 from gemcut.backend.jax.weight import Weight, from_packed
 from gemcut.backend.routes import describe_gpu
@@ -110,7 +110,7 @@ def _arrange(x: Array, weight: Weight) -> Array:
 @cache
 def check_kernel(chosen: Route, format: str, dtype: str) -> None:
     """Compares a kernel with the reference, before its first use on a GPU that it has never run on."""
-    sample = formats.quantize(selfcheck.sample(), format)
+    sample = quantizers.quantize(selfcheck.sample(), format)
     weight, run = (
         from_packed(formats.pack(sample), Policy()),
         jax.jit(partial(multiply, chosen)),

@@ -12,7 +12,7 @@ import torch
 from jax import Array
 from jax.typing import ArrayLike
 
-from gemcut import formats
+from gemcut import formats, quantizers
 from gemcut.backend.jax import unpack
 from gemcut.backend.torch import state
 from gemcut.backend.torch.linear import Linear
@@ -53,7 +53,7 @@ class Weight:
         """Quantises an outputs x inputs array on the CPU. The arguments are `gemcut.Linear.from_float`'s."""
         policy = Policy.make(dispatch, impl)
         return from_packed(
-            formats.pack(formats.quantize(_tensor(weight), format, group_size, symmetric)), policy
+            formats.pack(quantizers.quantize(_tensor(weight), format, group_size, symmetric)), policy
         )
 
     @property

@@ -15,11 +15,9 @@ from gemcut.backend.torch.selfcheck import check_dense
 from gemcut.errors import ArgumentError
 from gemcut.formats.base import FLOATS, dtype_name, expect
 from gemcut.routing.devices import Device
-from gemcut.routing.methods import Problem
+from gemcut.routing.methods import DENSE, Problem
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import Route, is_levered, route
-
-DENSE = "dense"
 
 
 class Routed(nn.Module):

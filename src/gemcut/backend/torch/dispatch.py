@@ -1,4 +1,4 @@
-"""A torch device as the rules see it, and a route as the function that takes it."""
+"""Describes torch devices to the router, and maps its methods to the functions that launch them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +15,21 @@ from gemcut.core import cublaslt
 from gemcut.errors import CoreError
 from gemcut.routing.devices import CPU, CUBLASLT, CUBLASLT_BLOCK_SCALES, Device
 from gemcut.routing.policy import Policy
+
+# By `Method.call`. The arguments are a `NativeWeight`, x and a bias; for dense layers x, a weight and a bias.
+CALLS: dict[str, Callable[..., Tensor]] = {
+    "decode": NativeWeight.decode,
+    "tiled": NativeWeight.tiled,
+    "wgmma": NativeWeight.wgmma,
+    "w8a8": NativeWeight.w8a8,
+    "dequantize_and_multiply": NativeWeight.dequantize_and_multiply,
+    "cublaslt": vendor.cublaslt,
+    "cublaslt_fp8": vendor.cublaslt_fp8,
+    "cutlass_sm80": vendor.cutlass_sm80,
+    "cutlass_sm90": vendor.cutlass_sm90,
+    "cutlass_nvfp4_sm100": vendor.cutlass_nvfp4_sm100,
+    "cutlass_nvfp4_sm120": vendor.cutlass_nvfp4_sm120,
+}
 
 
 @cache
@@ -57,6 +72,4 @@ def device_for(place: torch.device, policy: Policy) -> Device:
 
 @cache
 def function(call: str, options: tuple[tuple[str, bool], ...] = ()) -> Callable[..., Tensor]:
-    """A method of `NativeWeight`, or a function of vendor.py."""
-    found = getattr(NativeWeight, call, None) or getattr(vendor, call)
-    return partial(found, **dict(options)) if options else found
+    return partial(CALLS[call], **dict(options)) if options else CALLS[call]

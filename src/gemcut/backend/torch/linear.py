@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from gemcut import formats
+from gemcut import formats, quantizers
 from gemcut.backend.torch import op, state
 from gemcut.backend.torch.dense import DENSE, DenseLinear, refuse_settings
 from gemcut.backend.torch.stand_in import WeightStandIn, refuse_write
@@ -87,7 +87,7 @@ class Linear(nn.Linear):
         if format == DENSE:
             refuse_settings(group_size, None if symmetric else False)
             return DenseLinear.from_float(weight, bias, policy)  # type: ignore[return-value]
-        quantized = formats.quantize(weight, format, group_size, symmetric)
+        quantized = quantizers.quantize(weight, format, group_size, symmetric)
         layer = cls(
             quantized, bias, dtype=weight.dtype if weight.dtype in FLOATS else torch.float32, name=name
         )

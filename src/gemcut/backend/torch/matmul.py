@@ -14,8 +14,7 @@ from gemcut.backend.torch.dispatch import device_for, function
 from gemcut.backend.torch.ops.native import NativeWeight, Shortcut
 from gemcut.backend.torch.selfcheck import check_matmul
 from gemcut.errors import SlowPathError
-from gemcut.formats.base import dtype_name
-from gemcut.formats.int4 import WHOLE_ROW
+from gemcut.formats.base import WHOLE_ROW, dtype_name
 from gemcut.formats.tiles import Layout, Packed
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
@@ -63,11 +62,13 @@ class EagerWeight:
         return kept
 
     def _refuse_capture(self) -> None:
-        needs_host = self.packed.layout.format == "nvfp4" or self.packed.order is not None
+        kind = formats.kind_of(self.packed.layout.format)
+        needs_host = not kind.unpacks_on_device or self.packed.order is not None
         if needs_host and self.packed.codes.is_cuda and torch.cuda.is_current_stream_capturing():
             raise SlowPathError(
-                "a CUDA graph cannot capture the eager path of an NVFP4 or act-order weight; use bfloat16 or "
-                "float16 and the compiled kernels, or see `gemcut.explain` for why they are passed over"
+                f"a CUDA graph cannot capture the eager path of this weight ({kind.describe(self.packed)}); "
+                "use bfloat16 or float16 and the compiled kernels, or see `gemcut.explain` for why they are "
+                "passed over"
             )
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -141,7 +142,8 @@ class Matmul:
             if not device.tested and method not in methods.CUTLASS_NVFP4:  # which check themselves
                 if torch.cuda.is_current_stream_capturing():
                     return kernel, None  # the check reads results back, so it waits for a later call
-                whole_rows = layout.format != "nvfp4" and layout.block[1] >= layout.k
+                sizes = formats.kind_of(layout.format).group_sizes
+                whole_rows = WHOLE_ROW in sizes and layout.block[1] >= layout.k
                 check_matmul(call, layout.format, dtype, place, WHOLE_ROW if whole_rows else None)
         resolved = self._kernels[rows, dtype] = kernel, chosen if method in _WITH_SHORTCUTS else None
         return resolved

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from gemcut import formats
+from gemcut import formats, quantizers
 from gemcut.backend.torch.ops.native import NativeWeight
 from gemcut.errors import CoreError
 from gemcut.formats.tiles import ceil_div
@@ -22,7 +22,7 @@ def check_matmul(
     kernel: Callable, format: str, dtype: torch.dtype, device: torch.device, group_size: int | None = None
 ) -> None:
     """`kernel` takes a `NativeWeight`, x and a bias."""
-    weight = formats.quantize(sample(), format, group_size)
+    weight = quantizers.quantize(sample(), format, group_size)
     native = NativeWeight(formats.pack(weight).map(lambda tensor: tensor.to(device)))
     _check(kernel, format, partial(kernel, native), weight.dequantize(), dtype, device)
 

@@ -11,14 +11,13 @@ from gemcut.formats import FORMATS, QuantizedWeight
 from gemcut.formats.fp8 import E4M3
 
 VERSION = 1
-_FORMAT_IDS = {"int4": 0, "fp8": 1, "nvfp4": 2}  # saved in users' files: add, never renumber
 _AS_BYTES = "_e4m3"
 
 
 def to_state(weight: QuantizedWeight) -> dict[str, Tensor]:
     """`weight_format` is the version, the format, then the format's integer fields in order."""
     values = vars(weight)
-    numbers = [VERSION, _FORMAT_IDS[weight.format], *(v for v in values.values() if isinstance(v, int))]
+    numbers = [VERSION, weight.state_id, *(v for v in values.values() if isinstance(v, int))]
     tensors = {f"weight_{name}": value for name, value in values.items() if isinstance(value, Tensor)}
     return tensors | {"weight_format": torch.tensor(numbers, device=weight.codes.device)}
 
@@ -39,10 +38,10 @@ def from_pickle(state: Mapping[str, Tensor]) -> QuantizedWeight:
 def from_state(state: Mapping[str, Tensor]) -> QuantizedWeight:
     """The inverse of `to_state`. A missing tensor raises a `KeyError` with its name."""
     header = state["weight_format"].flatten().tolist()
-    names = [name for name, number in _FORMAT_IDS.items() if header[:2] == [VERSION, number]]
-    if not names:
+    kinds = [kind for kind in FORMATS.values() if header[:2] == [VERSION, kind.state_id]]
+    if not kinds:
         raise ArgumentError(f"weight_format {header} is not one that this gemcut reads; upgrade gemcut")
-    kind, numbers = FORMATS[names[0]], header[2:]
+    kind, numbers = kinds[0], header[2:]
     values: dict = {}
     for field in fields(kind):  # type: ignore[arg-type]
         key = f"weight_{field.name}"

@@ -12,8 +12,8 @@ from gemcut.backend.torch.dispatch import device_for
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.matmul import expanded_dtype
 from gemcut.errors import ArgumentError, CoreError, SlowPathError
+from gemcut.formats import kind_of
 from gemcut.formats.base import dtype_name
-from gemcut.formats.tiles import Packed
 from gemcut.models.experts import Experts
 from gemcut.models.explaining.report import Explanation, LayerReport
 from gemcut.models.quantizing.selection import Reason, recorded
@@ -122,7 +122,14 @@ def _quantized(name: str, layer: Linear, rows: int, device: Device) -> LayerRepo
     layout = packed.layout
     route = layer.matmul.route(rows, layer.dtype, device)
     copy = layout.n * layout.k * expanded_dtype(layout, layer.dtype).itemsize if route.kernel == "cpu" else 0
-    return _routed(name, _format(packed), packed.nbytes, route, copy, layer.policy.role.family)
+    return _routed(
+        name,
+        kind_of(packed.layout.format).describe(packed),
+        packed.nbytes,
+        route,
+        copy,
+        layer.policy.role.family,
+    )
 
 
 def _dense(name: str, layer: Routed, rows: int, device: Device) -> LayerReport:
@@ -147,16 +154,3 @@ def _left_alone(name: str, module: nn.Module) -> LayerReport:
     return LayerReport(
         name, dtype, size, "torch", reason.text, not reason.expected, family=role_of(name).family
     )
-
-
-def _format(packed: Packed) -> str:
-    layout = packed.layout
-    rows, columns = layout.block
-    if layout.format == "nvfp4":
-        return layout.format
-    if columns >= layout.k and (rows == 1 or rows >= layout.n):
-        scales = "per row" if rows == 1 else "per tensor"
-    else:
-        scales = f"groups of {columns}" if rows == 1 else f"{rows} x {columns} blocks"
-    extras = ["zero points"] * layout.zeros + ["reordered inputs"] * (packed.order is not None)
-    return ", ".join([layout.format, scales, *extras])

@@ -7,14 +7,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from gemcut.checkpoints import Stored, StoredTensor, StoredWeight
-from gemcut.checkpoints.rows import take_rows
-from gemcut.checkpoints.window import Window, cut
 from gemcut.errors import ArgumentError, CheckpointError
-from gemcut.formats import FORMATS, QuantizedWeight, quantize
+from gemcut.formats import FORMATS, QuantizedWeight, kind_of, take_rows
 from gemcut.formats.base import expect_finite
-from gemcut.formats.fp8 import BLOCK
-from gemcut.formats.int4 import WHOLE_ROW, largest_group
 from gemcut.formats.tiles import row_chunks
+from gemcut.formats.window import Window
 from gemcut.models.compat import is_conv1d
 from gemcut.models.loading.naming import convert, moves_whole_rows
 from gemcut.models.loading.plan import Step
@@ -23,6 +20,7 @@ from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.progress import track
 from gemcut.models.quantizing.selection import Reason, is_linear, obstacle
 from gemcut.models.quantizing.swap import Recipe, replacement
+from gemcut.quantizers import quantize
 
 
 @dataclass
@@ -105,10 +103,11 @@ class Filler:
         if not self.recipe or _layer(step.first) not in self.chosen:
             return self._read_values(step, stored, window)
         # All that shares a scale with the part is read too, so the values are those of the whole model.
-        size, grain = _scale_extent(self.recipe, *stored.shape)
-        wide = window.widened(grain, stored.shape)
+        n, k = stored.shape
+        recipe = self.recipe.for_shards(n, k)
+        wide = window.widened(kind_of(recipe.format).scale_extent(n, k, recipe.group_size), stored.shape)
         values = self._read_values(step, stored, wide)
-        return cut(quantize(values, self.recipe.format, size, self.recipe.symmetric), window.within(wide))
+        return quantize(values, recipe.format, recipe.group_size, recipe.symmetric).cut(window.within(wide))
 
     def _read_plain(self, step: Step) -> dict[str, Tensor]:
         inputs = [(pattern, self._read_values(step, stored)) for pattern, stored in step.sources]
@@ -188,18 +187,6 @@ class Filler:
             f"it was expanded to {values.dtype}, since {cause}", expected=False
         )
         return values.T if is_conv1d(self.owners[name]) else values
-
-
-def _scale_extent(recipe: Recipe, n: int, k: int) -> tuple[int | None, tuple[int, int]]:
-    """The group size that the whole weight would get, and the outputs x inputs that settle one scale."""
-    if recipe.format == "nvfp4":
-        return None, (n, k)
-    if recipe.group_size in (WHOLE_ROW, k):
-        return WHOLE_ROW, (1, k)
-    if recipe.format == "fp8":
-        return None, (BLOCK, BLOCK)
-    size = recipe.group_size or largest_group(k)
-    return size, (1, size)
 
 
 def _layer(name: str) -> str:

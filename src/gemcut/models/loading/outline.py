@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from gemcut import formats
+from gemcut import quantizers
 from gemcut.backend.torch.dense import DENSE
 from gemcut.backend.torch.linear import Linear
 from gemcut.checkpoints import Checkpoint
@@ -123,7 +123,7 @@ def _pack(model: nn.Module, name: str, plan: Callable[[str], Forecast | Recipe |
 def _blank(how: Forecast | Recipe, n: int, k: int, dtype: torch.dtype) -> Linear:
     """One strip is really packed, which shows the size of them all."""
     if isinstance(how, Recipe):
-        sample = formats.quantize(
+        sample = quantizers.quantize(
             torch.ones(STRIP, k, dtype=dtype), how.format, how.group_size, how.symmetric
         )
     else:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
+from gemcut.formats import FORMATS
 from gemcut.models import compat
 
 DeviceLike = torch.device | str | int
@@ -18,7 +19,6 @@ DeviceMap = Mapping[str, DeviceLike] | DeviceLike
 Budgets = Mapping[int | str, int | str]
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-_MOST_BITS = {"int4": 4.75, "nvfp4": 4.5, "fp8": 8.125}  # a weight, with its share of the scales
 
 
 def choose_device(device: DeviceLike | None) -> torch.device:
@@ -76,7 +76,8 @@ def share_out(
     counts = {name: outline.get_parameter(name).numel() for name in formats}  # a module may have two names
     for name, format in formats.items():
         owner, _, part = name.rpartition(".")
-        size = int(counts[name] * _MOST_BITS.get(format, 16) / 8)
+        bits = FORMATS[format].most_bits if format in FORMATS else 16  # a format without kernels is expanded
+        size = int(counts[name] * bits / 8)
         packed = nn.Parameter(torch.empty(size, dtype=torch.uint8, device="meta"), requires_grad=False)
         setattr(outline.get_submodule(owner), part, packed)
     blocks = sorted(compat.block_classes(outline))

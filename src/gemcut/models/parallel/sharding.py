@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from gemcut.backend.torch.linear import Linear
-from gemcut.checkpoints.window import Window, cut, length
 from gemcut.errors import ArgumentError
 from gemcut.formats import QuantizedWeight
+from gemcut.formats.window import Window, length
 from gemcut.models import compat
 from gemcut.models.experts import Experts
 from gemcut.models.parallel import ranks
@@ -52,7 +52,7 @@ def refuse_saving(*args: object, **kwargs: object) -> NoReturn:
 
 @dataclass(frozen=True, eq=False)
 class Share:
-    """This rank's part of one layer. The layer may start earlier than `span`; see `cut`."""
+    """This rank's part of one layer. The layer may start earlier than `span`; see `QuantizedWeight.cut`."""
 
     name: str
     parent: nn.Module
@@ -144,7 +144,7 @@ class Sharding:
                 self.cut_down(layer)
         elif share := self.shares.get(name):
             if isinstance(module, Linear):
-                self.install(name, cut(module.quantized(), share.window))
+                self.install(name, module.quantized().cut(share.window))
             else:
                 self.install(name, module.weight.detach()[share.window].clone())
 

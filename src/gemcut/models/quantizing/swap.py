@@ -1,17 +1,17 @@
 """Putting quantised layers in the place of plain ones."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from gemcut import formats
+from gemcut import formats, quantizers
 from gemcut.backend.torch.dense import DENSE, refuse_settings
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats import QuantizedWeight
-from gemcut.formats.base import FLOATS
+from gemcut.formats.base import FLOATS, WHOLE_ROW
 from gemcut.models import compat
 from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts
@@ -32,12 +32,21 @@ class Recipe:
         if format == DENSE:
             refuse_settings(group_size, symmetric)
             return None
+        kind = formats.kind_of(format)
         if symmetric is None:
-            symmetric = format != "int4"  # zero points cost little time and keep much accuracy
+            symmetric = not kind.has_zero_points  # zero points cost little time and keep much accuracy
         elif not isinstance(symmetric, bool):
             raise ArgumentError(f"`symmetric` must be True, False or None, not {symmetric!r:.80}")
-        formats.check_settings(format, group_size, symmetric)
+        kind.check_settings(group_size, symmetric)
         return cls(format, group_size, symmetric)
+
+    def for_shards(self, n: int, k: int) -> "Recipe":
+        """With the group size that a whole N x K weight gets, since the default depends on K."""
+        kind = formats.kind_of(self.format)
+        if kind.whole_row_if(self.group_size, k) == WHOLE_ROW:
+            return replace(self, group_size=WHOLE_ROW)
+        rows, columns = kind.block_for(n, k, self.group_size)
+        return replace(self, group_size=columns if rows == 1 else None)
 
     def apply(self, layer: nn.Module, weight: Tensor, name: str) -> Linear:
         """The layer that replaces `layer`, if its weight is `weight`."""
@@ -45,7 +54,7 @@ class Recipe:
         try:
             if weight.dtype not in FLOATS:
                 raise ArgumentError(f"it is {weight.dtype}; cast the module to bfloat16, float16 or float32")
-            quantized = formats.quantize(matrix, self.format, self.group_size, self.symmetric)
+            quantized = quantizers.quantize(matrix, self.format, self.group_size, self.symmetric)
             return replacement(layer, quantized, name)
         except ArgumentError as error:
             raise ArgumentError(f"cannot quantise {name or 'the layer'}: {error}") from None

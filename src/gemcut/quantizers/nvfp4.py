@@ -1,0 +1,38 @@
+"""Round-to-nearest NVFP4, in which each group tries two scales."""
+
+import torch
+from torch import Tensor
+
+from gemcut.formats import tiles
+from gemcut.formats.fp8 import E4M3, E4M3_MAX, to_e4m3
+from gemcut.formats.nvfp4 import E2M1_MAX, GROUP, MAGNITUDES, Nvfp4Weight
+
+
+def quantize(weight: Tensor, group_size: int | None, symmetric: bool) -> Nvfp4Weight:
+    low, high = torch.aminmax(weight)
+    peak = torch.maximum(high, -low).float()
+    divisor = torch.where(peak > 0, E4M3_MAX * E2M1_MAX / peak, 1.0).clamp(max=2.0**100)
+    chunks = [_round(weight[rows], divisor) for rows in tiles.row_chunks(weight)]
+    codes, scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    return Nvfp4Weight(codes, scales.view(E4M3), divisor, weight.shape[1], divides=True)
+
+
+def _round(weight: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and scale bytes. E2M1 is coarse near 6, so a group may do better with its peak at 4."""
+    groups = tiles.pad_to(weight.float(), 1, GROUP).reshape(len(weight), -1, GROUP) * divisor
+    sizes = groups.abs()
+    peaks = sizes.amax(2, keepdim=True)
+
+    def nearest(scale: Tensor) -> Tensor:
+        steps = (sizes / scale.clamp(min=2**-9)).clamp_(max=E2M1_MAX)
+        spacing = torch.where(steps < 2, 0.5, torch.where(steps < 4, 1.0, 2.0))
+        return steps.div_(spacing).round_().mul_(spacing)
+
+    def loss(scale: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(nearest(scale).mul_(scale).sub_(sizes), dim=2, keepdim=True)
+
+    at_six, at_four = (to_e4m3(peaks / top).float() for top in (E2M1_MAX, 4.0))
+    scale = torch.where(loss(at_four) < loss(at_six), at_four, at_six)
+    magnitudes = torch.bucketize(nearest(scale), groups.new_tensor(MAGNITUDES), out_int32=True)
+    codes = (magnitudes.to(torch.uint8) | (groups < 0).to(torch.uint8) << 3).flatten(1)
+    return tiles.join_nibbles(codes[:, : weight.shape[1]]), to_e4m3(scale[..., 0]).view(torch.uint8)
