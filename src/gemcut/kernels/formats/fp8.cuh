@@ -15,7 +15,7 @@ template <typename T>
 class Fp8 {
  public:
   using Value = T;
-  static constexpr int kTileBytes = kStrip * kTile;
+  static constexpr int kTileBytes = code_bytes(GEMCUT_FP8, kStrip* kTile);
   static constexpr int kStepsPerScale = kTileSteps;
   static constexpr float kOutputScale = 1;
 

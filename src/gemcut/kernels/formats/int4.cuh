@@ -11,7 +11,7 @@ template <typename T, int kGroup>
 class Int4 {
  public:
   using Value = T;
-  static constexpr int kTileBytes = kStrip * kTile / 2;
+  static constexpr int kTileBytes = code_bytes(GEMCUT_INT4, kStrip* kTile);
   static constexpr int kStepsPerScale = kGroup / 16;
   static constexpr float kOutputScale = 1 << (Pair<T>::kMantissaBits - 1);
   static constexpr int kGroups = kTile / kGroup;

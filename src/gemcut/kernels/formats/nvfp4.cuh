@@ -10,7 +10,7 @@ template <typename T>
 class Nvfp4 {
  public:
   using Value = T;
-  static constexpr int kTileBytes = kStrip * kTile / 2;
+  static constexpr int kTileBytes = code_bytes(GEMCUT_NVFP4, kStrip* kTile);
   static constexpr int kStepsPerScale = 0;
   static constexpr float kOutputScale = 128;
 

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "../common/numbers.cuh"
+#include "traits.cuh"
 
 namespace gemcut {
 
@@ -20,9 +21,10 @@ constexpr int kStrip = 16;
 constexpr int kTile = 128;
 constexpr int kTileSteps = kTile / 16;
 
-// Whether x is as gemcut_matmul asks.
+// Whether the format is known, and x is as gemcut_matmul asks.
 inline bool is_valid_input(const gemcut_matmul& call, const void* x) {
-  return uintptr_t(x) % 16 == 0 && (call.m == 1 || call.x_stride % 8 == 0) && call.x_columns % 8 == 0 &&
+  return is_known_format(call.weight.format) && uintptr_t(x) % 16 == 0 &&
+         (call.m == 1 || call.x_stride % 8 == 0) && call.x_columns % 8 == 0 &&
          call.x_columns <= call.weight.k && call.x_columns > call.weight.k - kTile / 2;
 }
 

@@ -425,7 +425,8 @@ int gemcut_decode(const gemcut_matmul*, const void*, void*, void*) { return GEMC
 int gemcut_decode_schedule(const gemcut_matmul* call, int multiprocessors, int shared_bytes, int architecture,
                            gemcut_schedule* schedule) {
   using namespace gemcut::decode;
-  if (call->m < 1 || call->m > kMaxRows) return GEMCUT_BAD_ARGUMENT;
+  if (call->m < 1 || call->m > kMaxRows || !gemcut::is_known_format(call->weight.format))
+    return GEMCUT_BAD_ARGUMENT;
   const gemcut::Device device{multiprocessors, shared_bytes, architecture};
   *schedule = choose_schedule(*call, device);
   return fits(*schedule, *call, device) ? 0 : GEMCUT_UNSUPPORTED_DEVICE;

@@ -29,7 +29,7 @@ struct Memory {
   Memory(const gemcut_matmul& call, const gemcut_schedule& schedule) {
     auto aligned = [](int bytes) { return ceil_div(bytes, 128) * 128; };
     const gemcut_weight& weight = call.weight;
-    const int m = call.m, code_bytes = kSpan * kStrip / (weight.format == GEMCUT_FP8 ? 1 : 2);
+    const int m = call.m, span_bytes = code_bytes(weight.format, kSpan * kStrip);
     const int scale_bytes =
         weight.record_bytes ? kWarpsAlongK * weight.record_bytes : weight.strip_scale_bytes;
     stage_bytes = m * kStageRowBytes;
@@ -38,7 +38,7 @@ struct Memory {
         kHeaderBytes + aligned(std::max(schedule.stages * stage_bytes, kWarpsAlongK * m * kPartialRowBytes));
     inbox = residuals + (call.fusion.residual ? m * kPassOutputs * 2 : 0);
     ring = inbox + (schedule.split - 1) * ceil_div(m, 2) * kPassOutputs * 4;
-    slot_bytes = kWarpsAlongN * aligned(code_bytes + scale_bytes);
+    slot_bytes = kWarpsAlongN * aligned(span_bytes + scale_bytes);
     total = std::max(ring + schedule.slots * slot_bytes, schedule.reserved);
   }
 };
@@ -73,16 +73,16 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   if (can_split(call, device, device.multiprocessors / 2)) s.clusters /= 2, s.split = 2;
   // Two blocks hide each other's latencies. Over a long run that matters more than leaving room for the next
   // kernel, unless reading x twice as often costs more.
-  const bool fp8 = call.weight.format == GEMCUT_FP8;
+  const bool eight_bit = traits(call.weight.format).code_bits == 8;
   const int strips = most_strips(call, s.clusters), span_slots = ceil_div(strips, kWarpsAlongN);
   const int run = span_slots * ceil_div(call.weight.k, kSpan * s.split);  // in slots
   const bool is_uneven = ceil_div(fewest_strips(call, s.clusters), kWarpsAlongN) < span_slots;
   const bool has_room = device.code >= 90 && device.shared_bytes > 200 * 1024;
   const bool takes_two = strips > kPassStrips || (has_room && run >= 96 && call.m <= 8);
   if (takes_two) s.clusters *= 2;
-  // Stages of x take the room of slots, of which FP8 has the fewest.
+  // Stages of x take the room of slots, of which 8-bit formats have the fewest.
   const bool brief = s.split == 2 && call.weight.k <= 8 * kSpan;
-  s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : !fp8 && call.m <= 8 ? 3 : 2;
+  s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : !eight_bit && call.m <= 8 ? 3 : 2;
 
   s.reserved = device.shared_bytes;
   if (has_room) {
@@ -94,11 +94,11 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   const Memory memory(call, s);
   s.slots = std::min(kMaxSlots, (s.reserved - memory.ring) / memory.slot_bytes);
   // A longer queue only makes x, and the other kernel's weights, wait behind it.
-  s.in_flight = std::min(s.slots, brief && (fp8 || call.m > 4) ? 3 : 4);
+  s.in_flight = std::min(s.slots, brief && (eight_bit || call.m > 4) ? 3 : 4);
   // Under a ring's worth: sooner, and the next kernel would take memory time that this one needs.
   // Blocks drift apart over a long run, and none may end before the last has handed over.
-  s.lead = takes_two ? 8 : std::max(run / 12, fp8 ? (brief ? 2 : 4) : call.m > 8 ? 4 : 8);
-  if (is_uneven && !takes_two) s.lead = fp8 ? 16 : 2;  // it counts from the shorter runs
+  s.lead = takes_two ? 8 : std::max(run / 12, eight_bit ? (brief ? 2 : 4) : call.m > 8 ? 4 : 8);
+  if (is_uneven && !takes_two) s.lead = eight_bit ? 16 : 2;  // it counts from the shorter runs
   return s;
 }
 

@@ -6,6 +6,7 @@ int gemcut_hopper_tiling(const gemcut_matmul* call, int w8a8, int multiprocessor
   using namespace gemcut::hopper;
   const gemcut::Device device{multiprocessors, shared_bytes, 90};
   gemcut_tiling& t = *tiling = call->tiling;
+  if (!gemcut::is_known_format(call->weight.format)) return GEMCUT_BAD_ARGUMENT;
   if (call->m < 1 || (t.tokens != 0 && (t.groups < 1 || t.teams < 1 || t.pair < 1)))
     return GEMCUT_BAD_ARGUMENT;
   if (t.tokens == 0) t = choose_tiling(*call, w8a8, device);

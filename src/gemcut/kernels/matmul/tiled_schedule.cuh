@@ -44,7 +44,7 @@ struct Schedule {
     row_blocks = (call.m + rows - 1) / rows;
     output_blocks = ceil_div(weight.n, strips * kStrip);
     const int record_bytes = weight.record_bytes ? weight.record_bytes : weight.strip_scale_bytes;
-    strip_bytes = kStrip * kDepth / (weight.format == GEMCUT_FP8 ? 1 : 2) + std::max(record_bytes, kChunk);
+    strip_bytes = code_bytes(weight.format, kStrip * kDepth) + std::max(record_bytes, kChunk);
     stage_bytes = (rows + ceil_div(strips * strip_bytes, kLineBytes)) * kLineBytes;
     stages = std::min(kMaxStages, (device.shared_bytes - kHeaderBytes) / (teams * stage_bytes));
   }

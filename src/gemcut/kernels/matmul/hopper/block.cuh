@@ -81,7 +81,8 @@ class Block {
     const gemcut_weight& weight = p_.call.weight;
     // Weights that are read once should not push x, or a key-value cache, out of L2.
     const uint64_t policy = g_.patch_rows == 1 ? kEvictFirst : kEvictNormal;
-    const int slice_words = kPart.depth() * (weight.format == GEMCUT_FP8 ? 2 : 1);  // of 8 bytes, in a strip
+    const int slice_words =
+        kPart.depth() * (traits(weight.format).code_bits == 8 ? 2 : 1);  // of 8 bytes, in a strip
     Ring ring(header_.ring, stages_, p_);
     uint32_t lap = 0;
     for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z, lap ^= 1) {

@@ -86,7 +86,7 @@ struct Geometry {
 
     record_pitch = weight.record_bytes ? aligned(weight.record_bytes, 16) : weight.strip_scale_bytes;
     codes = t.tokens * part.depth() * (w8a8 ? 1 : 2);
-    records = codes + t.outputs * part.depth() / (weight.format == GEMCUT_FP8 ? 1 : 2);
+    records = codes + code_bytes(weight.format, t.outputs * part.depth());
     x_scales = records + aligned(strips * record_pitch, 128);
     const int x_scale_bytes = w8a8 ? t.tokens * sizeof(float) : 0;
     stage_bytes = aligned(x_scales + x_scale_bytes, kAlignment);
@@ -114,9 +114,10 @@ struct Geometry {
   __host__ __device__ int patches() const { return patch_rows * patch_columns; }
 };
 
-// Rounding to float16 would lose such weights. NVFP4's fragments hold their scales exactly.
+// Whether scales must multiply the sums, since rounding them into float16 weights would lose the weights.
 inline bool must_scale_late(const gemcut_matmul& call) {
-  return call.type == GEMCUT_FLOAT16 && !call.weight.fits_float16 && call.weight.format != GEMCUT_NVFP4;
+  return call.type == GEMCUT_FLOAT16 && !call.weight.fits_float16 &&
+         !traits(call.weight.format).scales_fold_exactly;
 }
 
 // Whether each FP8 tile's scale is the same for all of a part, which spares w8a8 a twentieth of its time.

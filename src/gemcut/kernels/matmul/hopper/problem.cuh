@@ -67,7 +67,7 @@ inline bool encode_maps(Problem& p, const void* x, const float* x_scales) {
   const gemcut_weight& weight = p.call.weight;
   const gemcut_tiling& t = p.call.tiling;
   const Geometry& g = p.geometry;
-  const int64_t m = p.call.m, strip_bytes = int64_t(weight.k) * (weight.format == GEMCUT_FP8 ? 16 : 8);
+  const int64_t m = p.call.m, strip_bytes = code_bytes(weight.format, int64_t(weight.k) * kStrip);
   auto strips = [&](int64_t bytes) { return Axis{ceil_div(weight.n, kStrip), t.outputs / kStrip, bytes}; };
   auto tokens = [&](int64_t bytes) { return Axis{m, g.box_tokens, bytes}; };
 

@@ -14,8 +14,9 @@ inline float math_cycles(const gemcut_weight& weight, const Part& part) {
   if (part.w8a8) {
     return part.tokens * part.outputs / 32.f + (has_one_scale(weight, part.outputs) ? 0 : 0.9f * part.tokens);
   }
-  const float fp8 = part.tokens > kMostTokensScaledLate ? 420 : 290;
-  const float unpacking = weight.format == GEMCUT_INT4 ? 240 : weight.format == GEMCUT_NVFP4 ? 270 : fp8;
+  const FormatTraits format = traits(weight.format);
+  const float unpacking =
+      part.tokens > kMostTokensScaledLate ? format.rounding_unpack_cycles : format.unpack_cycles;
   return std::max(4.f * part.tokens + 40, unpacking + 2.4f * part.tokens);
 }
 
@@ -95,7 +96,7 @@ inline gemcut_tiling choose_tiling(const gemcut_matmul& call, bool w8a8, const D
   }
   // Besides a split of K, only whether scales come early or late bears on a row's bits.
   const bool must_scale_early =
-      call.invariant && call.weight.format != GEMCUT_NVFP4 && !must_scale_late(call);
+      call.invariant && !traits(call.weight.format).scales_fold_exactly && !must_scale_late(call);
   for (const Part& part : kWgmmaParts) {
     if (!must_scale_early || part.tokens > kMostTokensScaledLate) consider(part);
   }

@@ -1,0 +1,37 @@
+// What the host's schedules need to know about each number format. A new format adds a case to `traits`.
+#pragma once
+
+#include "../gemcut.h"
+
+namespace gemcut {
+
+struct FormatTraits {
+  int code_bits;             // 0 for an unknown format, which every entry point refuses
+  bool scales_fold_exactly;  // code times scale is exact in 16 bits, so fragments hold both and round nothing
+  // Cycles that a Hopper warpgroup spends unpacking 128 inputs, when the scales multiply the sums and when
+  // they are rounded into the weights. Fitted to bench/tune_hopper.py.
+  float unpack_cycles, rounding_unpack_cycles;
+};
+
+__host__ __device__ constexpr FormatTraits traits(int format) {
+  switch (format) {
+    case GEMCUT_INT4:
+      return {4, false, 240, 240};
+    case GEMCUT_FP8:
+      return {8, false, 290, 420};
+    case GEMCUT_NVFP4:
+      return {4, true, 270, 270};
+    default:
+      return {};
+  }
+}
+
+constexpr bool is_known_format(int format) { return traits(format).code_bits != 0; }
+
+// The size of the codes of `weights` weights, an even number.
+template <typename Count>
+__host__ __device__ constexpr Count code_bytes(int format, Count weights) {
+  return weights * traits(format).code_bits / 8;
+}
+
+}  // namespace gemcut
