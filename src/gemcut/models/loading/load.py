@@ -30,7 +30,8 @@ from gemcut.models.parallel.placement import (
 )
 from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.quantizing.policies import DECLARATIONS, assign, with_declarations
-from gemcut.models.quantizing.selection import record, stored_plain, survey, warn
+from gemcut.models.quantizing.request import Request
+from gemcut.models.quantizing.selection import record, stored_plain, warn
 from gemcut.models.quantizing.swap import Recipe, settle
 from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.levers import GemmDispatch
@@ -87,10 +88,7 @@ def load(
         tp_plan: "auto", under torchrun, to give each process a part of every layer.
     """
     devices, dtype = _devices(device, device_map, max_memory, tp_plan), parse_dtype(dtype)
-    customised = group_size is not None or symmetric is not None or head or bool(skip)
-    if format is None and customised:
-        raise ArgumentError("group_size, symmetric, head and skip say how to quantise; give a `format` too")
-    recipe = None if format is None else Recipe.make(format, group_size, symmetric)
+    request = Request.make(format, group_size, symmetric, head, skip)
     policy = Policy.make(dispatch, impl, strict)
 
     if weights not in ("stored", "random"):
@@ -108,14 +106,8 @@ def load(
     policy = with_declarations(policy, checkpoint.source.find(DECLARATIONS))
     architecture = Architecture(checkpoint, trust_remote_code)
     contents: dict[str, Stored] = {} if is_random else checkpoint.contents()
-    stored_formats = sorted({item.format for item in contents.values() if isinstance(item, StoredWeight)})
-    if format and stored_formats:
-        if customised or stored_formats != [format]:
-            raise ArgumentError(
-                f"{checkpoint.source.name} is already quantised ({', '.join(stored_formats)}), and a second "
-                "time would lose more accuracy; leave out the format and its options, or use the original"
-            )
-        format = recipe = None
+    stored_formats = {item.format for item in contents.values() if isinstance(item, StoredWeight)}
+    request = request.given_stored(stored_formats, checkpoint.source.name)
     dtype = dtype or stored_dtype(architecture, contents)
 
     if is_random:
@@ -129,8 +121,8 @@ def load(
         model = architecture.without_weights(dtype)
         plan = make_plan(model, checkpoint, contents)
 
-    reasons = survey(model, head or (format is not None and recipe is None), skip)
-    chosen = {name for name, reason in reasons.items() if reason is None and recipe}
+    selection = request.select(model)
+    recipe, chosen = request.recipe, set(selection.packed)
     automatic = isinstance(devices, str)
     if isinstance(devices, str):
         devices = share_out(outline, _packed_formats(model, plan, recipe, chosen), devices, max_memory)
@@ -146,12 +138,9 @@ def load(
         filler.run(plan)
         expanded = filler.expanded
 
-    if format:
-        left = {name: reason for name, reason in reasons.items() if reason}
-    else:
-        left = stored_plain(model, bool(stored_formats)) | expanded
+    left = selection.left if request.format else stored_plain(model, bool(stored_formats)) | expanded
     record(model, left)
-    assign(model, policy, reasons.keys() - left.keys())
+    assign(model, policy, selection.dense)
     settle(model)
     model._gemcut_source = checkpoint.source  # where `save` finds the tokenizer
     if strict or impl == "c":

@@ -12,11 +12,10 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from gemcut import quantizers
-from gemcut.backend.torch.dense import DENSE
 from gemcut.backend.torch.linear import Linear
 from gemcut.checkpoints import Checkpoint
 from gemcut.checkpoints.forecast import Forecast, forecast
-from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.errors import CheckpointError
 from gemcut.formats.base import FLOATS
 from gemcut.formats.tiles import STRIP, ceil_div
 from gemcut.models.compat import is_conv1d
@@ -27,7 +26,8 @@ from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
 from gemcut.models.loading.naming import as_stored
 from gemcut.models.progress import track
 from gemcut.models.quantizing.policies import DECLARATIONS, assign, with_declarations
-from gemcut.models.quantizing.selection import is_linear, record, stored_plain, survey
+from gemcut.models.quantizing.request import Request
+from gemcut.models.quantizing.selection import is_linear, record, replaceable, stored_plain
 from gemcut.models.quantizing.swap import Recipe, expert_names
 from gemcut.routing.policy import Policy
 
@@ -45,38 +45,27 @@ def outline(
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
     """The arguments are those of `load`."""
-    customised = group_size is not None or symmetric is not None or head or bool(skip)
-    if format is None and customised:
-        raise ArgumentError(
-            "--group-size, --symmetric, --head and --skip say how to quantise; give --format too"
-        )
-    recipe = None if format is None else Recipe.make(format, group_size, symmetric)
+    request = Request.make(format, group_size, symmetric, head, skip)
     checkpoint = Checkpoint.open(source, revision)
     policy = with_declarations(Policy.make(), checkpoint.source.find(DECLARATIONS))
     architecture, reader = Architecture(checkpoint, trust_remote_code), checkpoint.reader
     model = architecture.outline(activations := parse_dtype(dtype) or _dtype(architecture))
 
-    reasons = survey(model, head or recipe is None or reader is not None, skip)
-    chosen = [name for name, reason in reasons.items() if reason is None]
+    selection = request.select(model)
+    chosen = list(replaceable(model) if reader else selection.packed)
     stored = _stored_names(model, chosen) if reader else {}
     scale_dtype = architecture.config.dtype if architecture.config.dtype in FLOATS else activations
 
     def plan(name: str) -> Forecast | Recipe | None:
-        return forecast(reader, (stored.get(name, name), name), scale_dtype) if reader else recipe
+        return forecast(reader, (stored.get(name, name), name), scale_dtype) if reader else request.recipe
 
     for name in track(chosen, "Outlining"):
         _pack(model, name, plan)
-    found = sorted({module.format for module in model.modules() if isinstance(module, Linear)})
-    if reader and format and (customised or found != [format]):
-        raise ArgumentError(
-            f"{checkpoint.source.name} is already quantised; leave out --format and its options"
-        )
-
-    if format and not reader:
-        record(model, reasons)
-    else:
-        record(model, stored_plain(model, reader is not None))
-    assign(model, policy, chosen if format == DENSE else ())
+    if reader:
+        found = {module.format for module in model.modules() if isinstance(module, Linear)}
+        request = request.given_stored(found, checkpoint.source.name)
+    record(model, selection.left if request.format else stored_plain(model, reader is not None))
+    assign(model, policy, selection.dense)
     if isinstance(model, GenerationMixin):
         set_fast_generate(model)
     return model

@@ -1,4 +1,4 @@
-"""Gives a model's layers their policy."""
+"""Gives each layer of a model its routing policy: the levers, `impl`, strict mode and MODEL.toml."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from gemcut.availability import TableError, kernel_sources, kernels_in, parse_mo
 from gemcut.backend.torch.dense import DENSE, DenseLinear, Routed
 from gemcut.backend.torch.linear import Linear
 from gemcut.models.compat import is_conv1d
-from gemcut.models.quantizing.selection import is_linear, survey
+from gemcut.models.quantizing.selection import is_linear, replaceable
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import is_levered
 
@@ -52,9 +52,9 @@ def route_packed(root: nn.Module, policy: Policy) -> None:
 def route_plain(root: nn.Module, policy: Policy, dense: Iterable[str] = ()) -> None:
     """Makes dense layers, in place, of those named in `dense` and of any other that a lever selects."""
     named = set(dense)
-    for name, reason in survey(root, head=True, skip=()).items():
+    for name in replaceable(root):
         layer, own = root.get_submodule(name), policy.for_layer(name)
-        if reason or not is_linear(layer):
+        if not is_linear(layer):
             continue
         if name in named or is_levered(DENSE, own) or isinstance(layer, Routed):
             _make_dense(layer, own)

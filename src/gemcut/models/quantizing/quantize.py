@@ -7,10 +7,12 @@ from torch import nn
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
+from gemcut.formats import FORMATS
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.progress import track
 from gemcut.models.quantizing.policies import DECLARATIONS, route_packed, route_plain, with_declarations
-from gemcut.models.quantizing.selection import Reason, is_linear, record, recorded, survey, warn
+from gemcut.models.quantizing.request import Request
+from gemcut.models.quantizing.selection import Reason, is_linear, record, recorded, warn
 from gemcut.models.quantizing.swap import Recipe, settle
 from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.levers import GemmDispatch
@@ -41,19 +43,20 @@ def quantize(
             f"quantize takes a torch.nn.Module, not {type(module).__name__}; for a folder or a model id use "
             "gemcut.load, and for a weight gemcut.Linear.from_float"
         )
-    recipe = Recipe.make(format, group_size, symmetric)
+    if format is None:
+        raise ArgumentError(f"quantize needs a format; choose one of {', '.join(FORMATS)}")
+    request = Request.make(format, group_size, symmetric, head, skip)
     policy = Policy.make(dispatch, impl, strict)
     if (source := getattr(module, "_gemcut_source", None)) and (
         file := source.folder / DECLARATIONS
     ).exists():
         policy = with_declarations(policy, file)  # `load` has fetched it
-    reasons = survey(module, head or recipe is None, skip)
-    left = {name: reason for name, reason in reasons.items() if reason}
+    selection = request.select(module)
+    reasons, left = selection.reasons, selection.left
     if len(left) == len(reasons):
         raise ArgumentError(f"there is nothing to quantise: {_why_nothing(module, left)}")
 
-    chosen = [name for name in reasons if name not in left]
-    replacements = _convert(module, chosen, recipe) if recipe else {}
+    replacements = _convert(module, selection.packed, request.recipe) if request.recipe else {}
     for layer in replacements.values():
         route_packed(layer, policy)
     if not strict:
@@ -71,12 +74,12 @@ def quantize(
             _exchange(module, name, layer)
         record(module, notes)
         raise
-    route_plain(module, policy, chosen)
+    route_plain(module, policy, selection.dense)
     settle(module)
     return module
 
 
-def _convert(root: nn.Module, names: list[str], recipe: Recipe) -> dict[str, nn.Module]:
+def _convert(root: nn.Module, names: tuple[str, ...], recipe: Recipe) -> dict[str, nn.Module]:
     """Layers that shared their parameters become one layer."""
     by_parameters: dict[tuple[int, ...], nn.Module] = {}
     replacements = {}

@@ -73,7 +73,7 @@ def obstacle(root: nn.Module, name: str) -> str | None:
     return None
 
 
-def survey(root: nn.Module, head: bool, skip: Iterable[str] | str) -> dict[str, Reason | None]:
+def survey(root: nn.Module, head: bool, skip: Iterable[str]) -> dict[str, Reason | None]:
     """Every plain linear layer and stack of experts by name, with the reason to leave it alone, if any."""
     modules = dict(root.named_modules(remove_duplicate=False))
     names = [name for name, module in modules.items() if is_linear(module) or holds_experts(module)]
@@ -106,6 +106,11 @@ def survey(root: nn.Module, head: bool, skip: Iterable[str] | str) -> dict[str, 
     # A module with several names is left alone under all of them or under none.
     left = {modules[name]: reason for name, reason in reasons.items() if reason}
     return {name: left.get(modules[name]) for name in names}
+
+
+def replaceable(root: nn.Module) -> list[str]:
+    """The plain layers and stacks of experts that gemcut can stand in for, the head included."""
+    return [name for name, reason in survey(root, head=True, skip=()).items() if reason is None]
 
 
 def stored_plain(root: nn.Module, among_quantized: bool) -> dict[str, Reason]:
@@ -142,13 +147,10 @@ def warn(reasons: dict[str, Reason], stacklevel: int = 3) -> None:
         )
 
 
-def _matching(skip: Iterable[str] | str, modules: dict[str, nn.Module], names: list[str]) -> set[str]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+def _matching(patterns: Iterable[str], modules: dict[str, nn.Module], names: list[str]) -> set[str]:
     known = [*names, *(name for name, module in modules.items() if isinstance(module, Linear))]
     found: set[str] = set()
     for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise ArgumentError(f"`skip` takes names of layers, not {pattern!r:.80}")
         matches = {name for name in known if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches:
             raise ArgumentError(
