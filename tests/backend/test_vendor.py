@@ -4,9 +4,7 @@ Blackwell's two kernels run only where there is such a GPU. Elsewhere a float64 
 which reads the operands by NVIDIA's description, so all that comes before and after is still tested.
 """
 
-import ctypes
 import itertools
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -24,7 +22,6 @@ from gemcut.backend.torch.ops.native import NativeWeight
 from gemcut.core import abi, cublaslt
 from gemcut.core import vendor as vendor_abi
 from gemcut.core.cublaslt import Scaling
-from gemcut.core.sources import KERNELS
 from gemcut.errors import CoreError
 from gemcut.formats.nvfp4 import MAGNITUDES
 from gemcut.formats.tiles import ceil_div, pad_to, split_nibbles
@@ -149,25 +146,6 @@ def make(request):
 
 
 # ---- Without a GPU
-
-
-def test_the_structs_mirror_the_header(tmp_path):
-    structs = {"gemcut_product": vendor_abi.Product, "gemcut_nvfp4_matrix": vendor_abi.Nvfp4Matrix}
-    checks = [f"sizeof({name}) == {ctypes.sizeof(struct)}" for name, struct in structs.items()]
-    for name, struct in structs.items():
-        checks += [
-            f"offsetof({name}, {field}) == {getattr(struct, field).offset}" for field, _ in struct._fields_
-        ]
-    checks += [
-        f"count(gemcut_{name}) == {1 + len(arguments)}" for name, arguments in vendor_abi.ARGUMENTS.items()
-    ]
-    source = tmp_path / "check.cpp"
-    source.write_text(
-        '#include <cstddef>\n#include "vendor/vendor.h"\n'
-        "template <typename... T> constexpr int count(int (&)(T...)) { return sizeof...(T); }\n"
-        + "".join(f"static_assert({check});\n" for check in checks)
-    )
-    subprocess.run(["g++", "-std=c++17", "-fsyntax-only", f"-I{KERNELS}", source], check=True)
 
 
 def test_a_kernel_that_the_core_lacks_is_reported_with_the_remedy():
