@@ -23,3 +23,10 @@ def seed():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from hub import serve
+
+    yield from serve(tmp_path, monkeypatch)

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import gemcut
 from gemcut import quantizers
-from gemcut.checkpoints import Checkpoint
-from gemcut.errors import CheckpointError, SlowPathError
+from gemcut.checkpoints import Checkpoint, Unreadable
+from gemcut.errors import ArgumentError, CheckpointError, SlowPathError
 from gemcut.formats import take_rows
 
 SAMPLES = pytest.mark.parametrize("folder", tiny.all_samples(), ids=lambda folder: folder.name)
@@ -23,6 +23,8 @@ def read_layer(folder, quantization, tensors, device="cpu"):
     save_file({f"layer.{name}": t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
     contents = Checkpoint.open(folder).contents()
     assert list(contents) == ["layer.weight"]
+    if isinstance(contents["layer.weight"], Unreadable):
+        raise CheckpointError(contents["layer.weight"].problem)
     return contents["layer.weight"].read(torch.device(device))
 
 
@@ -93,12 +95,60 @@ def test_symmetric_gptq_under_the_other_versions_label(tmp_path, label, stored):
         read_layer(tmp_path, tiny.GPTQ_SETTINGS | {"sym": True, "checkpoint_format": label}, tensors)
 
 
-def test_targets_under_other_names_serve_only_if_there_is_one_scheme(tmp_path):
-    tensors, weight = tiny.compressed_int4(16, 64)
-    groups = int4_group(32, ["renamed.layer"]), int4_group(64, ["another"])
-    assert torch.equal(read_layer(tmp_path, compressed(groups[0]), tensors).dequantize(), weight)
-    with pytest.raises(CheckpointError, match="`targets` leaves it plain"):
-        read_layer(tmp_path, compressed(*groups), tensors)
+@pytest.mark.parametrize("targets", [["renamed.layer"], ["re:l.*"], ["Linear"]])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_tensors_choose_among_targets_that_overlap_or_miss(tmp_path, targets, order):
+    tensors, weight = tiny.compressed_int4(16, 128)
+    symmetric = int4_group(32, targets)
+    symmetric["weights"]["symmetric"] = True
+    fp8 = {"targets": targets, "format": "float-quantized", "weights": {"type": "float", "num_bits": 8}}
+    groups = [fp8, symmetric, int4_group(64, targets), int4_group(32, targets)][::order]
+    assert torch.equal(read_layer(tmp_path, compressed(*groups), tensors).dequantize(), weight)
+
+
+def test_schemes_that_the_tensors_cannot_tell_apart(tmp_path):
+    tensors, weight = tiny.compressed_int4(16, 192, 128)  # as many scales as with groups of 96
+    with pytest.raises(CheckpointError, match="fits several of the config's schemes"):
+        read_layer(tmp_path, compressed(int4_group(96, ["one"]), int4_group(128, ["other"])), tensors)
+    named = compressed(int4_group(96), int4_group(128, ["layer"]))
+    assert torch.equal(read_layer(tmp_path, named, tensors).dequantize(), weight)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_four_bit_values_stored_in_whole_bytes(tmp_path, symmetric):
+    codes, zeros, scales, index, _ = tiny.integers(24, 160, 64)
+    zeros = torch.full_like(zeros, 8) if symmetric else zeros
+    tensors = {"weight": (codes - 8).char(), "weight_scale": scales}
+    tensors |= {} if symmetric else {"weight_zero_point": (zeros - 8).char()}
+    group = int4_group(64) | {"format": "int-quantized", "input_activations": {"num_bits": 8}}
+    group["weights"]["symmetric"] = symmetric
+    weight = read_layer(tmp_path, compressed(group), tensors)
+    assert torch.equal(weight.dequantize(), (codes - zeros[:, index]) * scales.float()[:, index])
+
+    tensors["weight"][3, 5] = 8
+    with pytest.raises(ArgumentError, match="more than the 4 bits"):
+        read_layer(tmp_path, compressed(group), tensors)
+
+
+@pytest.mark.parametrize(
+    ("packing", "pack"),
+    [
+        (None, tiny.gptq),
+        ("auto_round:auto_gptq", tiny.gptq),
+        ("auto_round", lambda *sizes: tiny.gptq(*sizes, version=2)),
+        ("auto_round:gptqmodel", lambda *sizes: tiny.gptq(*sizes, version=2)),
+        ("auto_round:auto_awq", tiny.awq),
+    ],
+)
+@pytest.mark.parametrize("key", ["layer", ".*aye.*", "renamed"])
+def test_autoround(tmp_path, packing, pack, key):
+    tensors, weight = pack(16, 128, 32)
+    tensors.pop("g_idx", None)
+    quantization = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False, "iters": 200}
+    quantization |= {"packing_format": packing, "extra_config": {key: {"group_size": 32}, "x": {"bits": 16}}}
+    assert torch.equal(read_layer(tmp_path, quantization, tensors).dequantize(), weight)
+    with pytest.raises(CheckpointError, match="data_type is 'mx_fp'"):
+        read_layer(tmp_path, quantization | {"data_type": "mx_fp"}, tensors)
 
 
 def test_needless_zero_points_and_group_index_are_dropped(tmp_path):
@@ -114,11 +164,47 @@ def test_needless_zero_points_and_group_index_are_dropped(tmp_path):
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "weight_scale_inv"),
         ({"quant_method": "fp8"}, (200, 192), "weight_scale"),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, 192), "weight_scale"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, (128, 128), "weight_scale"),
+        ({"quant_method": "fp8"}, (128, 128), "scale"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, (200, 192), "qscale_weight"),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, (1, 192), "weight_scale"),
     ],
 )
 def test_fp8_scales(tmp_path, quantization, block, scale_name):
     tensors, weight = tiny.fp8(200, 192, block, scale_name)
+    if quantization.get("quant_algo") == "FP8_PB_WO":
+        tensors[scale_name] = tensors[scale_name][:, None, :, None]
     assert torch.equal(read_layer(tmp_path, quantization, tensors).dequantize(), weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
+def test_fp8_scales_that_are_exponents(tmp_path, dtype):
+    codes = tiny.fp8(128, 256, (128, 128))[0]["weight"]
+    tensors = {"weight": codes, "scale": torch.tensor([[120, 117]], dtype=torch.uint8).view(dtype)}
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    expected = codes.float() * torch.tensor([2.0**-7, 2.0**-10]).repeat_interleave(128)
+    assert torch.equal(read_layer(tmp_path, quantization, tensors).dequantize(), expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "block"), [("row", (1, 256)), ("tensor", (128, 256)), ("block", (64, 128))]
+)
+def test_gptqmodels_fp8_scales_divide(tmp_path, method, block):
+    tensors, weight = tiny.fp8(128, 256, block, "weight_scale_inv")
+    tensors["weight_scale_inv"] = 1 / tensors["weight_scale_inv"].squeeze()
+    quantization = {
+        "quant_method": "fp8",
+        "bits": 8,
+        "format": "float8_e4m3fn",
+        "weight_scale_method": method,
+    }
+    quantization |= {
+        "weight_scale_semantics": "inverse",
+        "weight_block_size": block if method == "block" else None,
+    }
+    torch.testing.assert_close(
+        read_layer(tmp_path, quantization, tensors).dequantize(), weight, rtol=3e-7, atol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -246,6 +332,6 @@ def test_scales_of_activations_and_the_cache_are_passed_over(tmp_path):
         tiny.saved(tmp_path), tiny.NVFP4_SETTINGS, lambda _, n, k: tiny.modelopt_nvfp4(n, k)
     )
     with tiny.edit_tensors(tmp_path) as tensors:
-        for name in ("k_scale", "v_proj.v_scale", "q_proj.input_scale"):
+        for name in ("k_scale", "v_proj.v_scale", "k_proj.k_bias", "q_proj.input_scale"):
             tensors[f"model.layers.0.self_attn.{name}"] = torch.tensor(0.5)
     assert_loads_as(tmp_path, *made)

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from functools import cache
+from functools import cache, reduce
 
 import pytest
 import tiny
@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from tiny import AWQ, BLOCK_FP8, COMPRESSED, GPTQ, MODELOPT
 
 import gemcut
-from gemcut.checkpoints import source
 from gemcut.errors import CheckpointError
 from gemcut.models.loading import limits
 
@@ -36,6 +35,7 @@ def assert_refused(folder, *words):
     with pytest.raises(CheckpointError) as caught:
         load(folder)
     assert all(word in str(caught.value) for word in (folder.name, *words)), caught.value
+    return str(caught.value)
 
 
 def shard(folder):
@@ -142,19 +142,25 @@ def test_impossible_value(tmp_path, name, part, value):
         (GPTQ, {"group_size": 64}, "group or block size"),
         (GPTQ, {"format": "gptq_v2"}, "disagree"),
         (GPTQ, {"format": "marlin"}, "'marlin'"),
-        (GPTQ, {"dynamic": {"-:.*up_proj": {}}}, "leaves it plain"),
-        (GPTQ, {"dynamic": {".*up_proj": {"bits": 8}}}, "inputs of 8 bits"),
+        (GPTQ, {"rotation": "hadamard"}, "rotation is 'hadamard', so the model must rotate"),
+        (GPTQ, {"dynamic": {".*up_proj": {"rotation": "random"}}}, "up_proj.rotation"),
+        (GPTQ, {"adapter": {"name": "lora"}}, "EoRA"),
+        (GPTQ, {"is_marlin_format": True}, "Marlin"),
+        (GPTQ, {"quant_method": "auto-round", "rotation_config": {"block_size": 32}}, "rotation_config"),
         (GPTQ, {"dynamic": {"(": {}}}, "unusable pattern"),
         (GPTQ, {"dynamic": {"(?aL)x": {}}}, "unusable pattern"),
         (GPTQ, {"dynamic": {"((a{999}){999}){999}": {}}}, "repeats are too large"),
         (GPTQ, {"dynamic": {"(" * 40 + "a" + ")+" * 40: {}}}, "repeats are too large"),
         (AWQ, {"version": "gemv"}, "'gemv'"),
         (AWQ, {"bits": 8}, "bits is 8"),
-        (AWQ, {"quant_method": "gptq"}, "layer"),
+        (AWQ, {"quant_method": "gptq", "version": None, "zero_point": None}, "layer"),
         (AWQ, {"quant_method": None}, "quant_method is missing"),
         (BLOCK_FP8, {"weight_block_size": [64, 64]}, "group or block size"),
         (BLOCK_FP8, {"fmt": "e5m2"}, "'e5m2'"),
-        (COMPRESSED, {"ignore": ["re:.*up_proj"]}, "leaves it plain"),
+        (BLOCK_FP8, {"expert_dtype": "fp4"}, "'fp4'"),
+        (BLOCK_FP8, {"weight_scale_semantics": "log"}, "'log'"),
+        (AWQ, {"backend": "llm-awq"}, "'llm-awq'"),
+        (COMPRESSED, {"moe_sparsity_config": {"method": "prune"}}, "different numbers of experts"),
         (COMPRESSED, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (
             COMPRESSED,
@@ -168,7 +174,53 @@ def test_setting_that_is_unsupported_or_contradicts_the_tensors(tmp_path, name, 
     folder = tiny.copy_sample(name, tmp_path)
     with tiny.edit_json(folder / "config.json") as config:
         config["quantization_config"].update(change)
-    assert_refused(folder, cause)
+    assert "fetch" not in assert_refused(folder, cause)  # the files are not damaged
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_an_unknown_key_is_refused_by_name_wherever_it_is_set(tmp_path, name):
+    folder = tiny.copy_sample(name, tmp_path)
+    paths = [(), ("config_groups", "group_0"), ("config_groups", "group_0", "weights")]
+    for path in paths[: 3 if name == COMPRESSED else 1]:
+        for value in (0.5, None):
+            with tiny.edit_json(folder / "config.json") as config:
+                reduce(dict.get, path, config["quantization_config"])["smoothing"] = value
+            if value:
+                assert_refused(folder, ".".join((*path, "smoothing is 0.5")))
+    tiny.assert_same_weights(load(folder), original(name))
+
+
+def test_a_rotation_that_only_gptqmodels_own_file_names(tmp_path):
+    folder = tiny.copy_sample(GPTQ, tmp_path)
+    with tiny.edit_json(folder / "quantize_config.json") as config:
+        config["rotation"] = "hadamard"
+    assert_refused(folder, "quantize_config.json: rotation")
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        (GPTQ, {"dynamic": {"-:.*up_proj": {}}}),
+        (GPTQ, {"dynamic": {".*up_proj": {"bits": 8}}}),
+        (GPTQ, {"group_size": 128, "dynamic": {r"renamed\..*": {"group_size": 32}}}),
+        (AWQ, {"group_size": 32, "dynamic": {".*proj": {"group_size": 128}}}),
+        (COMPRESSED, {"ignore": ["re:.*up_proj"]}),
+    ],
+)
+def test_the_tensors_overrule_a_pattern(tmp_path, name, change):
+    folder = tiny.copy_sample(name, tmp_path)
+    with tiny.edit_json(folder / "config.json") as config:
+        config["quantization_config"].update(change)
+    tiny.assert_same_weights(load(folder), original(name))
+
+
+def test_the_weights_file_that_the_config_names(tmp_path):
+    folder = tiny.copy_sample(AWQ, tmp_path)
+    (folder / "model.safetensors").rename(folder / "chosen.safetensors")
+    (folder / "model.safetensors").write_bytes(b"another tool's")
+    with tiny.edit_json(folder / "config.json") as config:
+        config["transformers_weights"] = "chosen.safetensors"
+    tiny.assert_same_weights(load(folder), original(AWQ))
 
 
 @pytest.mark.parametrize("name", [AWQ, COMPRESSED, BLOCK_FP8])
@@ -296,25 +348,3 @@ def test_pickle_is_not_opened(tmp_path):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     assert_refused(folder, "pickle")
-
-
-def test_hub_files_come_from_one_commit_and_only_if_needed(tmp_path, monkeypatch):
-    remote, snapshot, asked = shard(tiny.copy_sample(GPTQ, tmp_path)), tmp_path / ("c" * 40), []
-    snapshot.mkdir()
-
-    def download(repository, name, revision):
-        asked.append((name, revision))
-        if not (remote / name).exists():
-            raise source.hub_errors.LocalEntryNotFoundError(name)
-        (snapshot / name).symlink_to(remote / name)
-        return str(snapshot / name)
-
-    monkeypatch.setattr(source, "hf_hub_download", download)
-    tiny.assert_same_weights(gemcut.load("owner/model", device="cpu", revision="v2"), original(GPTQ))
-    assert asked[0] == ("config.json", "v2")
-    assert {revision for _, revision in asked[1:]} == {snapshot.name}
-    assert not (snapshot / "expected.safetensors").exists()
-
-    (remote / "config.json").unlink()
-    with pytest.raises(CheckpointError, match=r"owner/model is not a folder here.*check the name"):
-        gemcut.load("owner/model")

@@ -168,8 +168,7 @@ def test_trainer_lowers_the_loss_and_its_adapter_loads_again(tmp_path, device): 
     native_way = pickle.loads(pickle.dumps(native_way))
     native_way.save_pretrained(tmp_path / "again")
     assert {file.name for file in (tmp_path / "again").glob("*.safetensors")} == {"adapter_model.safetensors"}
-    with pytest.raises(CheckpointError, match="it is an adapter"):
-        gemcut.load(folder)
+    assert torch.equal(tiny.output(gemcut.load(folder, device=device)), tiny.output(native_way))
 
 
 @pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")

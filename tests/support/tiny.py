@@ -48,6 +48,11 @@ ARCHITECTURES = {
     },
     "gpt_oss": {**_MOE, "num_local_experts": 3, "head_dim": 16},  # experts in a layout of their own
 }
+# Too unusual for the tests that go through all architectures.
+OTHERS = {
+    "llama4_text": {**_MOE, "num_local_experts": 3, "head_dim": 16, "intermediate_size_mlp": 96},
+    "granitemoe": {**_MOE, "num_local_experts": 3},
+}
 
 
 def all_samples():
@@ -58,7 +63,7 @@ def all_samples():
 
 
 def model(kind="llama", dtype=torch.float32, **changes):
-    config = transformers.AutoConfig.for_model(kind, **ARCHITECTURES[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **(ARCHITECTURES | OTHERS)[kind] | changes)
     return with_biases(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype))
 
 
@@ -201,6 +206,11 @@ def modelopt_nvfp4(n, k, multiplier=None):
 
 
 GPTQ_SETTINGS = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+_INT4 = {"type": "int", "num_bits": 4, "symmetric": False, "strategy": "group", "group_size": 32}
+INT4_SETTINGS = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+}
 NVFP4_SETTINGS = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 

@@ -7,13 +7,14 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from gemcut.checkpoints.autoround import AutoRoundReader
 from gemcut.checkpoints.awq import AwqReader
 from gemcut.checkpoints.block_fp8 import BlockFp8Reader
 from gemcut.checkpoints.compressed import CompressedTensorsReader, Scheme
 from gemcut.checkpoints.gptq import HEADS, GptqReader
 from gemcut.checkpoints.layouts import group_length
-from gemcut.checkpoints.reader import Reader, StoredLayer
-from gemcut.errors import CheckpointError
+from gemcut.checkpoints.modelopt import ALGORITHMS, FP8_BLOCKS, ModelOptReader
+from gemcut.checkpoints.reader import Reader
 from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight, QuantizedWeight
 from gemcut.formats.fp8 import E4M3
 from gemcut.formats.tiles import STRIP, ceil_div
@@ -46,39 +47,40 @@ class Forecast:
 
 def forecast(reader: Reader, names: Sequence[str], dtype: torch.dtype) -> Forecast | None:
     """None for a layer that is not packed. `names` are all that the config may know it by."""
-    try:
-        if isinstance(reader, CompressedTensorsReader):
-            schemes = [reader.scheme_of(StoredLayer(name, {}, reader.settings.file)) for name in names]
-            return Forecast(schemes[0], dtype)
-        scheme = _scheme(reader, names)
-    except CheckpointError:  # the config contradicts a layer that is stored quantised
-        return None
+    if isinstance(reader, CompressedTensorsReader):
+        scheme = _compressed_scheme(reader, names)
+        return None if scheme is None else Forecast(scheme, dtype)
+    scheme = _scheme(reader, names)
     return None if scheme is None else Forecast(scheme, torch.float16)
+
+
+def _compressed_scheme(reader: CompressedTensorsReader, names: Sequence[str]) -> Scheme | None:
+    if any(map(reader.ignores, names)):
+        return None
+    # Targets may also go by a subclass.
+    named = [scheme for name in names for scheme in reader.schemes_for(name)]
+    return next(iter(named or (reader.schemes if len(set(reader.schemes)) == 1 else ())), None)
 
 
 def _scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
     settings, name = reader.settings, names[0]
-    if isinstance(reader, AwqReader | BlockFp8Reader):
-        left = [*settings.names("modules_to_not_convert"), *settings.names("ignored_layers")]
-        if any(f".{part}." in f".{alias}." for part in left for alias in names):
-            return None
-    if isinstance(reader, AwqReader | BlockFp8Reader | GptqReader) and name.rpartition(".")[2] in HEADS:
+    if isinstance(reader, ModelOptReader):
+        return _modelopt_scheme(reader, names)
+    left = [*settings.names("modules_to_not_convert"), *settings.names("ignored_layers")]
+    if any(f".{part}." in f".{alias}." for part in left for alias in names):
+        return None
+    if name.rpartition(".")[2] in HEADS:
         return None  # GPTQ's head, if it is quantised, has 8 bits and is expanded
     if isinstance(reader, BlockFp8Reader):
         return Scheme("fp8", block=reader.block)
-    if isinstance(reader, AwqReader | GptqReader) and _OTHER_MODALITIES.search(name):
+    if _OTHER_MODALITIES.search(name):
         return None
     if isinstance(reader, AwqReader):
         return Scheme("int4", reader.group_size, not reader.has_zeros)
-    if isinstance(reader, GptqReader):
-        own = reader.dynamic_entry(StoredLayer(name, {}, settings.file))
-        flags = (own.get(key, bool, settings.get(key, bool, False)) for key in ("sym", "desc_act"))
-        return (
-            Scheme("int4", own.group_size(reader.group_size), *flags)
-            if own.get("bits", int, 4) == 4
-            else None
-        )
-    return _modelopt_scheme(reader, names)
+    assert isinstance(reader, GptqReader | AutoRoundReader)
+    entries = reader.entries(name)
+    own = None if None in entries else next(iter(entries), reader.scheme)
+    return Scheme("int4", own.group_size, own.symmetric, own.act_order) if own and own.bits == 4 else None
 
 
 def _modelopt_scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
@@ -87,10 +89,10 @@ def _modelopt_scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
     if any(fnmatchcase(name, pattern) for pattern in left for name in names):
         return None
     if "mixed" in settings.get("quant_algo", str).lower():
-        if (own := settings.section("quantized_layers", {}).section(names[0], {})).values == {}:
+        layers = settings.section("quantized_layers", {})
+        block = re.sub(r"(?<=\.experts)\.\d+\.\w+$", "", names[0])  # one entry covers all its experts
+        settings = layers.section(names[0] if names[0] in layers.values else block, {})
+        if not settings.values:
             return None
-        settings = own
-    algorithm = settings.get("quant_algo", str).lower()
-    if "nvfp4" in algorithm:
-        return Scheme("nvfp4")
-    return Scheme("fp8", block="channel" if "channel" in algorithm else "tensor")
+    algorithm = settings.choice("quant_algo", ALGORITHMS)
+    return Scheme("fp8", block=FP8_BLOCKS[algorithm]) if algorithm in FP8_BLOCKS else Scheme("nvfp4")

@@ -26,8 +26,13 @@ ACTIVATION_SCALES = (
     "activation_scale",
     "output_scale",
     "output_zero_point",
+    "input_scale_ub",
+    "qscale_act",
 )
-CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point", "prob_scale")
+CACHE_SCALES = (
+    "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "k_zero_point", "v_zero_point", "k_bias",
+    "v_bias", "qscale_act",
+)  # fmt: skip
 
 
 def as_pairs(words: Tensor) -> Tensor:
@@ -60,14 +65,17 @@ def read_groups(
     return groups, (values - groups.start).to(device)
 
 
-def describe_fp8(layer: StoredLayer, scale_name: str, block: tuple[int, int] | str) -> StoredWeight:
+def describe_fp8(
+    layer: StoredLayer, scale_name: str, block: tuple[int, int] | str, divides: bool = False
+) -> StoredWeight:
     """`block` is the outputs x inputs that share a scale, or "tensor", or "channel"."""
     codes = layer.take("weight", (E4M3,), (None, None))
     n, k = codes.shape
-    dtypes = (*FLOATS, torch.float8_e8m0fnu)
+    dtypes = (*FLOATS, torch.float8_e8m0fnu, torch.uint8)  # a byte is an E8M0 exponent too
     if not isinstance(block, str):
         rows, columns = block
-        scales = layer.take(scale_name, dtypes, (ceil_div(n, rows), ceil_div(k, columns)))
+        down, across = ceil_div(n, rows), ceil_div(k, columns)
+        scales = layer.take(scale_name, dtypes, (down, across), (down, 1, across, 1))  # as ModelOpt has it
     elif block == "channel":
         rows, columns, scales = 1, k, layer.take(scale_name, dtypes, (n, 1), (n,))
     else:
@@ -75,11 +83,14 @@ def describe_fp8(layer: StoredLayer, scale_name: str, block: tuple[int, int] | s
     layer.drop(*ACTIVATION_SCALES)
 
     def read(device: torch.device, window: Window) -> Fp8Weight:
-        values = scales.read(dtype=scales.dtype if scales.dtype in FLOATS else torch.float32)
-        values = values.reshape(ceil_div(n, rows), -1)
+        values = scales.read().reshape(ceil_div(n, rows), -1)
+        if values.dtype not in FLOATS:
+            values = values.view(torch.float8_e8m0fnu).float()
+        if divides:  # the kernels multiply, in float32
+            values = values.float().reciprocal()
         return fp8_weight(lambda part: codes.read(device, part=part), values, (rows, columns), window)
 
-    return layer.weight("fp8", n, k, (1, 1), read)
+    return layer.weight("fp8", (n, k), (rows, columns), (1, 1), read)
 
 
 def describe_nvfp4(layer: StoredLayer, codes_name: str, global_name: str, divides: bool) -> StoredWeight:
@@ -103,7 +114,7 @@ def describe_nvfp4(layer: StoredLayer, codes_name: str, global_name: str, divide
         steps = scales.read(device, part=(rows, units(columns, GROUP)))
         return Nvfp4Weight(pairs, steps, value.to(device), length(columns), divide)
 
-    return layer.weight("nvfp4", n, k, (1, GROUP), read)
+    return layer.weight("nvfp4", (n, k), (1, GROUP), (1, GROUP), read)
 
 
 def _noted_multiplier(note: str | None) -> Tensor:

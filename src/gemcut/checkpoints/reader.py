@@ -1,9 +1,10 @@
 """What the readers of all producers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ Shape = tuple[int | None, ...]  # None stands for any size
 SCALARS: tuple[Shape, ...] = ((), (1,), (1, 1))
 # Reads a window of a weight. A bit width that no format holds is read as its exact float32 values.
 Read = Callable[[torch.device, Window], QuantizedWeight | Tensor]
+AnyScheme = TypeVar("AnyScheme", bound=Hashable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,7 @@ class StoredWeight:
     file: Path
     shape: tuple[int, int]  # outputs x inputs
     format: str
+    block: tuple[int, int]  # the outputs x inputs that share a scale
     grain: tuple[int, int]  # `read_aligned` takes windows whose edges are multiples of this
     read_aligned: Read
 
@@ -42,41 +45,38 @@ class StoredWeight:
 
 
 class StoredLayer:
-    """The tensors under one layer's name. Those that a reader does not take are left over."""
+    """The tensors under one layer's name, by the last part of theirs. Those not taken are left over."""
 
-    def __init__(self, name: str, tensors: dict[str, StoredTensor], file: Path) -> None:
-        self.name, self.tensors, self.file = name, tensors, file
+    def __init__(self, name: str, parts: dict[str, StoredTensor], file: Path) -> None:
+        self.name, self.parts, self.file = name, parts, file
 
     def __contains__(self, part: str) -> bool:
-        return f"{self.name}.{part}" in self.tensors
+        return part in self.parts
 
     def peek(self, part: str) -> StoredTensor | None:
-        return self.tensors.get(f"{self.name}.{part}")
+        return self.parts.get(part)
 
     def holds_bytes(self) -> bool:
-        """Whether `weight` holds FP8 or 4-bit codes, which mean nothing without their scales."""
+        """Whether `weight` holds FP8 or integer codes, which mean nothing without their scales."""
         weight = self.peek("weight")
         return weight is not None and weight.dtype.itemsize == 1
 
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.file}: layer {self.name} {problem}")
 
-    def contradiction(self, key: str) -> CheckpointError:
-        return self.error(
-            f"is stored quantised, but the config's `{key}` leaves it plain; "
-            "correct the config, or fetch the checkpoint again"
-        )
-
     def take(self, part: str, dtypes: tuple[torch.dtype, ...], *shapes: Shape) -> StoredTensor:
         if part not in self:
-            raise self.error(f"lacks its tensor `{part}`; the checkpoint is incomplete, so fetch it again")
-        tensor = self.tensors.pop(f"{self.name}.{part}")
-        if tensor.dtype not in dtypes or not any(_fits(tensor.shape, shape) for shape in shapes):
+            raise self.error(
+                f"has {', '.join(self.parts) or 'no tensors'} but no `{part}`, which the config's scheme "
+                "calls for; correct the config, or use another checkpoint of this model"
+            )
+        tensor = self.parts.pop(part)
+        if tensor.dtype not in dtypes or not any(fits(tensor.shape, shape) for shape in shapes):
             wanted = str(list(shapes[0])).replace("None", "any")
             raise CheckpointError(
                 f"{tensor.file}: {tensor.name} is {tensor.dtype} {list(tensor.shape)}, but the config and "
                 f"the layer's other tensors call for {' or '.join(map(str, dtypes))} {wanted}; check the "
-                "config's bits and group or block size, or fetch the checkpoint again"
+                "config's bits and group or block size, or use another checkpoint of this model"
             )
         return tensor
 
@@ -87,10 +87,46 @@ class StoredLayer:
 
     def drop(self, *parts: str) -> None:
         for part in parts:
-            self.tensors.pop(f"{self.name}.{part}", None)
+            self.parts.pop(part, None)
 
-    def weight(self, format: str, n: int, k: int, grain: tuple[int, int], read: Read) -> StoredWeight:
-        return StoredWeight(f"{self.name}.weight", self.file, (n, k), format, grain, read)
+    def weight(
+        self, format: str, shape: tuple[int, int], block: tuple[int, int], grain: tuple[int, int], read: Read
+    ) -> StoredWeight:
+        block = min(block[0], shape[0]), min(block[1], shape[1])
+        return StoredWeight(f"{self.name}.weight", self.file, shape, format, block, grain, read)
+
+    def describe_by_fit(
+        self,
+        describe: Callable[["StoredLayer", AnyScheme], StoredWeight],
+        named: Iterable[AnyScheme],
+        others: Iterable[AnyScheme],
+    ) -> StoredWeight:
+        """By the first of the schemes that name this layer and fit its tensors, or else the only other.
+
+        A config's patterns may overlap, or use the names that the layers had in the producer's memory.
+        """
+        errors: list[CheckpointError] = []
+        fitting: list[tuple[StoredWeight, dict[str, StoredTensor]]] = []
+        is_named = dict.fromkeys(named, True)
+        for scheme in is_named | dict.fromkeys(others):
+            trial = StoredLayer(self.name, dict(self.parts), self.file)
+            try:
+                weight = describe(trial, scheme)
+            except CheckpointError as error:
+                errors.append(error)
+                continue
+            fitting.append((weight, trial.parts))
+            if scheme in is_named and trial.parts.keys() <= {"bias"}:
+                self.parts = trial.parts
+                return weight
+        if not fitting:
+            raise errors[0] if errors else self.error("is stored quantised, but the config has no scheme")
+        fewest = min(len(rest) for _, rest in fitting)
+        fitting = [(weight, rest) for weight, rest in fitting if len(rest) == fewest]
+        if len({(weight.format, weight.shape, weight.block) for weight, _ in fitting}) > 1:
+            raise self.error("fits several of the config's schemes, and none names it; add it to its own")
+        weight, self.parts = fitting[0]
+        return weight
 
 
 class Reader(ABC):
@@ -110,7 +146,7 @@ class Reader(ABC):
         """Takes a quantised layer's tensors, all but the bias."""
 
 
-def _fits(actual: tuple[int, ...], wanted: Shape) -> bool:
+def fits(actual: tuple[int, ...], wanted: Shape) -> bool:
     return len(actual) == len(wanted) and all(
         size > 0 and want in (None, size) for size, want in zip(actual, wanted, strict=True)
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 import regex  # type: ignore[import-untyped]
 
+from gemcut.checkpoints.keys import HARMLESS, REFUSED
 from gemcut.errors import CheckpointError
 
 MAX_JSON_BYTES = 128 << 20  # the index of a large mixture of experts has tens of megabytes
@@ -17,6 +18,7 @@ MAX_JSON_DEPTH = 100  # configs are copied, compared and printed by recursion
 MATCH_SECONDS = 1.0
 MAX_PATTERN_SIZE = 1 << 16  # with its repeats written out, which is how it is compiled
 REQUIRED: Any = object()
+_ELSEWHERE = "use another checkpoint of this model, or quantise the original with `gemcut quantize`"
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -68,7 +70,7 @@ class Settings:
             raise self.error(key, "is given twice, with different values; delete one")
         if not found or found[0] is None:
             if default is REQUIRED:
-                raise self.error(key, "is missing; add it, or fetch the checkpoint again")
+                raise self.error(key, "is missing; add it, or use another checkpoint of this model")
             return default
         value = found[0]
         if kind is int and isinstance(value, float) and value.is_integer():
@@ -97,8 +99,32 @@ class Settings:
         raise self.error(
             key,
             f"is {value!r:.80}, which gemcut does not support (it reads {', '.join(map(str, supported))}); "
-            "use another checkpoint of this model, or quantise the original with `gemcut quantize`",
+            f"{_ELSEWHERE}",
         )
+
+    def refuse_other_keys(self, own: Collection[str]) -> None:
+        """A key that is set, and that is neither the reader's own nor harmless, may change the numbers."""
+        self.refuse_known_keys()
+        for key, value in self.values.items():
+            if _is_set(value) and key.lower() not in own and key.lower() not in HARMLESS:
+                raise self.error(
+                    f"{key:.80}",
+                    f"is {value!r:.80}, and gemcut does not know that setting; if it does not change "
+                    f"what the stored weights mean, delete it, and otherwise {_ELSEWHERE}",
+                )
+
+    def refuse_known_keys(self) -> None:
+        for key, value in self.values.items():
+            if _is_set(value) and key.lower() in REFUSED:
+                raise self.error(key, f"is {value!r:.80}, so {REFUSED[key.lower()]}; {_ELSEWHERE}")
+
+    def dynamic_keys(self, name: str) -> list[str]:
+        """The patterns of GPTQModel's `dynamic` that match a layer. One that starts `-:` excludes it."""
+        return [
+            pattern
+            for pattern in self.get("dynamic", dict, {})
+            if self.matches("dynamic", pattern.removeprefix("+:").removeprefix("-:"), name)
+        ]
 
     def names(self, key: str) -> list[str]:
         names: list[str] = self.get(key, list, [])
@@ -128,6 +154,10 @@ class Settings:
             raise self.error(
                 key, f"has the unusable pattern {pattern!r:.80} ({error}); correct it"
             ) from error
+
+
+def _is_set(value: Any) -> bool:
+    return value is not False and value not in (None, "", [], {})
 
 
 def _depth(values: Any) -> int:

@@ -1,7 +1,7 @@
 """The safetensors files of a checkpoint. Opening reads only their headers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -56,15 +56,53 @@ class StoredTensor:
         note: str | None = (self.handle.metadata() or {}).get(self.name)
         return note
 
+    def view(self, change: Callable[[Tensor], Tensor]) -> "StoredTensor":
+        """A slice or a transpose of this tensor, as if that were what the file holds."""
+        shape = tuple(change(torch.empty(self.shape, device="meta")).shape)
+        return self.derived(shape, lambda: change(self.handle.get_tensor(self.name)))
 
-def open_shards(source: Source, stems: Sequence[str]) -> dict[str, StoredTensor]:
-    """The tensors of the first of `stems` that names a weights file or an index."""
-    for stem in stems:
-        if _stays_inside(stem) and (file := source.find(f"{stem}.safetensors")):
-            return _open_file(file)
-        if _stays_inside(stem) and (index := source.find(f"{stem}.safetensors.index.json")):
-            return _open_index(source, index)
-    if any((source.folder / name).exists() for name in _PICKLES):
+    def derived(self, shape: tuple[int, ...], make: Callable[[], Tensor]) -> "StoredTensor":
+        return replace(self, shape=shape, handle=_Derived(make))
+
+
+@dataclass(frozen=True)
+class _Derived:
+    """Stands in for an open safetensors file."""
+
+    make: Callable[[], Tensor]
+
+    def get_tensor(self, name: str) -> Tensor:
+        return self.make()
+
+    def metadata(self) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Unreadable:
+    """A tensor or a layer that gemcut cannot read. That is an error only if the model needs it."""
+
+    name: str
+    file: Path
+    problem: str
+    shape: tuple[int, ...] = ()
+
+
+Tensors = dict[str, StoredTensor | Unreadable]
+Choose = Callable[[Collection[str]], set[str]]  # some of the given names of tensors
+
+
+def open_shards(source: Source, files: Sequence[str], optional: Choose) -> Tensors:
+    """The tensors of the first of `files` that exists, each a weights file or an index.
+
+    A shard may be absent if all its tensors are optional.
+    """
+    for name in filter(_stays_inside, files):
+        if file := source.find(name):
+            return _open_index(source, file, optional) if name.endswith(".json") else _open_file(file)
+    if source.offline:
+        raise source.not_cached("weights")
+    if any(map(source.has, _PICKLES)):
         raise CheckpointError(
             f"{source.name} holds its weights as a pickle, which can run code, so gemcut does not open it; "
             "if you trust it, load it with transformers and `save_pretrained` it as safetensors"
@@ -75,7 +113,7 @@ def open_shards(source: Source, stems: Sequence[str]) -> dict[str, StoredTensor]
     )
 
 
-def _open_index(source: Source, index: Path) -> dict[str, StoredTensor]:
+def _open_index(source: Source, index: Path, optional: Choose) -> Tensors:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(p, str) for p in places.values()):
         raise CheckpointError(f"{index} has no weight_map of tensors to file names; fetch it again")
@@ -83,9 +121,15 @@ def _open_index(source: Source, index: Path) -> dict[str, StoredTensor]:
     if outside := [name for name in names if not _stays_inside(name)]:
         raise CheckpointError(f"{index} points outside its folder, to {outside[0]!r}; do not use this copy")
 
-    tensors: dict[str, StoredTensor] = {}
+    tensors: Tensors = {}
+    spare = optional(places)
+    needed = {key: name for key, name in places.items() if key not in spare}
     for name in names:
         if (file := source.find(name)) is None:
+            if name not in needed.values():
+                continue
+            if source.offline:
+                raise source.not_cached(name)
             raise CheckpointError(f"{index} lists the shard {name}, which is missing; fetch it again")
         for key, tensor in _open_file(file).items():
             if key in tensors:
@@ -93,13 +137,13 @@ def _open_index(source: Source, index: Path) -> dict[str, StoredTensor]:
                     f"{key} is in both {tensors[key].file} and {file}; fetch the checkpoint again"
                 )
             tensors[key] = tensor
-    for key, name in places.items():
+    for key, name in needed.items():
         if key not in tensors:
             raise CheckpointError(f"{index} places {key} in {name}, which lacks it; fetch both again")
     return tensors
 
 
-def _open_file(file: Path) -> dict[str, StoredTensor]:
+def _open_file(file: Path) -> Tensors:
     try:
         handle = safe_open(file, "pt")
     except SafetensorError as error:
@@ -110,7 +154,7 @@ def _open_file(file: Path) -> dict[str, StoredTensor]:
     except OSError as error:
         raise CheckpointError(f"cannot read {file} ({error}); check its permissions") from error
 
-    tensors = {}
+    tensors: Tensors = {}
     for name in handle.keys():  # noqa: SIM118 (not a dict)
         if len(name) > MAX_NAME_LENGTH:
             raise CheckpointError(
@@ -118,10 +162,9 @@ def _open_file(file: Path) -> dict[str, StoredTensor]:
             )
         header = handle.get_slice(name)
         if header.get_dtype() not in _DTYPES:
-            raise CheckpointError(
-                f"{file}: {name} has the type {header.get_dtype()}, which gemcut does not support; "
-                "use another checkpoint of this model"
-            )
+            problem = f"{file}: {name} has the type {header.get_dtype()}, which gemcut does not support"
+            tensors[name] = Unreadable(name, file, f"{problem}; use another checkpoint of this model")
+            continue
         tensors[name] = StoredTensor(
             name, file, tuple(header.get_shape()), _DTYPES[header.get_dtype()], handle
         )

@@ -14,7 +14,8 @@ from gemcut.models.loading.architecture import Architecture
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    source = checkpoint.source
+    adapter = checkpoint.adapter
+    source = adapter if adapter and adapter.find("tokenizer_config.json") else checkpoint.source
     config: PreTrainedConfig = Architecture(checkpoint, trust_remote_code).config
     problem = f"{source.name} has no usable tokenizer"
     remedy = "copy the original model's tokenizer files into its folder"

@@ -11,13 +11,17 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from gemcut.checkpoints import Checkpoint
-from gemcut.checkpoints.settings import read_json
 from gemcut.errors import CheckpointError, GemcutError
 from gemcut.models import compat
 from gemcut.models.loading import limits
+from gemcut.models.loading.generation_settings import (
+    GENERATION_CONFIG,
+    generation_config,
+    use_custom_generate,
+)
 
 _building = threading.Lock()  # transformers' contexts change process-wide state
 
@@ -31,6 +35,8 @@ class Architecture:
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
         self.checkpoint, self.trust_remote_code = checkpoint, trust_remote_code
         limits.check_counts(checkpoint, checkpoint.config)
+        # Before the weights, so that a cache which has those also knows whether there is such a file.
+        checkpoint.source.find(GENERATION_CONFIG)
         with self._blaming_the_config():
             self.config = self._read_config()
             self.model_class = self._find_model_class()
@@ -59,14 +65,11 @@ class Architecture:
         # Computes the tables again, as from_pretrained does: a constructor may have used 16 bits.
         with _building, self._blaming_the_config():
             model.initialize_weights()
-        file = self.checkpoint.source.find("generation_config.json")
-        if file and model.can_generate():
-            try:
-                model.generation_config = GenerationConfig.from_dict(read_json(file))
-            except (TypeError, ValueError, AttributeError) as error:
-                raise CheckpointError(
-                    f"transformers refuses {file} ({error}); correct or delete it"
-                ) from error
+        if model.can_generate():
+            model.generation_config = generation_config(self.checkpoint)
+            if self.trust_remote_code:
+                with self._blaming_the_config():
+                    use_custom_generate(model, self.checkpoint)
         return model
 
     def _build(

@@ -1,6 +1,6 @@
 """Carries out a plan: reads the tensors one step at a time, and packs each layer as it arrives."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from gemcut.formats.base import expect_finite
 from gemcut.formats.tiles import row_chunks
 from gemcut.formats.window import Window
 from gemcut.models.compat import is_conv1d
+from gemcut.models.loading.activations import ScaledActivation
 from gemcut.models.loading.naming import convert, moves_whole_rows
 from gemcut.models.loading.plan import Step
 from gemcut.models.parallel.placement import Placement
@@ -34,6 +35,8 @@ class Filler:
     expanded: dict[str, Reason] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.sharding and any(isinstance(module, ScaledActivation) for module in self.model.modules()):
+            raise ArgumentError("tp_plan cannot divide AWQ's activation scales; use device_map in its place")
         # Taken now, since a packed layer has no `weight` to ask later.
         state = self.model.state_dict(keep_vars=True)
         self.blanks: dict[str, Tensor] = state
@@ -50,12 +53,23 @@ class Filler:
             packs = step.quantized or bool(layers & self.chosen)
             return self.blanks[step.first].dim() > 1, not packs, places[step.first]
 
-        for step in track(sorted(plan, key=order), "Quantising" if self.recipe else "Loading"):
+        steps = [part for step in plan for part in self._untied(step)]
+        for step in track(sorted(steps, key=order), "Quantising" if self.recipe else "Loading"):
             try:
                 self._take(step)
             except ArgumentError as error:
                 raise CheckpointError(f"{step.origin}: {error}") from None
         self.placement.finish(self.model)
+
+    def _untied(self, step: Step) -> list[Step]:
+        """A head that is tied to a quantised embedding stays packed, unless it may share the expanded one."""
+        names = step.targets.get(step.first, [])
+        tables = [name for name in names if isinstance(self.owners[name], nn.Embedding)]
+        heads = [name for name in names if name not in tables]
+        may_share = self.may_round or self.blanks[step.first].dtype == torch.float32
+        if may_share or step.rule or not (step.quantized and tables and heads):
+            return [step]
+        return [replace(step, first=group[0], targets={group[0]: group}) for group in (tables, heads)]
 
     def _take(self, step: Step) -> None:
         layers = [_layer(name) for names in step.targets.values() for name in names]
@@ -175,9 +189,11 @@ class Filler:
 
     def _expand(self, step: Step, name: str, exact: Tensor, cause: str) -> Tensor:
         values = exact.to(self.blanks[name].dtype)
-        if not self.may_round and not all(
-            torch.equal(values[r].float(), exact[r]) for r in row_chunks(exact)
-        ):
+        # A look-up's result is rounded to the model's dtype in any case, so rounding its table loses nothing.
+        may_round = self.may_round or all(
+            isinstance(self.owners[n], nn.Embedding) for n in step.targets[name]
+        )
+        if not may_round and not all(torch.equal(values[r].float(), exact[r]) for r in row_chunks(exact)):
             raise CheckpointError(
                 f"{step.origin} cannot stay packed ({cause}), and expanding it to {values.dtype} would round "
                 "its values; allow that with `expand=True` (--expand), or load with dtype=torch.float32"

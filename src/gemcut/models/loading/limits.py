@@ -21,7 +21,7 @@ _COUNTS = re.compile(r"(^|_)(n|num)_(\w+_)?(heads?|experts?|labels)$")
 
 
 def absurd(checkpoint: Checkpoint, claim: str) -> CheckpointError:
-    return CheckpointError(f"{checkpoint.config_file} {claim}; correct it, or fetch it again")
+    return CheckpointError(f"{checkpoint.config_file} {claim}; correct it")
 
 
 def check_counts(checkpoint: Checkpoint, values: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from gemcut.checkpoints.source import CONFIG
 from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.generation.switch import set_fast_generate
+from gemcut.models.loading.adapters import attach_adapter, fetch_adapter
 from gemcut.models.loading.architecture import Architecture
 from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
 from gemcut.models.loading.fill import Filler
@@ -66,7 +67,7 @@ def load(
     """Loads a quantised checkpoint as it is stored, or quantises a plain one layer by layer.
 
     Args:
-        source: A folder, or the id of a model on Hugging Face.
+        source: A folder, or the id of a model on Hugging Face. An adapter's brings its base model.
         format: "int4", "fp8" or "nvfp4", to quantise a plain checkpoint; "dense" only routes it.
         weights: "random" reads only the config, and makes seeded weights of the real shapes, for timing.
             `source` may then be a config.json.
@@ -105,6 +106,7 @@ def load(
         )
     policy = with_declarations(policy, checkpoint.source.find(DECLARATIONS))
     architecture = Architecture(checkpoint, trust_remote_code)
+    adapter = None if is_random else fetch_adapter(checkpoint)
     contents: dict[str, Stored] = {} if is_random else checkpoint.contents()
     stored_formats = {item.format for item in contents.values() if isinstance(item, StoredWeight)}
     request = request.given_stored(stored_formats, checkpoint.source.name)
@@ -117,7 +119,7 @@ def load(
     else:
         # The first plan proves that the sizes in the config are those of the files, before they are trusted.
         outline = architecture.outline(dtype, len(contents))
-        make_plan(outline, checkpoint, contents)
+        make_plan(outline, checkpoint, contents, quiet=True)
         model = architecture.without_weights(dtype)
         plan = make_plan(model, checkpoint, contents)
 
@@ -150,6 +152,8 @@ def load(
     placement.connect(model)
     if sharding:
         sharding.connect()
+    if adapter:
+        attach_adapter(model, adapter)
     if fast_generate and isinstance(model, GenerationMixin):
         set_fast_generate(model)
     return model

@@ -170,7 +170,7 @@ def _check_that_it_loads(model: PreTrainedModel, folder: Path) -> None:
         return
     try:
         checkpoint = Checkpoint.open(folder)
-        make_plan(Architecture(checkpoint).outline(model.dtype), checkpoint, checkpoint.contents())
+        make_plan(Architecture(checkpoint).outline(model.dtype), checkpoint, checkpoint.contents(), True)
     except CheckpointError as error:
         fault = str(error).replace(f"{folder}{os.sep}", "").partition(";")[0]
         raise CheckpointError(
