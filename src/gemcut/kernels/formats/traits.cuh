@@ -28,6 +28,15 @@ __host__ __device__ constexpr FormatTraits traits(int format) {
 
 constexpr bool is_known_format(int format) { return traits(format).code_bits != 0; }
 
+// For device code, where `traits` of a run-time format costs a jump table and this is one comparison.
+__host__ __device__ constexpr bool has_byte_codes(int format) { return format == GEMCUT_FP8; }
+
+constexpr bool byte_codes_agree(int format = 0) {
+  return !is_known_format(format) ||
+         (traits(format).code_bits == (has_byte_codes(format) ? 8 : 4) && byte_codes_agree(format + 1));
+}
+static_assert(byte_codes_agree(), "codes have 4 bits, or 8 in the formats that has_byte_codes lists");
+
 // The size of the codes of `weights` weights, an even number.
 template <typename Count>
 __host__ __device__ constexpr Count code_bytes(int format, Count weights) {

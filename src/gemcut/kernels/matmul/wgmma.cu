@@ -16,8 +16,6 @@ namespace {
 template <typename Format, int kTokens>
 class Math {
   using Sums = float[kTokens / 2];
-  static_assert(Format::kTileBytes == kStrip * kTile / 2 || Format::kTileBytes == kStrip * kTile,
-                "Block::load_weights steps through codes of 4 or 8 bits");
 
  public:
   using Value = typename Format::Value;

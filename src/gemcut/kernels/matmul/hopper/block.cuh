@@ -82,7 +82,7 @@ class Block {
     // Weights that are read once should not push x, or a key-value cache, out of L2.
     const uint64_t policy = g_.patch_rows == 1 ? kEvictFirst : kEvictNormal;
     const int slice_words =
-        kPart.depth() * (traits(weight.format).code_bits == 8 ? 2 : 1);  // of 8 bytes, in a strip
+        kPart.depth() * (has_byte_codes(weight.format) ? 2 : 1);  // of 8 bytes, in a strip
     Ring ring(header_.ring, stages_, p_);
     uint32_t lap = 0;
     for (int patch = first_patch(); patch < g_.patches(); patch += gridDim.y * gridDim.z, lap ^= 1) {
