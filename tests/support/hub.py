@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.failing = None  # a pattern of the paths that get status 503
         self.is_mirror = False  # which lists no files, and sends none of the hub's error codes
         self.requests = []
+        self.tokens = set()  # the Authorization header of every request
 
     def publish(self, repository, folder, branch="main"):
         files = {f.relative_to(folder).as_posix(): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
@@ -61,6 +62,7 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.tokens.add(self.headers.get("Authorization"))
         status, headers, body = self.server.answer(unquote(urlsplit(self.path).path))
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(body)}).items():

@@ -18,7 +18,7 @@ from gemcut.checkpoints.modelopt import ModelOptReader
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings, read_json
 from gemcut.checkpoints.shards import StoredTensor, Unreadable, open_shards
-from gemcut.checkpoints.source import CONFIG, Source
+from gemcut.checkpoints.source import CONFIG, DEFAULT_ACCESS, Access, Source
 from gemcut.checkpoints.stacks import unstacked
 from gemcut.errors import CheckpointError
 
@@ -54,9 +54,15 @@ class Checkpoint:
     adapter: Source | None = None  # what was named, if that is an adapter; `source` is then its base model
 
     @classmethod
-    def open(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
+    def open(
+        cls,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        subfolder: str = "",
+        access: Access = DEFAULT_ACCESS,
+    ) -> "Checkpoint":
         """Reads the configs. No weights are fetched until `contents` is called."""
-        return cls.of(*base_and_adapter(Source.locate(source, revision)))
+        return cls.of(*base_and_adapter(Source.locate(source, revision, subfolder, access)))
 
     @classmethod
     def of(cls, files: Source, adapter: Source | None = None) -> "Checkpoint":

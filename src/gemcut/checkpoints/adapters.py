@@ -18,7 +18,7 @@ def base_and_adapter(files: Source) -> tuple[Source, Source | None]:
     if name == files.name and files.find(CONFIG):
         return files, files
     try:
-        base = Source.locate(name, settings.get("revision", str, None))
+        base = Source.locate(name, settings.get("revision", str, None), access=files.access)
         if base.find(CONFIG) is None:
             raise CheckpointError(f"{base.name} is an adapter too")
     except GemcutError as error:

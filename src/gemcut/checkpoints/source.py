@@ -1,8 +1,8 @@
 """Where a checkpoint's files come from: a folder, or one commit of a Hugging Face repository."""
 
 import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
@@ -16,48 +16,89 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
 @dataclass(frozen=True)
+class Access:
+    """How to reach the hub, in `from_pretrained`'s terms."""
+
+    cache_dir: str | os.PathLike[str] | None = None
+    token: str | bool | None = field(default=None, repr=False, compare=False)
+    local_files_only: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise ArgumentError(f"`cache_dir` must be a path, not {self.cache_dir!r:.80}")
+        if not isinstance(self.token, str | bool | None):
+            raise ArgumentError(f"`token` must be a string, True or False, not {type(self.token).__name__}")
+
+    def __reduce__(self) -> tuple:
+        return Access, (self.cache_dir, None, self.local_files_only)  # a pickled model must not hold a secret
+
+    def __deepcopy__(self, memo: dict) -> "Access":
+        return self
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As keyword arguments for huggingface_hub and transformers."""
+        return dict(vars(self))
+
+
+DEFAULT_ACCESS = Access()
+
+
+@dataclass(frozen=True)
 class Source:
     folder: Path
     repository: str | None = None
     offline: str | None = None  # why the hub cannot be asked, in which case its cache is all there is
+    subfolder: str = ""  # of the repository, which `folder` then ends with
+    access: Access = DEFAULT_ACCESS
 
     @classmethod
-    def locate(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Source":
+    def locate(
+        cls,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        subfolder: str = "",
+        access: Access = DEFAULT_ACCESS,
+    ) -> "Source":
         """The folder has a model's config, or an adapter's."""
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise ArgumentError(f"the model must be a folder or a Hugging Face model id, not {source!r:.80}")
+        subfolder = _checked_subfolder(subfolder)
         path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
         if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises for a name that is too long)
             if revision is not None:
                 raise ArgumentError(f"{path} is a folder and has no revisions; leave `revision` out")
+            path /= subfolder
             if not any(map(cls(path).find, (CONFIG, ADAPTER_CONFIG))):
                 raise CheckpointError(f"{path} has no {CONFIG}; name the folder that holds the model")
-            return cls(path.resolve())
+            return cls(path.resolve(), access=access)
         if os.path.exists(path):  # noqa: PTH110
             raise CheckpointError(f"{path} is a file; name the folder that holds it and its {CONFIG}")
         if not isinstance(source, str) or not _is_repository_name(source):
             raise CheckpointError(f"there is no folder {path}; check the path")
         try:
-            return cls._on_the_hub(source, revision)
+            return cls._on_the_hub(source, revision, subfolder, access)
         except Exception as error:  # the hub's network errors share no base class across its releases
             raise CheckpointError(
-                f"{source} is not a folder here, and {_explain(error, revision)}"
+                f"{source} is not a folder here, and {_explain(error, revision, access)}"
             ) from error
 
     @classmethod
-    def _on_the_hub(cls, repository: str, revision: str | None) -> "Source":
-        for name in (CONFIG, ADAPTER_CONFIG):
-            cached = try_to_load_from_cache(repository, name, revision=revision)
+    def _on_the_hub(cls, repository: str, revision: str | None, subfolder: str, access: Access) -> "Source":
+        config, adapter_config = (_within(subfolder, name) for name in (CONFIG, ADAPTER_CONFIG))
+        cache = None if access.cache_dir is None else Path(access.cache_dir).expanduser()
+        for name in (config, adapter_config):
+            cached = try_to_load_from_cache(repository, name, cache, revision)
             # One request, never repeated. A download of a file that is not cached retries for a long time.
-            if isinstance(cached, str) and (fault := _why_unreachable(repository, name, revision)):
-                return cls(Path(cached).parent, repository, fault)
+            if isinstance(cached, str) and (fault := _why_unreachable(repository, name, revision, access)):
+                return cls(Path(cached).parent, repository, fault, subfolder, access)
         try:
-            file = hf_hub_download(repository, CONFIG, revision=revision)
+            file = hf_hub_download(repository, config, revision=revision, **access.options)
         except Exception as error:
             if not _is_absence(error):
                 raise
-            file = hf_hub_download(repository, ADAPTER_CONFIG, revision=revision)
-        return cls(Path(file).parent, repository)
+            file = hf_hub_download(repository, adapter_config, revision=revision, **access.options)
+        return cls(Path(file).parent, repository, None, subfolder, access)
 
     @property
     def name(self) -> str:
@@ -66,7 +107,11 @@ class Source:
     @property
     def revision(self) -> str | None:
         """The hub's cache names a snapshot after its commit, so all files come from the same one."""
-        return self.folder.name if self.repository else None
+        return self._snapshot.name if self.repository else None
+
+    @property
+    def _snapshot(self) -> Path:
+        return (self.folder / CONFIG).parents[len(PurePosixPath(self.subfolder).parts)]
 
     def find(self, name: str) -> Path | None:
         """The file, downloaded if need be, or None if there is none. When offline, see `cannot_tell`."""
@@ -76,7 +121,14 @@ class Source:
         if self.repository is None or self.offline or self._is_known_absent(name):
             return None
         try:
-            return Path(hf_hub_download(self.repository, name, revision=self.revision))
+            return Path(
+                hf_hub_download(
+                    self.repository,
+                    _within(self.subfolder, name),
+                    revision=self.revision,
+                    **self.access.options,
+                )
+            )
         except Exception as error:
             if _is_absence(error):
                 return None
@@ -103,8 +155,14 @@ class Source:
                 sizes |= {file.relative_to(self.folder).as_posix(): file.stat().st_size for file in files}
             return sizes
         try:
-            entries: Any = HfApi().list_repo_tree(self.repository, recursive=True, revision=self.revision)
-            return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+            entries: Any = HfApi(token=self.access.token).list_repo_tree(
+                self.repository, self.subfolder or None, recursive=True, revision=self.revision
+            )
+            return {
+                PurePosixPath(entry.path).relative_to(self.subfolder).as_posix(): entry.size
+                for entry in entries
+                if isinstance(entry, RepoFile)
+            }
         except Exception as error:
             raise CheckpointError(
                 f"could not list the files of {self.repository} ({_first_line(error)}); "
@@ -119,13 +177,28 @@ class Source:
 
     def _is_known_absent(self, name: str) -> bool:
         assert self.repository is not None
-        cached = try_to_load_from_cache(self.repository, name, self.folder.parents[2], self.revision)
+        cached = try_to_load_from_cache(
+            self.repository, _within(self.subfolder, name), self._snapshot.parents[2], self.revision
+        )
         return cached is not None and not isinstance(cached, str)
 
 
-def _why_unreachable(repository: str, name: str, revision: str | None) -> str | None:
+def _checked_subfolder(subfolder: str) -> str:
+    path = PurePosixPath(subfolder) if isinstance(subfolder, str | os.PathLike) else None
+    if path is None or path.is_absolute() or ".." in path.parts:
+        raise ArgumentError(f"`subfolder` must be a path inside the model's folder, not {subfolder!r:.80}")
+    return "/".join(path.parts)
+
+
+def _within(subfolder: str, name: str) -> str:
+    return f"{subfolder}/{name}" if subfolder else name
+
+
+def _why_unreachable(repository: str, name: str, revision: str | None, access: Access) -> str | None:
+    if access.local_files_only:
+        return "`local_files_only` is set"
     try:
-        get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
+        get_hf_file_metadata(hf_hub_url(repository, name, revision=revision), token=access.token)
     except Exception as error:
         if not _is_absence(error) and not isinstance(error, hub_errors.RevisionNotFoundError):
             return _first_line(error) or type(error).__name__
@@ -149,7 +222,9 @@ def _is_repository_name(name: str) -> bool:
     return True
 
 
-def _explain(error: Exception, revision: str | None) -> str:
+def _explain(error: Exception, revision: str | None, access: Access) -> str:
+    if access.local_files_only:
+        return "it is not in the Hugging Face cache; check the name, or leave out `local_files_only`"
     if isinstance(error, hub_errors.GatedRepoError):
         return "that model is gated; accept its terms on Hugging Face and run `hf auth login`"
     if isinstance(error, hub_errors.RevisionNotFoundError):

@@ -22,6 +22,7 @@ from gemcut.models.loading.generation_settings import (
     generation_config,
     use_custom_generate,
 )
+from gemcut.models.loading.wanted import AS_STORED, Wanted
 
 _building = threading.Lock()  # transformers' contexts change process-wide state
 
@@ -32,14 +33,16 @@ def is_computed(model: PreTrainedModel, name: str, tensor: Tensor) -> bool:
 
 
 class Architecture:
-    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
-        self.checkpoint, self.trust_remote_code = checkpoint, trust_remote_code
+    def __init__(
+        self, checkpoint: Checkpoint, trust_remote_code: bool = False, wanted: Wanted = AS_STORED
+    ) -> None:
+        self.checkpoint, self.trust_remote_code, self.wanted = checkpoint, trust_remote_code, wanted
         limits.check_counts(checkpoint, checkpoint.config)
         # Before the weights, so that a cache which has those also knows whether there is such a file.
         checkpoint.source.find(GENERATION_CONFIG)
         with self._blaming_the_config():
-            self.config = self._read_config()
-            self.model_class = self._find_model_class()
+            self.config = wanted.config_for(checkpoint.source.name) or self._read_config()
+            self.model_class = wanted.model_class or self._find_model_class()
 
     def outline(self, dtype: torch.dtype, stored_tensors: int | None = None) -> PreTrainedModel:
         """The model on the meta device. It takes no memory, whatever sizes the config claims."""
@@ -83,7 +86,9 @@ class Architecture:
             compat.skipping_initialisation(),
         ):
             with device:
-                model = compat.from_config(self.model_class, copy.deepcopy(self.config), dtype=dtype)
+                model = compat.from_config(
+                    self.model_class, copy.deepcopy(self.config), dtype=dtype, **self.wanted.arguments
+                )
             model.tie_weights()
         for pattern, kept_dtype in compat.dtype_plan(model, dtype).items():
             for name, tensor in model.state_dict(keep_vars=True).items():
@@ -151,7 +156,9 @@ class Architecture:
         if kind is None:
             return None
         source = self.checkpoint.source
-        remote = compat.get_class_from_dynamic_module(offered[kind], source.name, revision=source.revision)
+        remote = compat.get_class_from_dynamic_module(
+            offered[kind], source.name, revision=source.revision, **source.access.options
+        )
         remote.register_for_auto_class(kind)
         return remote
 
@@ -164,6 +171,11 @@ class Architecture:
             raise
         except Exception as error:
             cause = " ".join(str(error).split())[:400]
+            if self.wanted != AS_STORED:
+                raise CheckpointError(
+                    f"transformers cannot build {self.checkpoint.source.name} as it was asked for "
+                    f"({type(error).__name__}: {cause}); check `config` and `attn_implementation`"
+                ) from error
             raise CheckpointError(
                 f"transformers cannot build the model that {self.checkpoint.config_file} describes "
                 f"({type(error).__name__}: {cause}); correct the file, or upgrade transformers"

@@ -40,5 +40,7 @@ def use_custom_generate(model: Any, checkpoint: Checkpoint) -> None:
     """For a checkpoint whose code is trusted, and that brings a `generate` of its own."""
     source = checkpoint.source
     if source.find(CUSTOM_GENERATE):
-        custom = model.load_custom_generate(source.name, trust_remote_code=True, revision=source.revision)
+        custom = model.load_custom_generate(
+            source.name, trust_remote_code=True, revision=source.revision, **source.access.options
+        )
         model.generate = partial(custom, model=model)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from gemcut.checkpoints import Checkpoint, Stored, StoredWeight
-from gemcut.checkpoints.source import CONFIG
+from gemcut.checkpoints.source import CONFIG, Access
 from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.generation.switch import set_fast_generate
@@ -19,6 +19,7 @@ from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
 from gemcut.models.loading.fill import Filler
 from gemcut.models.loading.plan import Step, make_plan
 from gemcut.models.loading.random_weights import PrivateRandomState, RandomFiller
+from gemcut.models.loading.wanted import Wanted
 from gemcut.models.parallel import ranks
 from gemcut.models.parallel.placement import (
     Budgets,
@@ -63,6 +64,12 @@ def load(
     device_map: DeviceMap | None = None,
     max_memory: Budgets | None = None,
     tp_plan: str | None = None,
+    config: PreTrainedConfig | str | os.PathLike[str] | None = None,
+    attn_implementation: str | dict[str, str] | None = None,
+    subfolder: str = "",
+    cache_dir: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
 ) -> PreTrainedModel:
     """Loads a quantised checkpoint as it is stored, or quantises a plain one layer by layer.
 
@@ -87,6 +94,7 @@ def load(
         device_map: "auto", or devices by module name, to place the layers across devices.
         max_memory: The most that an automatic `device_map` may put on each, such as `{0: "20GiB"}`.
         tp_plan: "auto", under torchrun, to give each process a part of every layer.
+        config, attn_implementation, subfolder, cache_dir, token, local_files_only: As for `from_pretrained`.
     """
     devices, dtype = _devices(device, device_map, max_memory, tp_plan), parse_dtype(dtype)
     request = Request.make(format, group_size, symmetric, head, skip)
@@ -98,14 +106,17 @@ def load(
     if is_random and expand:
         raise ArgumentError('`expand` is for stored weights, and weights="random" reads none; leave it out')
 
-    checkpoint = Checkpoint.open(folder_of_config(source) or source if is_random else source, revision)
+    access = Access(cache_dir, token, local_files_only)
+    wanted = Wanted.make(config, attn_implementation, access, trust_remote_code)
+    source = folder_of_config(source) or source if is_random else source
+    checkpoint = Checkpoint.open(source, revision, subfolder, access)
     if is_random and checkpoint.reader and not format:
         raise ArgumentError(
             f'{checkpoint.source.name} is quantised, but weights="random" takes only the shapes from its '
             "config; give the `format` to time"
         )
     policy = with_declarations(policy, checkpoint.source.find(DECLARATIONS))
-    architecture = Architecture(checkpoint, trust_remote_code)
+    architecture = Architecture(checkpoint, trust_remote_code, wanted)
     adapter = None if is_random else fetch_adapter(checkpoint)
     contents: dict[str, Stored] = {} if is_random else checkpoint.contents()
     stored_formats = {item.format for item in contents.values() if isinstance(item, StoredWeight)}
