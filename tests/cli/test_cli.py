@@ -1,13 +1,17 @@
+import io
 import json
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
 
 import gemcut
+from gemcut.cli import answer as answering
 from gemcut.cli import main
 from gemcut.models import progress
 
@@ -107,8 +111,71 @@ def test_a_mistake_gives_one_line(run, folder, arguments, cause):
 
 
 def test_missing_option(run, folder):
-    status, _, err = run("generate", folder)
+    status, _, err = run("quantize", folder)
     assert status == 2 and "Missing option" in err
+
+
+def test_the_prompt_comes_from_a_pipe(run, folder, monkeypatch):
+    def piped(data, *flags):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "ascii"))
+        return run("generate", folder, "--max-new-tokens", 6, "--device", "cpu", *flags)
+
+    prompts, encode = [], answering.encode
+    monkeypatch.setattr(answering, "encode", lambda *given: prompts.append(given[1]) or encode(*given))
+    for data, flags in [
+        ("w20\n\xe9\n".encode(), []),
+        (b"w21", ["--prompt", "-"]),
+        (b"w22", ["--prompt", "w23"]),
+    ]:
+        assert piped(data, *flags)[0] == 0
+    assert prompts == ["w20\n\xe9", "w21", "w23"]
+    assert "prompt is empty" in piped(b"\n")[2] and "not valid UTF-8" in piped(b"\xff")[2]
+
+
+def test_an_answer_that_the_terminal_cannot_encode(run, folder, monkeypatch):
+    file, screen = folder / "tokenizer.json", io.TextIOWrapper(io.BytesIO(), "ascii")
+    file.write_text(re.sub(r'"w(\d+)"', '"\u732b\\1"', file.read_text()), "utf-8")
+    monkeypatch.setattr(sys, "stdout", screen)
+    status, _, _ = run("generate", folder, "--prompt", "w9", "--max-new-tokens", 6, "--device", "cpu")
+    assert status == 0 and re.match(rb"\?\d+", screen.buffer.getvalue())
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_full_or_closed_stdout_gives_no_traceback(unbuffered):
+    def result(stdout):
+        command, environment = [sys.executable, "-m", "gemcut", "--version"], {"PYTHONUNBUFFERED": unbuffered}
+        done = subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, env=os.environ | environment)
+        return done.returncode, done.stderr.decode()
+
+    with Path("/dev/full").open("w") as full:
+        status, err = result(full)
+    assert status == 1 and re.fullmatch(r"error: .*No space left on device.*\n", err)
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert result(writer) == (1, "")
+    os.close(writer)
+
+
+@pytest.mark.parametrize(
+    "path", ["~no-such-user/model", "{loop}", "{loop}/config.json", "x" * 5000], ids=lambda path: path[:20]
+)
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate {path} --prompt w9",
+        "explain {path}",
+        "bench {path}",
+        "bench {folder} --plot {path}/plot.png",
+        "quantize {path} --format int4 --out {folder}-out",
+        "quantize {folder} --format int4 --out {path}",
+    ],
+)
+def test_a_path_that_leads_nowhere_gives_one_line(run, folder, tmp_path, monkeypatch, command, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    path = path.format(loop=tmp_path / "loop")
+    status, out, err = run(*command.format(path=path, folder=folder).split())
+    assert (status, out) == (1, "") and err.startswith("error: ") and err.count("\n") == 1
 
 
 @pytest.mark.hub

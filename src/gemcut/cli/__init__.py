@@ -1,5 +1,7 @@
 """The `gemcut` command. A subcommand imports torch only once it runs, so that help is instant."""
 
+import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -42,16 +44,39 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            app(arguments, prog_name="gemcut")
+            _run(arguments)
+        except OSError as error:
+            _fail(f"{error}; check the path, the permissions and the free space")
         except gemcut.GemcutError as error:
             _fail(str(error))
         except getattr(sys.modules.get("torch"), "OutOfMemoryError", ()):
             _fail(
                 "the GPU ran out of memory; free some, choose a smaller model or format, or use --device cpu"
             )
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    try:
+        app(arguments, prog_name="gemcut")
+    finally:
+        _flush_output()
+
+
+def _flush_output() -> None:
+    """Python would otherwise meet a full disk or a closed pipe as it exits, and print a traceback."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # drops what is still buffered
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
+            raise SystemExit(1) from None
+        _fail(f"cannot write to standard output ({error.strerror}); send it elsewhere")
 
 
 def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:

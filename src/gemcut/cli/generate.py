@@ -12,7 +12,9 @@ from gemcut.errors import ArgumentError
 
 def generate(
     source: options.Model,
-    prompt: Annotated[str, Option(help="What to ask, or the text to continue.")],
+    prompt: Annotated[
+        str | None, Option(help="What to ask, or the text to continue.", show_default="standard input")
+    ] = None,
     format: options.Format = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt without the chat template.")] = False,
@@ -28,8 +30,10 @@ def generate(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Stream a model's answer to stdout, then its speed and memory to stderr."""
+    if prompt is None or prompt == "-":
+        prompt = _read_prompt(from_terminal=prompt == "-")
     if not prompt.strip():
-        raise ArgumentError("the prompt is empty; give --prompt some text")
+        raise ArgumentError("the prompt is empty; give --prompt some text, or pipe some in")
 
     from gemcut.checkpoints import Checkpoint
     from gemcut.cli.answer import encode, load_tokenizer, stream_answer
@@ -58,3 +62,15 @@ def generate(
     if explanation.expanded_bytes:
         memory += f", plus {options.size(explanation.expanded_bytes)} of expanded copies kept for speed"
     print(f"\n{speed}\n{memory}", file=sys.stderr)
+
+
+def _read_prompt(from_terminal: bool) -> str:
+    """Standard input as UTF-8, whatever the locale, less the final newline that `echo` adds."""
+    if sys.stdin is None or (sys.stdin.isatty() and not from_terminal):
+        return ""
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
+    except UnicodeError:
+        raise ArgumentError("the piped prompt is not valid UTF-8; convert it, as with iconv") from None
+    except OSError as error:
+        raise ArgumentError(f"cannot read the prompt from standard input ({error}); use --prompt") from None

@@ -1,5 +1,6 @@
 """`gemcut quantize`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def quantize(
     from gemcut.checkpoints.staging import check_destination
 
     folder = check_destination(out, overwrite)
-    if folder == Path(source).expanduser().resolve():
+    if folder == Path(os.path.realpath(os.path.expanduser(source))):  # noqa: PTH111 (pathlib's raise)
         raise ArgumentError("--out is the model's own folder, whose weights would be lost; name another")
     model = gemcut.load(
         source,
