@@ -45,6 +45,7 @@ for step in range(1, options.steps + 1):
     if step in (1, options.steps) or step % 5 == 0:
         print(f"step {step:3}  loss {loss.item():.3f}")
 model.save_pretrained(options.out)
+print(f"merged    loss {model.merge_and_unload()(**batch, labels=labels).loss.item():.3f}")
 
 model = PeftModel.from_pretrained(gemcut.load(options.model, "int4", dtype=dtype), options.out)
 for start in FACTS:

@@ -9,6 +9,7 @@ from reference import BF16, E4M3, FP16, FP32, KINDS, fp8, int4, nvfp4
 
 from gemcut import GemcutError, formats, quantizers
 from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight, tiles
+from gemcut.quantizers.update import requantize
 
 
 def loss(weight, quantized):
@@ -140,3 +141,13 @@ def test_tensors_that_do_not_fit_together_are_refused():
     ]:
         with pytest.raises(GemcutError, match=message):
             formats.pack(weight)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if KINDS[kind](16, 128).code_bits == 4])
+def test_a_change_far_below_one_step_survives_quantising_again(kind, device):
+    packed = formats.pack(KINDS[kind](256, 385).to(device))
+    before, generator = formats.unpack(packed).dequantize(), torch.Generator(device)
+    assert torch.equal(requantize(packed, before, generator).dequantize(), before)
+    change = torch.randn_like(before) * before.std() / 100
+    made = requantize(packed, before + change, generator).dequantize() - before
+    assert 0.8 < (made * change).sum() / change.square().sum() < 1.2

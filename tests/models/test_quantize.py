@@ -66,7 +66,8 @@ def test_head_and_routers_are_left_alone():
     assert not left
     assert "model.layers.0.mlp.experts.2.down_proj" in tiny.packed(model)
 
-    assert type(gemcut.quantize(model, "fp8", head=True).lm_head) is gemcut.Linear
+    with pytest.warns(UserWarning, match="quantised already"):
+        assert type(gemcut.quantize(model, "fp8", head=True).lm_head) is gemcut.Linear
     assert model.model.layers[0].self_attn.q_proj.format == "int4"
 
 
@@ -154,6 +155,20 @@ def test_a_layer_that_is_asked_for_loses_its_reason_for_being_left(tmp_path):
     assert all(layer.slow for layer in gemcut.explain(model).layers)
     gemcut.quantize(model, "dense", strict=True)
     assert not any(layer.slow for layer in gemcut.explain(model).layers)
+
+
+def test_a_model_that_is_quantised_already_says_so():
+    model = gemcut.quantize(tiny.model(), "int4", skip="mlp")
+    with pytest.warns(UserWarning, match=r"quantised already \(int4\).* 6 plain ones.* become fp8"):
+        gemcut.quantize(model, "fp8")
+    assert model.model.layers[0].self_attn.q_proj.format == "int4"
+    with pytest.raises(ArgumentError, match=r"quantised already \(fp8, int4\)"):
+        gemcut.quantize(model, "nvfp4")
+
+    expanded = tiny.model()  # as transformers leaves a checkpoint that it has decompressed
+    expanded.config.quantization_config = {"quant_method": "compressed-tensors"}
+    with pytest.warns(UserWarning, match=r"quantised already \(compressed-tensors\)"):
+        gemcut.quantize(expanded, "int4")
 
 
 def test_a_refusal_leaves_no_reasons_behind():

@@ -188,13 +188,6 @@ def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path, model):
     assert not contents(tmp_path)
 
 
-def test_save_pretrained_points_to_save(tmp_path, model):
-    for owner in (model, model.model, gemcut.load(tiny.SAMPLES / tiny.GPTQ, device="cpu")):
-        with pytest.raises(CheckpointError, match=r"gemcut\.save\(model, folder\)"):
-            owner.save_pretrained(tmp_path)
-    assert not contents(tmp_path)
-
-
 def test_wrong_argument(tmp_path, model):
     with pytest.raises(ArgumentError, match="state_dict"):
         gemcut.save(model.model.layers[0], tmp_path)

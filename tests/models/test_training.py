@@ -8,6 +8,7 @@ import pytest
 import reference
 import tiny
 import torch
+import torch.distributed as dist
 import transformers
 from generation import build, device, last_loop, prompt  # noqa: F401 (a fixture)
 from reference import BF16, FP16, FP32, assert_matches
@@ -231,16 +232,102 @@ def test_adapters_go_around_the_experts(tmp_path, kind):
     )
 
 
-@pytest.mark.parametrize("safely", [False, True])
-def test_merging_is_refused_and_changes_nothing(tmp_path, safely):
+@pytest.mark.parametrize(
+    ("format", "options", "settings", "safely"),
+    [
+        ("int4", {"group_size": 32}, {}, False),
+        ("int4", {"group_size": -1, "symmetric": True, "dtype": FP16}, {}, True),
+        ("fp8", {"head": True}, {"target_modules": ["q_proj", "lm_head"]}, False),
+        ("nvfp4", {}, {"use_dora": True}, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning", "ignore:.*tie")
+def test_merging_quantises_again_and_says_so(tmp_path, device, format, options, settings, safely):  # noqa: F811
+    base = gemcut.load(tiny.saved(tmp_path / "plain", "qwen2"), format, device=device, **options)
+    layouts = {name: layer.packed.layout for name, layer in tiny.packed(base).items()}
+    twin = expanded(base).float()
+    before = {name: twin.get_submodule(name).weight.detach().clone() for name in layouts}
+    model = pickle.loads(pickle.dumps(adapted(base, **settings)))
+    twin = adapted(twin, **settings)
+    peft.set_peft_model_state_dict(twin, peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+    exact = twin.merge_and_unload()
+
+    with pytest.warns(UserWarning, match="quantises each adapted layer again"):
+        merged = model.merge_and_unload(safe_merge=safely)
+    assert {name: layer.packed.layout for name, layer in tiny.packed(merged).items()} == layouts
+    for name, layer in tiny.packed(merged).items():
+        wanted = exact.get_submodule(name).weight.detach()
+        change, error = (tiny.distance(values, wanted) for values in (before[name], layer.dequantize()))
+        assert error <= min(change / 3, 0.14), name  # so a layer without an adapter is exactly as it was
+    merged.save_pretrained(tmp_path / "merged")
+    assert torch.equal(tiny.output(gemcut.load(tmp_path / "merged", device=device)), tiny.output(merged))
+
+
+def test_a_merge_that_could_be_undone_is_refused_and_changes_nothing(tmp_path):
     model = adapted(gemcut.load(tiny.saved(tmp_path), "int4", device="cpu"))
     before = tiny.output(model)
-    with warnings.catch_warnings(action="ignore"), pytest.raises(ArgumentError, match="adapter merged"):
-        model.merge_and_unload(safe_merge=safely)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ArgumentError, match="merge_and_unload"):
+        model.merge_adapter()
     assert torch.equal(tiny.output(model), before)
     for whole in (model, model.get_base_model()):
         with pytest.raises(CheckpointError, match="has adapters"):
             gemcut.save(whole, tmp_path / "out")
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_a_trainer_without_an_adapter_is_warned_and_can_save_and_resume(tmp_path, format):
+    def trainer():
+        settings = transformers.TrainingArguments(
+            tmp_path / "run", max_steps=4, learning_rate=1e-2, save_steps=2, use_cpu=True, report_to=[]
+        )
+        rows = [{"input_ids": row, "labels": row} for row in tiny.IDS]
+        return transformers.Trainer(
+            gemcut.load(tmp_path / "plain", format, device="cpu"), settings, train_dataset=rows
+        )
+
+    tiny.saved(tmp_path / "plain")
+    first, second = trainer(), trainer()
+    with pytest.warns(UserWarning, match="only the model's 8,512 plain weights will train") as caught:
+        first.train()
+    assert sum("will train" in str(warning.message) for warning in caught) == 1
+    first.save_model()
+    assert not torch.equal(tiny.output(first.model), tiny.output(second.model))
+    tiny.assert_same_weights(gemcut.load(tmp_path / "run", device="cpu"), first.model)
+    with pytest.warns(UserWarning, match="will train"):
+        second.train(resume_from_checkpoint=str(tmp_path / "run/checkpoint-2"))
+    torch.testing.assert_close(tiny.output(second.model.eval()), tiny.output(first.model.eval()))
+
+
+@pytest.mark.filterwarnings("error:.*will train")
+def test_adapted_and_frozen_models_train_without_that_warning():
+    assert adapted(gemcut.quantize(tiny.model(), "int4")).train().training
+    assert gemcut.quantize(tiny.model(), "int4").requires_grad_(False).train().training
+
+
+def test_ddp_sends_packed_weights_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    broadcast, sent = dist._broadcast_coalesced, []
+
+    def counting(group, tensors, *rest):
+        sent.append(sum(tensor.dtype == torch.uint8 for tensor in tensors))
+        return broadcast(group, tensors, *rest)
+
+    monkeypatch.setattr(dist, "_broadcast_coalesced", counting)
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        lora = adapted(gemcut.quantize(tiny.model(), "int4"))
+        own = torch.nn.Sequential(gemcut.quantize(torch.nn.Linear(6, 8), "fp8"), torch.nn.Linear(8, 8))
+        for model, inputs in ((lora, tiny.IDS), (own, tiny.IDS.float())):
+            sent.clear()
+            ddp = torch.nn.parallel.DistributedDataParallel(model)
+            assert sum(sent) >= 2 * len(tiny.packed(model))  # ranks may start out different
+            sent.clear()
+            for _ in range(2):
+                ddp(inputs)[0].sum().backward()
+            assert sum(sent) == 0
+            assert all(one.grad is not None for one in model.parameters() if one.requires_grad)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_nothing_writes_to_a_packed_weight_in_silence(tmp_path):

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NoReturn, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from gemcut import formats, quantizers
-from gemcut.backend.torch import op, state
+from gemcut.backend.torch import op, state, wrappers
 from gemcut.backend.torch.dense import DENSE, DenseLinear, refuse_settings
 from gemcut.backend.torch.stand_in import WeightStandIn, refuse_write
 from gemcut.errors import ArgumentError
@@ -22,6 +23,9 @@ from gemcut.routing.policy import Policy
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _any_autocast = torch._C._is_any_autocast_enabled
+
+# What to call when a layer first enters training mode. Outside the layer, so that pickles omit it.
+BEFORE_TRAINING: WeakKeyDictionary[nn.Module, Callable[[], None]] = WeakKeyDictionary()
 
 
 class Linear(nn.Linear):
@@ -150,7 +154,13 @@ class Linear(nn.Linear):
         """Absent, so that code which resets every module that can be reset passes over this one."""
         raise AttributeError("reset_parameters")
 
+    def train(self, mode: bool = True) -> Self:
+        if mode and (notify := BEFORE_TRAINING.pop(self, None)):
+            notify()
+        return super().train(mode)
+
     def set_packed(self, packed: Packed) -> None:
+        wrappers.watch()
         self._layout, self.description = packed.layout, op.as_text(packed.layout, self.policy)
         for name in op.BUFFERS:
             self.register_buffer(name, getattr(packed, name), persistent=False)
@@ -243,7 +253,9 @@ class Linear(nn.Linear):
         own = {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
         used = {key for key in own if key.startswith("weight_")}
         try:
-            if "weight" in own:
+            if (
+                "weight" in own and "weight_scale" not in own
+            ):  # with one, it is FP8 codes in a checkpoint's form
                 raise ArgumentError("the state_dict has an unquantised weight; load it before quantising")
             weight = state.from_state(own)
             self._take(weight, metadata.get("assign_to_params_buffers", False))

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 
 def refuse_write() -> NoReturn:
     raise ArgumentError(
-        "a quantised weight cannot be changed in place, tied to another, or have an adapter merged into it; "
-        "make that change in the unquantised model, or in `layer.dequantize()`, and quantise the result"
+        "a quantised weight cannot be changed in place or tied to another; make that change in the "
+        "unquantised model, or in `layer.dequantize()`, and quantise the result. To merge an adapter, call "
+        "merge_and_unload"
     )
 
 

@@ -31,6 +31,7 @@ from gemcut.models.parallel.placement import (
     share_out,
 )
 from gemcut.models.parallel.sharding import Sharding
+from gemcut.models.quantizing.overrides import share_attributes
 from gemcut.models.quantizing.policies import DECLARATIONS, assign, with_declarations
 from gemcut.models.quantizing.request import Request
 from gemcut.models.quantizing.selection import record, stored_plain, warn
@@ -165,6 +166,7 @@ def load(
         sharding.connect()
     if adapter:
         attach_adapter(model, adapter)
+    share_attributes(model)
     if fast_generate and isinstance(model, GenerationMixin):
         set_fast_generate(model)
     return model

@@ -1,5 +1,6 @@
 """`gemcut.quantize`: any module, in place."""
 
+import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from gemcut.models.explaining.explain import require_fast
 from gemcut.models.progress import track
 from gemcut.models.quantizing.policies import DECLARATIONS, route_packed, route_plain, with_declarations
 from gemcut.models.quantizing.request import Request
-from gemcut.models.quantizing.selection import Reason, is_linear, record, recorded, warn
+from gemcut.models.quantizing.selection import Reason, is_linear, pretrained_models, record, recorded, warn
 from gemcut.models.quantizing.swap import Recipe, settle
 from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.levers import GemmDispatch
@@ -56,6 +57,13 @@ def quantize(
     if len(left) == len(reasons):
         raise ArgumentError(f"there is nothing to quantise: {_why_nothing(module, left)}")
 
+    if request.recipe and (earlier := _earlier_quantisation(module)):
+        warnings.warn(
+            f"the model is quantised already ({earlier}). Its packed layers stay as they are, and only its "
+            f"{len(selection.packed)} plain ones, such as {selection.packed[0]}, become {format}; to change "
+            "the whole model's format, start from the unquantised one",
+            stacklevel=3,
+        )
     replacements = _convert(module, selection.packed, request.recipe) if request.recipe else {}
     for layer in replacements.values():
         route_packed(layer, policy)
@@ -108,9 +116,19 @@ def _exchange(root: nn.Module, name: str, layer: nn.Module) -> nn.Module:
     return layer
 
 
+def _earlier_quantisation(module: nn.Module) -> str:
+    """The formats of gemcut's layers, and the methods with which transformers loaded any."""
+    found = {layer.format for layer in module.modules() if isinstance(layer, Linear)}
+    for model in pretrained_models(module):
+        if settings := getattr(model.config, "quantization_config", None):
+            method = dict(settings).get("quant_method", "an unknown method")
+            found.add(getattr(method, "value", method))
+    return ", ".join(sorted(found))
+
+
 def _why_nothing(module: nn.Module, left: dict[str, Reason]) -> str:
-    if any(isinstance(layer, Linear) for layer in module.modules()):
-        return "the layers are quantised already; start again from the unquantised model"
+    if earlier := _earlier_quantisation(module):
+        return f"the layers are quantised already ({earlier}); start again from the unquantised model"
     if not left:
         return f"{type(module).__name__} holds no nn.Linear"
     name, reason = next(iter(left.items()))

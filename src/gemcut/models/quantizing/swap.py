@@ -1,6 +1,5 @@
 """Putting quantised layers in the place of plain ones."""
 
-import weakref
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -15,6 +14,8 @@ from gemcut.formats.base import FLOATS, WHOLE_ROW
 from gemcut.models import compat
 from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts
+from gemcut.models.quantizing.overrides import _SavePretrained as _SavePretrained  # where moved.py looks
+from gemcut.models.quantizing.overrides import override_methods, warn_before_training
 from gemcut.models.quantizing.selection import pretrained_models
 
 
@@ -79,8 +80,6 @@ def replacement(layer: Any, weight: QuantizedWeight, name: str) -> Linear:
 def settle(root: nn.Module) -> None:
     """Tells the transformers models within `root` that some of their layers are now packed."""
     for model in pretrained_models(root):
-        if any(isinstance(module, Linear) for module in model.modules()):
-            model.save_pretrained = _SavePretrained(model)
         # transformers ties weights again at many points, which would overwrite a head of its own.
         state = dict(model.named_parameters(remove_duplicate=False))
         state.update(model.named_buffers(remove_duplicate=False))
@@ -88,22 +87,9 @@ def settle(root: nn.Module) -> None:
         kept = {a: b for a, b in declared.items() if a in state and state[a] is state.get(b)}
         if kept != declared:
             compat.set_tied_weights(model, kept)
-
-
-class _SavePretrained:
-    """Stands in for the method, which is of use only where it writes an adapter and no weights."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)  # a cycle would keep a deleted model on the GPU
-
-    def __reduce__(self) -> tuple:
-        return _SavePretrained, (self._model(),)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._model()
-        if not compat.has_own_adapter(model):
-            _refuse_save_pretrained()
-        return type(model).save_pretrained(model, *args, **kwargs)
+        override_methods(model)
+    if pretrained_models(root):
+        warn_before_training(root)
 
 
 def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:  # users' pickles name it
