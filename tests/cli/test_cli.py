@@ -85,6 +85,11 @@ def test_quantize_writes_what_generate_reads(run, folder, tmp_path, monkeypatch)
     assert run("quantize", folder, *options)[0] == 1
     assert run("quantize", folder, *options, "--overwrite")[0] == 0
 
+    inner = tiny.saved(tmp_path / "out/original")
+    status, _, err = run("quantize", inner, *options, "--overwrite")
+    assert status == 1 and "would be deleted" in err and "Quantising" not in err
+    assert (inner / "model.safetensors").exists()
+
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),

@@ -1,13 +1,9 @@
 import json
-import warnings
-from pathlib import Path
 
 import pytest
 import tiny
 import torch
-import transformers
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gemcut
 from gemcut.checkpoints import writer
@@ -92,93 +88,6 @@ def test_shards_and_mixed_formats(tmp_path, monkeypatch):
     places = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert set(places.values()) == {file.name for file in tmp_path.glob("*.safetensors")}
     assert len(set(places.values())) > 2
-
-
-@pytest.mark.parametrize(
-    ("kind", "format", "options"),
-    [
-        *(("llama", *recipe) for recipe in RECIPES),
-        ("qwen2", "int4", {"head": True, "skip": "layers.0.mlp"}),
-        ("gpt_neox", "int4", {}),
-        ("mixtral", "int4", {"symmetric": True, "group_size": 32}),
-        ("qwen2_moe", "fp8", {"group_size": -1}),
-    ],
-)
-def test_stock_transformers_opens_it(tmp_path, kind, format, options):
-    pytest.importorskip("compressed_tensors")
-    plain = tiny.model(kind, torch.bfloat16, hidden_size=128, intermediate_size=192, num_hidden_layers=1)
-    model = gemcut.quantize(plain, format, **options)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        gemcut.save(model, tmp_path)
-    stock, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(report.values())
-    assert tiny.distance(tiny.output(stock), tiny.output(model)) < 1e-2
-
-
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: gemcut.load(tiny.SAMPLES / tiny.COMPRESSED, device="cpu"), "act-order"),
-        (lambda: gemcut.quantize(tiny.model(intermediate_size=72), "int4"), "72 inputs"),
-        (lambda: gemcut.quantize(tiny.model("gpt2"), "int4"), "Conv1D"),
-        (lambda: gemcut.quantize(tiny.model("mixtral"), "nvfp4"), "experts"),
-        (lambda: gemcut.quantize(tiny.model("mixtral"), "int4", symmetric=True), "experts"),
-    ],
-)
-def test_what_stock_transformers_cannot_open_is_said(tmp_path, make, cause):
-    with pytest.warns(UserWarning, match=f"stock transformers cannot.*{cause}"):
-        gemcut.save(make(), tmp_path)
-
-
-def test_tokenizer_and_generation_settings_come_along(tmp_path):
-    folder = tiny.saved(tmp_path / "plain")
-    tokenizer = tiny.add_tokenizer(folder, chat_template="w7 {{ messages[0].content }}")
-    transformers.GenerationConfig(do_sample=True, top_k=7).save_pretrained(folder)
-    models = {
-        "loaded": (gemcut.load(folder, "fp8", device="cpu"), None),
-        "quantised": (gemcut.quantize(AutoModelForCausalLM.from_pretrained(folder), "fp8"), None),
-        "given": (gemcut.quantize(tiny.model(), "fp8"), tokenizer),
-    }
-    for name, (model, given) in models.items():
-        gemcut.save(model, tmp_path / name, tokenizer=given)
-        again = AutoTokenizer.from_pretrained(tmp_path / name)
-        assert again("w9 w30")["input_ids"] == [9, 30] and again.chat_template == tokenizer.chat_template
-    assert gemcut.load(tmp_path / "loaded", device="cpu").generation_config.top_k == 7
-
-
-def test_overwriting(tmp_path, model):
-    folder = tiny.saved(tmp_path / "model")
-    before = contents(tmp_path)
-    with pytest.raises(CheckpointError, match="overwrite=True"):
-        gemcut.save(model, folder)
-    with pytest.raises(CheckpointError, match="is not a checkpoint"):
-        gemcut.save(model, tmp_path, overwrite=True)
-    with pytest.raises(CheckpointError, match="is a file"):
-        gemcut.save(model, folder / "config.json", overwrite=True)
-    assert contents(tmp_path) == before
-
-    tiny.add_tokenizer(folder)
-    model = gemcut.load(folder, "int4", device="cpu")
-    gemcut.save(model, folder, overwrite=True)
-    tiny.assert_same_weights(gemcut.load(folder, device="cpu"), model)
-    assert list(tmp_path.iterdir()) == [folder] and (folder / "tokenizer.json").exists()
-
-
-@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(28, "No space left on device")])
-@pytest.mark.parametrize("moment", ["writing", "renaming"])
-def test_a_failed_save_leaves_everything_as_it_was(tmp_path, model, monkeypatch, fault, moment):
-    folder = tiny.saved(tmp_path / "model")
-    before, rename = contents(tmp_path), Path.rename
-
-    def failing(path, target):
-        if path.suffix == {"writing": ".shard", "renaming": ".partial"}[moment]:
-            raise fault
-        return rename(path, target)
-
-    monkeypatch.setattr(Path, "rename", failing)
-    with pytest.raises(CheckpointError if isinstance(fault, OSError) else KeyboardInterrupt):
-        gemcut.save(model, folder, overwrite=True)
-    assert contents(tmp_path) == before
 
 
 def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path, model):

@@ -22,7 +22,7 @@ from gemcut.checkpoints.source import CONFIG, DEFAULT_ACCESS, Access, Source
 from gemcut.checkpoints.stacks import unstacked
 from gemcut.errors import CheckpointError
 
-__all__ = ["Checkpoint", "Source", "Stored", "StoredTensor", "StoredWeight", "Unreadable"]
+__all__ = ["SIDE_CARS", "Checkpoint", "Source", "Stored", "StoredTensor", "StoredWeight", "Unreadable"]
 
 Stored = StoredTensor | StoredWeight | Unreadable
 

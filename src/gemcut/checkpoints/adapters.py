@@ -1,10 +1,8 @@
 """A PEFT adapter's folder or repository stands for its base model with the adapter on it."""
 
 from gemcut.checkpoints.settings import Settings, read_json
-from gemcut.checkpoints.source import ADAPTER_CONFIG, CONFIG, Source
+from gemcut.checkpoints.source import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, Source
 from gemcut.errors import CheckpointError, GemcutError
-
-_OWN_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 
 def base_and_adapter(files: Source) -> tuple[Source, Source | None]:
@@ -12,7 +10,7 @@ def base_and_adapter(files: Source) -> tuple[Source, Source | None]:
     if (file := files.find(ADAPTER_CONFIG)) is None:
         return files, None
     settings = Settings(read_json(file), file)
-    if files.repository is None and files.find(CONFIG) and any(map(files.find, _OWN_WEIGHTS)):
+    if files.repository is None and files.find(CONFIG) and any(map(files.find, WEIGHT_FILES)):
         return files, files
     name = settings.get("base_model_name_or_path", str)
     if name == files.name and files.find(CONFIG):

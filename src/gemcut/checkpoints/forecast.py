@@ -20,7 +20,7 @@ from gemcut.formats.fp8 import E4M3
 from gemcut.formats.tiles import STRIP, ceil_div
 
 # GPTQ and AWQ calibrate on text, so they leave these plain without saying so.
-_OTHER_MODALITIES = re.compile(r"vision|visual|audio|projector")
+OTHER_MODALITIES = re.compile(r"vision|visual|audio|projector")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
         return None  # GPTQ's head, if it is quantised, has 8 bits and is expanded
     if isinstance(reader, BlockFp8Reader):
         return Scheme("fp8", block=reader.block)
-    if _OTHER_MODALITIES.search(name):
+    if OTHER_MODALITIES.search(name):
         return None
     if isinstance(reader, AwqReader):
         return Scheme("int4", reader.group_size, not reader.has_zeros)

@@ -97,7 +97,7 @@ def open_shards(source: Source, files: Sequence[str], optional: Choose) -> Tenso
 
     A shard may be absent if all its tensors are optional.
     """
-    for name in filter(_stays_inside, files):
+    for name in filter(stays_inside, files):
         if file := source.find(name):
             return _open_index(source, file, optional) if name.endswith(".json") else _open_file(file)
     if source.offline:
@@ -118,7 +118,7 @@ def _open_index(source: Source, index: Path, optional: Choose) -> Tensors:
     if not isinstance(places, dict) or not places or not all(isinstance(p, str) for p in places.values()):
         raise CheckpointError(f"{index} has no weight_map of tensors to file names; fetch it again")
     names = sorted(set(places.values()))
-    if outside := [name for name in names if not _stays_inside(name)]:
+    if outside := [name for name in names if not stays_inside(name)]:
         raise CheckpointError(f"{index} points outside its folder, to {outside[0]!r}; do not use this copy")
 
     tensors: Tensors = {}
@@ -171,7 +171,7 @@ def _open_file(file: Path) -> Tensors:
     return tensors
 
 
-def _stays_inside(name: str) -> bool:
+def stays_inside(name: str) -> bool:
     """Judged by the name, since every file in the hub's cache is a link to a place outside its folder."""
     path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
     return not path.anchor and ".." not in path.parts and name.isprintable()

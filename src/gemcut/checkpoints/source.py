@@ -13,6 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 from gemcut.errors import ArgumentError, CheckpointError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Writes the compressed-tensors format."""
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,43 @@ from gemcut.formats.nvfp4 import GROUP
 from gemcut.formats.tiles import join_nibbles, pad_to
 
 SHARD_BYTES = 4 << 30  # also the most that is held in host memory at once
+_EXPERT = r".*\.experts\.\d+\."  # transformers finds the experts' group by this word in its pattern
+_PLAIN_STACK = re.compile(r"(.*)\.(experts\.(gate_up|down)_proj|(in|out)put_linear\.weight)")
+
+
+@dataclass(frozen=True)
+class Written:
+    """A quantised layer as the config describes it."""
+
+    format: str
+    settings: dict[str, Any]  # its group's `weights`
+    shape: tuple[int, int]
+    names: tuple[str, ...]  # the stored one, and those that it has once it is loaded
+    layer_scale: float | None
+
+    @property
+    def strategy(self) -> str:
+        return self.settings["strategy"]
+
+    @property
+    def act_order(self) -> bool:
+        return "actorder" in self.settings
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The outputs x inputs that a reader expects a whole number of."""
+        return self.settings.get("block_structure") or (1, self.settings["group_size"] or 1)
+
+    @property
+    def description(self) -> str:
+        rows, columns = self.block
+        shared = {"block": f"block of {rows} x {columns}", "channel": "row", "tensor": "layer"}
+        zeros = "" if self.settings["symmetric"] else " and a zero point"
+        return f"{self.format}, with a scale{zeros} for each {shared.get(self.strategy, f'{columns} inputs')}"
+
+
+def is_expert(layer: str) -> bool:
+    return re.match(_EXPERT, layer) is not None
 
 
 class Writer:
@@ -26,10 +65,19 @@ class Writer:
         self.folder = folder
         self.shards: list[list[str]] = []
         self.total_bytes = 0
-        self.targets: dict[str, list[str]] = defaultdict(list)  # by their config group, as JSON
+        self.layers: dict[str, Written] = {}
+        self.plain: list[str] = []  # whatever another reader might take for a linear layer
+        self._plain_stacks: list[str] = []
         self._tensors: dict[str, Tensor] = {}
         self._notes: dict[str, str] = {}
         self._held_bytes = 0
+
+    def add_plain(self, name: str, tensor: Tensor) -> None:
+        self.add(name, tensor)
+        if tensor.dim() == 2 and name.endswith(".weight"):  # a router, too, is a linear layer to vLLM
+            self.plain.append(name.removesuffix(".weight"))
+        elif tensor.dim() == 3 and (stack := _PLAIN_STACK.fullmatch(name)):
+            self._plain_stacks.append(f"{stack[1]}.experts")
 
     def add(self, name: str, tensor: Tensor, note: str | None = None) -> None:
         if self._tensors and self._held_bytes + tensor.nbytes > SHARD_BYTES:
@@ -49,10 +97,11 @@ class Writer:
             assert isinstance(weight, Nvfp4Weight)
             settings = self._add_nvfp4(layer, weight)
         weights = {"symmetric": True, "dynamic": False, "group_size": None, **settings}
-        group = {"format": NAMES[weight.format], "weights": weights, "input_activations": None}
-        self.targets[json.dumps(group)] += dict.fromkeys([layer, *aliases])
+        scale = float(weight.global_scale) if isinstance(weight, Nvfp4Weight) else None
+        names = tuple(dict.fromkeys([layer, *aliases]))
+        self.layers[layer] = Written(weight.format, weights, weight.shape, names, scale)
 
-    def finish(self, plain_layers: Iterable[str]) -> dict[str, Any]:
+    def finish(self, plain_layers: Iterable[str], heads: Container[str] = ()) -> dict[str, Any]:
         """Writes what is still held, and returns the `quantization_config`."""
         self._write_shard()
         count, places = len(self.shards), {}
@@ -64,17 +113,16 @@ class Writer:
             index = {"metadata": {"total_size": self.total_bytes}, "weight_map": places}
             write_json(self.folder / "model.safetensors.index.json", index)
 
-        groups = [
-            {**json.loads(group), "targets": names if len(self.targets) > 1 else ["Linear"]}
-            for group, names in self.targets.items()
-        ]
+        groups = _config_groups(self.layers, heads)
         formats = {group["format"] for group in groups}
+        # vLLM asks for each expert by name, however they are stored.
+        stacks = [rf"re:{re.escape(stack)}(\.|$)" for stack in self._plain_stacks]
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": list(dict.fromkeys(plain_layers)),
+            "ignore": list(dict.fromkeys([*plain_layers, *self.plain, *stacks])),
             "kv_cache_scheme": None,
         }
 
@@ -123,6 +171,38 @@ class Writer:
         self.add(f"{layer}.weight_global_scale", divisor.reshape(1), note)
         layout = {"strategy": "tensor_group", "group_size": GROUP, "scale_dtype": str(weight.scales.dtype)}
         return {"type": "float", "num_bits": 4, **layout}
+
+
+def _config_groups(layers: dict[str, Written], heads: Container[str]) -> list[dict[str, Any]]:
+    by_scheme: dict[str, list[Written]] = defaultdict(list)
+    for layer in layers.values():
+        by_scheme[json.dumps(layer.settings)].append(layer)
+    experts = [key for key, members in by_scheme.items() if any(is_expert(m.names[0]) for m in members)]
+    others = [key for key, members in by_scheme.items() if not all(is_expert(m.names[0]) for m in members)]
+
+    groups = []
+    for key, members in by_scheme.items():
+        targets: list[str] = []
+        for layer in members:
+            if is_expert(layer.names[0]) and len(by_scheme) > 1:
+                targets += layer.names if experts[1:] else [f"re:{_EXPERT}"]
+            elif others[1:]:
+                targets += layer.names
+            else:  # to vLLM, a head is no `Linear`
+                targets += ["Linear", *(layer.names if layer.names[-1] in heads else ())]
+        group = {"format": NAMES[members[0].format], "weights": members[0].settings}
+        activations = _fp8_activations(members, key in experts) if members[0].format == "fp8" else None
+        groups.append(group | {"input_activations": activations, "targets": list(dict.fromkeys(targets))})
+    return groups
+
+
+def _fp8_activations(layers: list[Written], has_experts: bool) -> dict[str, Any] | None:
+    """vLLM has no kernel for block FP8, or for FP8 experts, unless the activations are FP8 too."""
+    dynamic = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": True}
+    strategy, columns = layers[0].strategy, layers[0].block[1]
+    if strategy == "block" and not any(layer.shape[1] % columns for layer in layers):
+        return dynamic | {"strategy": "group", "group_size": columns}
+    return dynamic | {"strategy": "tensor" if strategy == "tensor" else "token"} if has_experts else None
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:

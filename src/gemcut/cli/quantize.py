@@ -1,7 +1,5 @@
 """`gemcut quantize`."""
 
-import os
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -30,10 +28,16 @@ def quantize(
     if format.lower() == "dense":
         raise ArgumentError("dense layers are not quantised; choose int4, fp8 or nvfp4")
 
+    from gemcut.checkpoints import Checkpoint
     from gemcut.checkpoints.staging import check_destination
 
-    folder = check_destination(out, overwrite)
-    if folder == Path(os.path.realpath(os.path.expanduser(source))):  # noqa: PTH111 (pathlib's raise)
+    checkpoint = Checkpoint.open(source, revision)
+    if checkpoint.adapter:
+        raise ArgumentError(
+            f"{source} holds an adapter, which a checkpoint cannot; merge it, or name its base"
+        )
+    folder = check_destination(out, overwrite, [checkpoint.source.folder])
+    if folder == checkpoint.source.folder.resolve():
         raise ArgumentError("--out is the model's own folder, whose weights would be lost; name another")
     model = gemcut.load(
         source,

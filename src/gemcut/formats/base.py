@@ -29,6 +29,7 @@ class QuantizedWeight(ABC):
     most_bits: ClassVar[float]  # per weight, with its share of the scales; for planning memory
     group_sizes: ClassVar[tuple[int, ...]]  # those that a user may ask for
     has_zero_points: ClassVar[bool] = False  # whether it can be asymmetric, which `load` then prefers
+    has_layer_scale: ClassVar[bool] = False  # which an engine that fuses layers needs them to share
     # Whether code times block scale is exact in 16 bits, so that no kernel has to round the weights.
     scales_fold_exactly: ClassVar[bool] = False
     unpacks_on_device: ClassVar[bool] = True  # without a copy from the host, so a CUDA graph can capture it

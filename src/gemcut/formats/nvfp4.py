@@ -30,6 +30,7 @@ class Nvfp4Weight(QuantizedWeight):
     code_bits = 4
     most_bits = 4.5
     group_sizes = (GROUP,)
+    has_layer_scale = True
     scales_fold_exactly = True
     unpacks_on_device = False
 

@@ -11,7 +11,7 @@ from gemcut.formats.base import FLOATS, expect_finite
 from gemcut.quantizers import fp8, int4, nvfp4
 
 # Each format's data-free quantiser. It takes the weight, and a checked group size and `symmetric`.
-QUANTIZERS: dict[str, Callable[[Tensor, int | None, bool], QuantizedWeight]] = {
+QUANTIZERS: dict[str, Callable[..., QuantizedWeight]] = {
     "int4": int4.quantize,
     "fp8": fp8.quantize,
     "nvfp4": nvfp4.quantize,
@@ -20,9 +20,16 @@ QUANTIZERS: dict[str, Callable[[Tensor, int | None, bool], QuantizedWeight]] = {
 
 @torch.no_grad()
 def quantize(
-    weight: Tensor, format: str, group_size: int | None = None, symmetric: bool = True
+    weight: Tensor,
+    format: str,
+    group_size: int | None = None,
+    symmetric: bool = True,
+    shared_peak: float = 0.0,
 ) -> QuantizedWeight:
-    """Quantises an N x K weight on the device that holds it."""
+    """Quantises an N x K weight on the device that holds it.
+
+    A format with a layer scale makes that cover `shared_peak` too, so that several layers get the same one.
+    """
     if not isinstance(weight, Tensor):
         raise ArgumentError(f"the weight must be a torch.Tensor, not {type(weight).__name__}")
     if weight.dim() != 2 or weight.numel() == 0 or weight.dtype not in (*FLOATS, torch.float64):
@@ -36,4 +43,5 @@ def quantize(
     group_size = kind.whole_row_if(group_size, weight.shape[1])
     kind.check_settings(group_size, symmetric)
     expect_finite("weight", weight)
-    return QUANTIZERS[format](weight, group_size, symmetric)
+    options = {"shared_peak": shared_peak} if kind.has_layer_scale else {}
+    return QUANTIZERS[format](weight, group_size, symmetric, **options)

@@ -8,9 +8,11 @@ from gemcut.formats.fp8 import E4M3, E4M3_MAX, to_e4m3
 from gemcut.formats.nvfp4 import E2M1_MAX, GROUP, MAGNITUDES, Nvfp4Weight
 
 
-def quantize(weight: Tensor, group_size: int | None, symmetric: bool) -> Nvfp4Weight:
+def quantize(
+    weight: Tensor, group_size: int | None, symmetric: bool, *, shared_peak: float = 0.0
+) -> Nvfp4Weight:
     low, high = torch.aminmax(weight)
-    peak = torch.maximum(high, -low).float()
+    peak = torch.maximum(high, -low).float().clamp(min=shared_peak)
     divisor = torch.where(peak > 0, E4M3_MAX * E2M1_MAX / peak, 1.0).clamp(max=2.0**100)
     chunks = [_round(weight[rows], divisor) for rows in tiles.row_chunks(weight)]
     codes, scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))

@@ -32,6 +32,20 @@ def is_computed(model: PreTrainedModel, name: str, tensor: Tensor) -> bool:
     return not tensor.requires_grad and compat.may_be_missing(model, name)
 
 
+def can_initialise(outline: PreTrainedModel) -> bool:
+    """Whether the architecture's initialisation finds all the tensors that it looks for."""
+    for tensor in (*outline.parameters(), *outline.buffers()):
+        compat.mark_initialised(tensor)
+    try:
+        with _building, torch.device("meta"):
+            outline.initialize_weights()
+    except AttributeError:
+        return False
+    except (RuntimeError, NotImplementedError):  # it needs values, which the meta device lacks
+        pass
+    return True
+
+
 class Architecture:
     def __init__(
         self, checkpoint: Checkpoint, trust_remote_code: bool = False, wanted: Wanted = AS_STORED

@@ -20,6 +20,7 @@ from gemcut.models.parallel.placement import Placement
 from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.progress import track
 from gemcut.models.quantizing.selection import Reason, is_linear, obstacle
+from gemcut.models.quantizing.siblings import peak_of
 from gemcut.models.quantizing.swap import Recipe, replacement
 from gemcut.quantizers import quantize
 
@@ -33,6 +34,7 @@ class Filler:
     chosen: set[str]  # the modules that the recipe applies to
     may_round: bool
     expanded: dict[str, Reason] = field(default_factory=dict)
+    peaks: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.sharding and any(isinstance(module, ScaledActivation) for module in self.model.modules()):
@@ -44,6 +46,7 @@ class Filler:
         self.obstacles = {name: obstacle(self.model, _layer(name)) for name in state if state[name].dim() > 1}
 
     def run(self, plan: list[Step]) -> None:
+        self.givers = {alias: step for step in plan for names in step.targets.values() for alias in names}
         places = {name: place for place, name in enumerate(self.blanks)}
 
         def order(step: Step) -> tuple[bool, bool, int]:
@@ -100,12 +103,28 @@ class Filler:
             owner, (layer, _, part) = self.owners[name], name.rpartition(".")
             tensor = copies[self.placement.of(name)]
             if self.recipe and layer in self.chosen and is_linear(owner) and part == "weight":
-                self.model.set_submodule(layer, self.recipe.apply(owner, tensor, layer))
+                self.model.set_submodule(layer, self._recipe_for(layer, tensor).apply(owner, tensor, layer))
                 continue
             setattr(owner, part, tensor)
             if self.recipe and layer in self.chosen and not any(p.is_meta for p in owner.parameters()):
                 self.model.set_submodule(layer, self.recipe.apply_to_experts(self.model, layer))
                 owner.to("meta")  # frees the stack
+
+    def _recipe_for(self, layer: str, weight: Tensor) -> Recipe:
+        """Reads ahead in the layers that share a layer scale with this one, whose `weight` is at hand."""
+
+        def peak(name: str) -> float:
+            if name not in self.peaks:
+                self.peaks[name] = peak_of(weight if name == layer else self._read_weight(f"{name}.weight"))
+            return self.peaks[name]
+
+        assert self.recipe is not None
+        return self.recipe.for_layer(layer, self.chosen, peak)
+
+    def _read_weight(self, name: str) -> Tensor:
+        if (step := self.givers.get(name)) is None:
+            return torch.empty(0, device="meta")
+        return self._read_plain(step)[next(first for first, names in step.targets.items() if name in names)]
 
     def _is_stored_as_used(self, step: Step) -> bool:
         return step.rule is None and not (step.quantized and self._why_not_packed(step))
@@ -121,7 +140,9 @@ class Filler:
         recipe = self.recipe.for_shards(n, k)
         wide = window.widened(kind_of(recipe.format).scale_extent(n, k, recipe.group_size), stored.shape)
         values = self._read_values(step, stored, wide)
-        return quantize(values, recipe.format, recipe.group_size, recipe.symmetric).cut(window.within(wide))
+        peak = self._recipe_for(_layer(step.first), values).shared_peak
+        whole = quantize(values, recipe.format, recipe.group_size, recipe.symmetric, peak)
+        return whole.cut(window.within(wide))
 
     def _read_plain(self, step: Step) -> dict[str, Tensor]:
         inputs = [(pattern, self._read_values(step, stored)) for pattern, stored in step.sources]

@@ -82,7 +82,7 @@ def load(
         device: By default the GPU if there is one, and else the CPU.
         dtype: Of activations and of the weights that stay plain. By default the checkpoint's.
         group_size: Inputs that share a scale, or -1 for a whole row.
-        symmetric: By default int4 has zero points, which keep more accuracy.
+        symmetric: By default int4 has zero points, which keep more accuracy, except in experts.
         head: Quantise the output head too.
         skip: Layers to leave plain, such as "down_proj" or "layers.0". `*` matches anything.
         expand: Allow a stored weight that cannot stay packed to be rounded to `dtype`.

@@ -99,6 +99,7 @@ def _pack(model: nn.Module, name: str, plan: Callable[[str], Forecast | Recipe |
         layers = {f"{name}.{part}": layer for part, layer in experts.named_modules() if is_linear(layer)}
     for path, layer in layers.items():
         if how := plan(path):
+            how = how.for_experts() if isinstance(how, Recipe) and path != name else how
             weight = layer.get_parameter("weight")
             n, k = weight.T.shape if is_conv1d(layer) else weight.shape
             blank = _blank(how, n, k, weight.dtype)

@@ -93,9 +93,10 @@ class RandomFiller:
         if self.sharding and blank.dim() > 1:
             self.sharding.cut_down(names[0].rpartition(".")[0])
 
-    def _linear(self, layer: Any, name: str) -> Linear:
+    def _linear(self, layer: Any, name: str, is_expert: bool = False) -> Linear:
         assert self.recipe is not None
-        recipe, blank = self.recipe, layer.weight.T if is_conv1d(layer) else layer.weight
+        recipe = self.recipe.for_experts() if is_expert else self.recipe
+        blank = layer.weight.T if is_conv1d(layer) else layer.weight
         generator = self._generator(self.placement.of(f"{name}.weight"))
         weight = formats.random(
             blank.shape, recipe.format, recipe.group_size, recipe.symmetric, blank.dtype, generator
@@ -106,5 +107,5 @@ class RandomFiller:
         experts = Experts(stack, expert_names(self.model))
         for part, layer in list(experts.named_modules()):
             if is_linear(layer):
-                experts.set_submodule(part, self._linear(layer, f"{name}.{part}"))
+                experts.set_submodule(part, self._linear(layer, f"{name}.{part}", is_expert=True))
         return experts.eval()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import cache
 from typing import TypeVar
 
 from torch import nn
@@ -14,6 +15,7 @@ from gemcut.models.progress import track
 from gemcut.models.quantizing.policies import DECLARATIONS, route_packed, route_plain, with_declarations
 from gemcut.models.quantizing.request import Request
 from gemcut.models.quantizing.selection import Reason, is_linear, pretrained_models, record, recorded, warn
+from gemcut.models.quantizing.siblings import peak_of
 from gemcut.models.quantizing.swap import Recipe, settle
 from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.levers import GemmDispatch
@@ -90,13 +92,14 @@ def quantize(
 def _convert(root: nn.Module, names: tuple[str, ...], recipe: Recipe) -> dict[str, nn.Module]:
     """Layers that shared their parameters become one layer."""
     by_parameters: dict[tuple[int, ...], nn.Module] = {}
-    replacements = {}
+    replacements, linear = {}, {name for name in names if is_linear(root.get_submodule(name))}
+    peak = cache(lambda name: peak_of(root.get_submodule(name).get_parameter("weight")))
     for name in track(names, "Quantising"):
         plain = root.get_submodule(name)
         key = tuple(map(id, plain.parameters()))
         if key not in by_parameters:
             by_parameters[key] = (
-                recipe.apply(plain, plain.get_parameter("weight"), name)
+                recipe.for_layer(name, linear, peak).apply(plain, plain.get_parameter("weight"), name)
                 if is_linear(plain)
                 else recipe.apply_to_experts(root, name)
             )

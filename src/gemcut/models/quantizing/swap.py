@@ -1,6 +1,8 @@
 """Putting quantised layers in the place of plain ones."""
 
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -17,6 +19,8 @@ from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts
 from gemcut.models.quantizing.overrides import _SavePretrained as _SavePretrained  # where moved.py looks
 from gemcut.models.quantizing.overrides import override_methods, warn_before_training
 from gemcut.models.quantizing.selection import pretrained_models
+from gemcut.models.quantizing.siblings import fused_with, peak_of
+from gemcut.models.saving.foreign import guard_foreign_saves
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Recipe:
     format: str
     group_size: int | None
     symmetric: bool
+    symmetric_experts: bool = True  # by default, since transformers reads no zero points of experts
+    shared_peak: float = 0.0
 
     @classmethod
     def make(cls, format: str, group_size: int | None, symmetric: bool | None) -> "Recipe | None":
@@ -33,13 +39,13 @@ class Recipe:
         if format == DENSE:
             refuse_settings(group_size, symmetric)
             return None
-        kind = formats.kind_of(format)
+        kind, symmetric_experts = formats.kind_of(format), symmetric is not False
         if symmetric is None:
             symmetric = not kind.has_zero_points  # zero points cost little time and keep much accuracy
         elif not isinstance(symmetric, bool):
             raise ArgumentError(f"`symmetric` must be True, False or None, not {symmetric!r:.80}")
         kind.check_settings(group_size, symmetric)
-        return cls(format, group_size, symmetric)
+        return cls(format, group_size, symmetric, symmetric_experts)
 
     def for_shards(self, n: int, k: int) -> "Recipe":
         """With the group size that a whole N x K weight gets, since the default depends on K."""
@@ -49,22 +55,34 @@ class Recipe:
         rows, columns = kind.block_for(n, k, self.group_size)
         return replace(self, group_size=columns if rows == 1 else None)
 
+    def for_experts(self) -> "Recipe":
+        return replace(self, symmetric=self.symmetric_experts)
+
+    def for_layer(self, name: str, chosen: Container[str], peak: Callable[[str], float]) -> "Recipe":
+        """With one layer scale for the layers that vLLM fuses, since it takes one of theirs for all."""
+        group = fused_with(name, chosen) if formats.kind_of(self.format).has_layer_scale else ()
+        return replace(self, shared_peak=max(map(peak, group))) if group[1:] else self
+
     def apply(self, layer: nn.Module, weight: Tensor, name: str) -> Linear:
         """The layer that replaces `layer`, if its weight is `weight`."""
         matrix = weight.detach().T.contiguous() if is_conv1d(layer) else weight.detach()
         try:
             if weight.dtype not in FLOATS:
                 raise ArgumentError(f"it is {weight.dtype}; cast the module to bfloat16, float16 or float32")
-            quantized = quantizers.quantize(matrix, self.format, self.group_size, self.symmetric)
+            quantized = quantizers.quantize(
+                matrix, self.format, self.group_size, self.symmetric, self.shared_peak
+            )
             return replacement(layer, quantized, name)
         except ArgumentError as error:
             raise ArgumentError(f"cannot quantise {name or 'the layer'}: {error}") from None
 
     def apply_to_experts(self, root: nn.Module, name: str) -> Experts:
         experts = Experts(root.get_submodule(name), expert_names(root))
-        for part, layer in list(experts.named_modules()):
-            if isinstance(layer, nn.Linear):
-                experts.set_submodule(part, self.apply(layer, layer.weight, f"{name}.{part}"))
+        layers = {part: layer for part, layer in experts.named_modules() if isinstance(layer, nn.Linear)}
+        peak = cache(lambda part: peak_of(layers[part].weight))
+        for part, layer in layers.items():
+            recipe = self.for_experts().for_layer(part, layers, peak)
+            experts.set_submodule(part, recipe.apply(layer, layer.weight, f"{name}.{part}"))
         return experts.train(root.training)
 
 
@@ -79,6 +97,7 @@ def replacement(layer: Any, weight: QuantizedWeight, name: str) -> Linear:
 
 def settle(root: nn.Module) -> None:
     """Tells the transformers models within `root` that some of their layers are now packed."""
+    guard_foreign_saves(root)
     for model in pretrained_models(root):
         # transformers ties weights again at many points, which would overwrite a head of its own.
         state = dict(model.named_parameters(remove_duplicate=False))

@@ -2,8 +2,8 @@
 
 import json
 import os
-import shutil
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from gemcut.backend.torch.linear import Linear
-from gemcut.checkpoints import Checkpoint, Source
-from gemcut.checkpoints.settings import read_json
+from gemcut.checkpoints import Checkpoint
 from gemcut.checkpoints.staging import staged
-from gemcut.checkpoints.writer import Writer, write_json
-from gemcut.errors import ArgumentError, CheckpointError, GemcutError
+from gemcut.checkpoints.writer import Writer, is_expert, write_json
+from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats.base import dtype_name
 from gemcut.models import compat
+from gemcut.models.loading.activations import ScaledActivation
 from gemcut.models.loading.architecture import Architecture
 from gemcut.models.loading.naming import as_stored
 from gemcut.models.loading.plan import make_plan
@@ -25,31 +25,15 @@ from gemcut.models.parallel.sharding import rank_count, refuse_saving
 from gemcut.models.progress import track
 from gemcut.models.quantizing.selection import is_linear, is_peft
 from gemcut.models.recovery import freeing_on_failure
-from gemcut.models.saving.stock import why_stock_fails, why_stock_fails_on_mixed_formats
+from gemcut.models.saving.card import CARD, write_card
+from gemcut.models.saving.companions import copy_companions, is_its_own
+from gemcut.models.saving.drafts import add_drafts
+from gemcut.models.saving.experts import common_group_size, regrouped, split_llama4_stacks
+from gemcut.models.saving.origin import folders_of, origin_of
+from gemcut.models.saving.stock import Stock
+from gemcut.models.saving.vllm import why_vllm_fails
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "tekken.json",
-    "tiktoken.model",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-OTHER_FILES = (
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-    "LICENSE",
-    "MODEL.toml",
-)
+STOCK, VLLM = "stock transformers", "vLLM"
 
 
 @freeing_on_failure("Nothing was written; free some memory, or move the model to the CPU, and save again.")
@@ -59,7 +43,7 @@ def save(
     """Writes a folder that `gemcut.load` reads back exactly. It appears whole or not at all.
 
     Args:
-        tokenizer: By default, the tokenizer files of the checkpoint that the model came from are copied.
+        tokenizer: Replaces that of the model's source, whose other files are copied in any case.
         overwrite: Replace the checkpoint that is there, with everything else in its folder.
     """
     if isinstance(model, nn.Module) and any(map(is_peft, model.modules())):
@@ -83,26 +67,61 @@ def save(
             "the model has no quantised layers; call gemcut.quantize first, or save_pretrained"
         )
 
-    with staged(folder, overwrite) as draft:
-        writer, caveat = Writer(draft), None
+    with staged(folder, overwrite, folders_of(model)) as draft:
         tensors, stored_names = as_stored(model, _plain_tensors(model), list(packed))
-        for name in track([*packed, *tensors], "Saving"):
-            if name not in packed:
-                writer.add(name, tensors.pop(name))
-                continue
-            weight = packed[name].quantized()
-            writer.add_weight(stored_names[name], weight, aliases=[name])
-            caveat = caveat or why_stock_fails(model, name, weight)
-        if len(writer.targets) > 1:
-            caveat = caveat or why_stock_fails_on_mixed_formats(model)
-        plain = [name for name, module in modules.items() if is_linear(module)]
-        quantization = writer.finish([*plain, *(stored_names.get(name, name) for name in plain)])
+        source = origin_of(model, tensors)
+        copy_companions(source, tokenizer, draft)  # first, since a download may fail
+        card = source.find(CARD) if source else None
 
+        writer, own = Writer(draft), {*tensors, *(f"{stored_names[name]}.weight" for name in packed)}
+        _write_weights(writer, packed, stored_names, split_llama4_stacks(model, tensors))
+        if source:
+            add_drafts(writer, source, model.config.to_dict(), own)
+        plain = [name for name, module in modules.items() if is_linear(module)]
+        heads = [name for name, layer in packed.items() if layer is model.get_output_embeddings()]
+        quantization = writer.finish([*plain, *(stored_names.get(name, name) for name in plain)], heads)
         _write_configs(model, quantization, draft)
-        _copy_companions(model, tokenizer, draft)
-        _check_that_it_loads(model, draft)
-        if caveat:
-            warnings.warn(f"gemcut can load {folder}, but stock transformers cannot: {caveat}", stacklevel=3)
+
+        outline = _checked_outline(model, draft)
+        stock = Stock(outline, writer.layers, writer.plain) if outline else None
+        if stock and stock.should_dequantize():
+            _write_configs(model, quantization | {"dequantize": True}, draft)
+        conv1d = {stored_names[name] for name in packed if vars(packed[name]).get("replaces") == "Conv1D"}
+        caveats = {
+            STOCK: _reasons(stock.faults() if stock else (), modules),
+            VLLM: _reasons(why_vllm_fails(writer.layers, writer.plain, conv1d), modules),
+        }
+        original = card if source and card and is_its_own(card, source) else None
+        write_card(draft, source, original, type(model).__name__, writer.layers, caveats)
+        for reader, reasons in caveats.items():
+            if reasons:
+                warnings.warn(
+                    f"gemcut can load {folder}, but {reader} cannot: {'; '.join(reasons)}", stacklevel=3
+                )
+
+
+def _write_weights(
+    writer: Writer, packed: dict[str, Linear], stored_names: dict[str, str], tensors: dict[str, Tensor]
+) -> None:
+    group_size = common_group_size(layer for name, layer in packed.items() if is_expert(name))
+    for name in track([*packed, *tensors], "Saving"):
+        if name not in packed:
+            writer.add_plain(name, tensors.pop(name))
+            continue
+        weight = packed[name].quantized()
+        if group_size and is_expert(name):
+            weight = regrouped(weight, group_size)
+        writer.add_weight(stored_names[name], weight, aliases=[name])
+
+
+def _reasons(faults: Iterable[tuple[str, str]], modules: dict[str, nn.Module]) -> list[str]:
+    """The first cause for each remedy, since most hold for many layers."""
+    causes: dict[str, str] = {}
+    if any(isinstance(module, ScaledActivation) for module in modules.values()):
+        causes["keep the AWQ checkpoint"] = "it takes AWQ's activation scales from no other format"
+    for cause, remedy in faults:
+        causes.setdefault(remedy, cause)
+    return [f"{cause} (for that reader, {remedy})" for remedy, cause in causes.items()]
 
 
 def _plain_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -136,44 +155,18 @@ def _write_configs(model: PreTrainedModel, quantization: dict[str, Any], folder:
         (folder / "generation_config.json").write_text(generation, encoding="utf-8")
 
 
-def _copy_companions(model: PreTrainedModel, tokenizer: Any, folder: Path) -> None:
-    def copy(name: str) -> None:
-        if source and Path(name).name == name and (file := source.find(name)):
-            shutil.copyfile(file, folder / name)
-
-    source = _source_of(model)
-    for name in OTHER_FILES if tokenizer is not None else (*TOKENIZER_FILES, *OTHER_FILES):
-        copy(name)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    elif (settings := folder / "tokenizer_config.json").exists():
-        classes = read_json(settings).get("auto_map")
-        for name in filter(None, classes.get("AutoTokenizer", ()) if isinstance(classes, dict) else ()):
-            copy(f"{name.rpartition('.')[0]}.py")
-
-
-def _source_of(model: PreTrainedModel) -> Source | None:
-    source: Source | None = getattr(model, "_gemcut_source", None)
-    if not model.name_or_path or (source and source.folder.exists()):
-        return source
-    try:
-        is_folder = Path(model.name_or_path).is_dir()
-        return Source.locate(model.name_or_path, None if is_folder else compat.commit_of(model.config))
-    except GemcutError as error:
-        warnings.warn(f"no tokenizer is saved ({error}); pass `tokenizer=` to save one", stacklevel=5)
-        return None
-
-
-def _check_that_it_loads(model: PreTrainedModel, folder: Path) -> None:
+def _checked_outline(model: PreTrainedModel, folder: Path) -> PreTrainedModel | None:
     """Catches a model that no longer matches its config, such as one with layers removed."""
     if not type(model).__module__.startswith("transformers.models."):
-        return
+        return None
     try:
         checkpoint = Checkpoint.open(folder)
-        make_plan(Architecture(checkpoint).outline(model.dtype), checkpoint, checkpoint.contents(), True)
+        architecture = Architecture(checkpoint)
+        make_plan(architecture.outline(model.dtype), checkpoint, checkpoint.contents(), quiet=True)
     except CheckpointError as error:
         fault = str(error).replace(f"{folder}{os.sep}", "").partition(";")[0]
         raise CheckpointError(
             f"nothing was saved, since it could not be loaded again ({fault}); "
             "make the model and its config agree"
         ) from error
+    return architecture.outline(model.dtype)  # a new one, since the plan has unstacked the other's experts

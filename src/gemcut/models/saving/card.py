@@ -1,0 +1,72 @@
+"""The model card: what the folder holds, where it came from, and what opens it."""
+
+import re
+import shutil
+from collections import Counter
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData, metadata_load
+
+from gemcut.checkpoints import Source
+from gemcut.checkpoints.writer import Written
+
+CARD, ORIGINAL_CARD = "README.md", "README.original.md"
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+
+
+def write_card(
+    folder: Path,
+    source: Source | None,
+    original: Path | None,
+    architecture: str,
+    layers: dict[str, Written],
+    caveats: dict[str, list[str]],
+) -> None:
+    """`caveats` has, for each other reader, the reasons why it will not open the folder."""
+    theirs = _metadata(original)
+    is_ours = isinstance(theirs.get("tags"), list) and "gemcut" in theirs["tags"]
+    if original and not is_ours:  # it may hold terms of use
+        shutil.copyfile(original, folder / ORIGINAL_CARD)
+    # A folder's path is the user's own business, so only a repository is named.
+    base = theirs.get("base_model") if is_ours else source and source.repository
+    metadata = {key: theirs[key] for key in _INHERITED if _is_text(theirs.get(key))}
+    if isinstance(base, str):
+        metadata |= {"base_model": base, "base_model_relation": "quantized"}
+    header = ModelCardData(library_name="transformers", tags=["gemcut", "compressed-tensors"], **metadata)
+
+    schemes = Counter(layer.description for layer in layers.values())
+    origin = f" of {_text(base)}" if isinstance(base, str) else ""
+    lines = [
+        f"---\n{header.to_yaml()}\n---\n",
+        f"# Quantised {_text(architecture)}\n",
+        f"A compressed-tensors checkpoint{origin}, written by gemcut {version('gemcut')}.\n",
+        "| Weights | Layers |\n|---|--:|",
+        *(f"| {scheme} | {count} |" for scheme, count in schemes.most_common()),
+        "\nAll other weights are unquantised. This card reports no measure of accuracy.\n",
+        "## Loading it\n",
+        '```python\nimport gemcut\n\nmodel = gemcut.load("this folder, or its id on Hugging Face")\n```\n',
+    ]
+    for reader, reasons in caveats.items():
+        verdict = f"cannot open it: {_text('; '.join(reasons))}" if reasons else "has no known obstacle to it"
+        lines.append(f"- {reader[0].upper() + reader[1:] if ' ' in reader else reader} {verdict}.")
+    if (folder / ORIGINAL_CARD).exists():
+        lines.append(f"\nThe original model's card, with its terms, is [{ORIGINAL_CARD}]({ORIGINAL_CARD}).")
+    (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
+
+
+def _metadata(card: Path | None) -> dict[str, Any]:
+    with suppress(Exception):  # YAML fails in many ways, and the card itself is kept in any case
+        return (card and metadata_load(card)) or {}
+    return {}
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(v, str) for v in value))
+
+
+def _text(value: str) -> str:
+    """Names come from the model and its source. Escaped, they make no markup, link or new line."""
+    return re.sub(r"[\\`*_\[\]<>&|#!~$@]|:(?=/)", r"\\\g<0>", " ".join(value.split()))

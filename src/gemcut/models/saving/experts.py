@@ -1,0 +1,46 @@
+"""Experts in the form that other readers need, with no value changed."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from gemcut.backend.torch.linear import Linear
+from gemcut.formats import Int4Weight, QuantizedWeight
+from gemcut.formats.int4 import GROUP_SIZES
+from gemcut.formats.tiles import ceil_div
+from gemcut.models.experts import COMMON_NAMES
+from gemcut.models.llama4_experts import is_llama4_stack
+
+
+def common_group_size(experts: Iterable[Linear]) -> int | None:
+    """transformers and vLLM read all projections by one scheme, but int4's default group depends on K."""
+    packs = [layer.packed for layer in experts]
+    if not all(one.layout.format == Int4Weight.format and one.order is None for one in packs):
+        return None
+    sizes = {one.layout.block[1] for one in packs}
+    return min(sizes) if len(sizes) > 1 and sizes <= set(GROUP_SIZES) else None
+
+
+def regrouped(weight: QuantizedWeight, size: int) -> Int4Weight:
+    """In smaller groups, which repeat the scales of the larger."""
+    assert isinstance(weight, Int4Weight)
+    copies, groups = weight.group_size // size, ceil_div(weight.in_features, size)
+
+    def repeated(values: Tensor) -> Tensor:
+        return values.repeat_interleave(copies, 1)[:, :groups]
+
+    zeros = None if weight.zeros is None else repeated(weight.zeros)
+    return replace(weight, scales=repeated(weight.scales), zeros=zeros, group_size=size)
+
+
+def split_llama4_stacks(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In a compressed-tensors folder, transformers expects even Llama 4's plain experts one by one."""
+    if not any(map(is_llama4_stack, model.modules())):
+        return tensors
+    for key in [key for key in tensors if key.endswith(".experts.gate_up_proj")]:
+        block = key.removesuffix(".gate_up_proj")
+        stacks = (*tensors.pop(key).chunk(2, 2), tensors.pop(f"{block}.down_proj"))
+        for name, stack in zip(COMMON_NAMES, stacks, strict=True):
+            tensors |= {f"{block}.{expert}.{name}.weight": weight.T for expert, weight in enumerate(stack)}
+    return tensors
