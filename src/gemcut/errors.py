@@ -21,6 +21,10 @@ class CoreError(GemcutError, RuntimeError):
     """The native core could not be built or loaded, or a launch failed."""
 
 
+class SamplingError(GemcutError, RuntimeError):
+    """A model's scores are no distribution to draw a token from."""
+
+
 class SlowPathError(GemcutError):
     """Strict mode met a weight that would be slow, expanded or left unconverted."""
 

@@ -178,15 +178,15 @@ def test_on_an_untested_gpu_a_wrong_kernel_is_stopped_before_its_first_use(monke
 
 
 @pytest.mark.parametrize(
-    ("levers", "loop", "kernels"),
+    ("levers", "kernels"),
     [
-        ({}, "fused", {"decode_kernel", "attention_kernel"}),
-        ({"cublas": CublasScope(head=True)}, "fused", {"decode_kernel", "attention_kernel"}),
-        ({"w4a16_variant": 2}, "graph", {"tiled_kernel"}),
-        ({"batch_invariant": True}, "graph", {"wgmma_kernel", "cutlass_dense_sm90_kernel"}),
+        ({}, {"decode_kernel"}),
+        ({"cublas": CublasScope(head=True)}, {"decode_kernel"}),
+        ({"w4a16_variant": 2}, {"tiled_kernel"}),
+        ({"batch_invariant": True}, {"wgmma_kernel", "cutlass_dense_sm90_kernel"}),
     ],
 )
-def test_the_fused_loop_stands_aside_for_a_lever(levers, loop, kernels):
+def test_the_engine_follows_the_levers(levers, kernels):
     config = LlamaConfig(
         vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=2
     )
@@ -198,5 +198,6 @@ def test_the_fused_loop_stands_aside_for_a_lever(levers, loop, kernels):
 
     generate()
     explanation = gemcut.explain(model)
-    assert explanation.loop.kind == explanation.last_loop.kind == loop, explanation
-    assert launched(generate)[0] - {"gather_kernel"} == kernels
+    assert explanation.loop.kind == explanation.last_loop.kind == "fused", explanation
+    between = {"gather", "append", "prefill", "attention", "add_and_normalize", "gate", "sample"}
+    assert launched(generate)[0] - {f"{name}_kernel" for name in between} == kernels

@@ -1,15 +1,15 @@
 """A short run through every kernel and branch, for compute-sanitizer (see docs/architecture.md)."""
 
 import itertools
-from dataclasses import replace
 
-import test_fused
 import torch
+from engine_ops import check_attention, check_epilogues, check_sampling, variant
 from reference import BF16, FP16, KINDS, assert_matches
 from tilings import W8A8, WGMMA, tilings
 
 from gemcut import formats
-from gemcut.backend.torch.ops import fused, native
+from gemcut.backend.torch.ops import native
+from gemcut.backend.torch.ops.sampling import Sampling
 from gemcut.core.abi import Schedule
 
 SHAPES = [(1, 1, 1), (17, 65, 9), (72, 1216, 3), (40, 200, 130), (330, 2100, 16)]
@@ -60,30 +60,29 @@ def hopper_kernels():
             assert (kernels.w8a8(x, bias, row_scale).cpu() - exact).norm() < 4e-2 * exact.norm()
 
 
-def fusions():
-    for sizes in [(1, 576, 1552), (21, 1024, 512)]:
-        test_fused.test_residual_norm_and_gate_between_two_matmuls(BF16, "int4-g64-zeros", *sizes)
+def epilogues():
+    for sizes in [(1, 576, 1552, 0), (13, 576, 208, 16), (21, 1024, 512, 8), (41, 64, 48, 24)]:
+        check_epilogues("cuda", BF16, "int4-g64-zeros", *sizes)
 
 
 def attention():
-    cases = [(0, None), (17, None), (319, None), (200, 70)]
-    for (size, dtype), (length, window) in itertools.product([(128, BF16), (64, FP16)], cases):
-        gain, qkv, keys, values, cos, sin = (
-            torch.randn(shape).to(dtype)
-            for shape in [size, (2, 24 * size), *[(2, 2, 320, size)] * 2, *[(320, size)] * 2]
-        )
-        spec, starts = (
-            fused.Attention(0.02, window, size == 128, gain, gain, 0.01),
-            torch.tensor([0, length // 2]),
-        )
-        expected, _, _ = test_fused.attend(spec, qkv, keys, values, cos, sin, length, starts)
+    steps = [(150, 1, 15), (1, 1, 1), (20, 1, 1)]
+    for dtype, settings, fp8 in [
+        (BF16, variant(20, 2, 128, normed=True), False),
+        (FP16, variant(3, 1, 40, rotary=20, window=70, sinks=True), False),
+        (BF16, variant(2, 1, 256, soft_cap=5.0), False),
+        (FP16, variant(2, 1, 512, window=20), False),
+        (BF16, variant(2, 1, 64, interleaved=True), True),
+        (BF16, variant(2, 1, 512), True),
+    ]:
+        check_attention("cuda", dtype, settings, steps, fp8)
 
-        qkv, keys, values, gain = qkv.cuda(), keys.cuda(), values.cuda(), gain.cuda()
-        attender = fused.Attender(20, keys, torch.tensor(length).cuda(), starts.cuda())
-        attender.cos.copy_(cos), attender.sin.copy_(sin)
-        out = qkv.new_empty(2, 20 * size)
-        attender(replace(spec, query_gain=gain, key_gain=gain), qkv, keys, values, out)
-        test_fused.assert_close(out.cpu(), expected)
+
+def sampler():
+    for size in (50, 9001):
+        check_sampling(
+            "cuda", BF16, size, [Sampling(), Sampling(1.2, 0.7, 20, 0.4, 0.01), Sampling(top_k=1500)]
+        )
 
 
 if __name__ == "__main__":
@@ -93,6 +92,7 @@ if __name__ == "__main__":
     portable_kernels()
     if torch.cuda.get_device_capability() == (9, 0):
         hopper_kernels()
-    fusions()
+    epilogues()
     attention()
+    sampler()
     print("every result matched")

@@ -120,3 +120,34 @@ def test_a_plain_torch_model_does_not_import_transformers():
         "assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_token_loop_and_its_arguments():
+    model, seen = tiny.model(), {}
+    assert all(hasattr(model, name) for name in (compat.SAMPLE, compat.BEAM_SEARCH, compat.ASSISTED_DECODING))
+    assert not compat.has_own_loop(model, type(model)) and compat.runs_on_static_cache(model)
+
+    def sample(self, input_ids, logits_processor, stopping_criteria, generation_config, **inputs):
+        inputs = {name: value for name, value in inputs.items() if name not in ("synced_gpus", "streamer")}
+        seen.update(inputs, config=generation_config)
+        return compat.prefill(self, input_ids, generation_config, inputs)
+
+    model.__class__ = type("Own", (type(model),), {compat.SAMPLE: sample})
+    assert compat.has_own_loop(model, type(model))
+    cache, ids = transformers.DynamicCache(config=model.config), tiny.IDS
+    output = model.generate(ids, max_new_tokens=1, **{compat.cache_argument(model): cache})
+    assert output[compat.cache_output()] is cache and cache.get_seq_length() == ids.shape[1]
+    assert compat.is_callers_cache(cache) and not compat.is_callers_cache(transformers.DynamicCache())
+    assert compat.pad_token(seen["config"]) == model.config.pad_token_id
+    assert seen["attention_mask"] is not None or compat.dropped_mask_length(seen["config"]) == ids.shape[1]
+
+
+def test_attention_masks_and_idle_hooks():
+    model = tiny.model()
+    assert compat.attention_name(model.config) == "sdpa"
+    compat.set_attention_name(model.config, "eager")
+    assert model(tiny.IDS, output_attentions=True).attentions[0].dim() == 4
+    model.enable_input_require_grads()
+    hooks = [hook for module in model.modules() for hook in module._forward_hooks.values()]
+    assert hooks and all(map(compat.is_idle_hook, hooks)) and not compat.is_idle_hook(print)
+    assert compat.masks_by_window(tiny.model("qwen2")) and not compat.masks_by_window(model)

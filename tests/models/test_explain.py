@@ -16,7 +16,6 @@ from gemcut.errors import CoreError, SlowPathError
 from gemcut.models.explaining import explain as explaining
 from gemcut.models.loading.outline import outline
 from gemcut.routing import CublasScope, GemmDispatch
-from gemcut.routing.crossovers import FUSED_ROWS
 from gemcut.routing.devices import Device
 
 NO_CORE = Device("H100", (9, 0), no_core="there is no nvcc")
@@ -182,18 +181,17 @@ def test_layers_without_an_fp4_kernel_are_named():
         assert gemcut.explain(model, gpu=gpu).without_fp4_kernel == lacking
 
 
-def test_the_fused_loop_is_predicted_to_stand_aside_for_a_lever():
-    def loop(rows=1, **levers):
-        plain = tiny.model(dtype=torch.bfloat16, num_attention_heads=1, num_key_value_heads=1)
-        model = gemcut.quantize(plain.eval(), "fp8", head=True, dispatch=GemmDispatch(**levers))
-        gemcut.set_fast_generate(model)
-        return gemcut.explain(model, rows, "h100").loop
+def test_levers_keep_the_fused_loop_and_an_absent_kernel_does_not(tmp_path):
+    def loop(**levers):
+        model = gemcut.load(tmp_path, "fp8", device="cpu", dispatch=GemmDispatch(**levers))
+        return gemcut.explain(model, gpu="h100").loop
 
-    assert loop().kind == loop(500).kind == loop(cublas=CublasScope(head=True)).kind == "fused"
-    assert "five kernels" in loop(FUSED_ROWS).reason and "small kernels" in loop(FUSED_ROWS + 1).reason
-    assert loop(batch_invariant=True).kind == loop(500, batch_invariant=True).kind == "graph"
-    assert "more than 65,535 rows" in loop(65536).reason
-    assert "up_proj runs cublaslt-fp8" in loop(cublas=CublasScope(ffn=True)).reason
+    tiny.saved(tmp_path, dtype=torch.bfloat16)
+    assert (
+        loop().kind == loop(batch_invariant=True).kind == loop(cublas=CublasScope(ffn=True)).kind == "fused"
+    )
+    (tmp_path / "MODEL.toml").write_text('[expected_absent.attention]\nattention_kernel = "planted"')
+    assert loop().kind == "graph" and "planted" in loop().reason
 
 
 def test_experts_are_predicted_to_take_the_stock_loop():

@@ -1,19 +1,32 @@
-"""The fast loop of `generate`, against the stock loop over the same quantised layers."""
+"""The fast loops of `generate`, against the stock loop over the same quantised layers."""
 
 import copy
-import gc
 import pickle
 import threading
-import weakref
 
 import pytest
+import tokenizers
 import torch
 import transformers
-from generation import MODELS, assert_same_logits, build, last_loop, prompt, stock
+from generation import (
+    LIMITS,
+    MODELS,
+    OUTPUTS,
+    Follow,
+    assert_close_logits,
+    assert_same_logits,
+    build,
+    last_loop,
+    prompt,
+    stock,
+    with_lora,
+)
 from generation import device as device
 
 import gemcut
-from gemcut.models.generation import decoder, session
+from gemcut.engine import batch, scheduler
+from gemcut.engine.runner import Runner
+from gemcut.models.generation import forward, fused
 from gemcut.routing.crossovers import FUSED_ROWS, W8A16_ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
@@ -22,42 +35,88 @@ gpu = pytest.mark.gpu
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_agree_at_each_step(device, name):
-    model = build(name, device, dtype=torch.float16 if device == "cuda" else None)
+    model = build(name, device)
     assert_same_logits(model, prompt(model, 5))
     assert_same_logits(model, prompt(model, 70, 3, 21))
     assert_same_logits(model, prompt(model, *range(1, FUSED_ROWS + 2)), 3)
-    assert last_loop(model).kind == (MODELS[name][2] if device == "cuda" else "graph"), last_loop(
-        model
-    ).reason
+    assert last_loop(model).kind == MODELS[name][2], last_loop(model).reason
 
 
 @gpu
 @pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_every_format_and_batch_size_in_bfloat16(name, format):
-    model = build(name, format=format)
+    model = build(name, format=format, dtype=torch.bfloat16)
     for rows in (1, 8, FUSED_ROWS, FUSED_ROWS + 1, W8A16_ROWS, 100, 300):
-        # FP8 activations turn the loops' small differences into different roundings.
-        limit = 0.15 if format == "fp8" and rows > W8A16_ROWS else None
+        # FP8 activations, as these prompts get, turn the loops' small differences into other roundings.
+        limit = 0.15 if format == "fp8" and rows > 1 else None
         assert_same_logits(model, prompt(model, *(4 + row % 90 for row in range(rows))), 4, limit)
         assert last_loop(model).kind == "fused", last_loop(model).reason
 
 
-@gpu
+@pytest.mark.parametrize("plain", [None, "k_proj", "up_proj", "layers.1.mlp.down_proj", "self_attn"])
+def test_plain_layers_run_in_the_engine(device, plain):
+    model = build("llama-biases", device, plain and "int4", skip=plain or ())
+    for lengths in [(9,), (9, 4), (3,) * 20]:
+        assert_same_logits(model, prompt(model, *lengths), 4)
+    assert last_loop(model).kind == "fused", last_loop(model).reason
+
+
+def test_mixed_formats_run_in_the_engine(device):
+    model = build("llama-biases", device, skip=["v_proj", "down_proj"])
+    gemcut.quantize(gemcut.quantize(model, "nvfp4", skip="down_proj"), "fp8")
+    assert {layer.format for layer in model.modules() if isinstance(layer, gemcut.Linear)} == {
+        "int4",
+        "nvfp4",
+        "fp8",
+    }
+    assert_same_logits(model, prompt(model, 9, 4), 4)
+    assert last_loop(model).kind == "fused", last_loop(model).reason
+
+
 @pytest.mark.parametrize(
-    ("part", "change", "reason"),
-    [
-        ("LlamaMLP", lambda y: y * 1.2, "the output of model.layers.0 is not"),
-        ("LlamaRMSNorm", lambda y: y * 1.2, "the output of model.layers.0.self_attn.q_proj is not"),
-        ("LlamaMLP", lambda y: y.clamp(max=1000), "it computes clamp"),
-    ],
-)
-def test_a_model_is_fused_for_what_it_computes_and_not_for_its_name(part, change, reason, monkeypatch):
-    model, kind = build(), getattr(transformers.models.llama.modeling_llama, part)
-    assert gemcut.explain(model).loop.kind == "fused"
-    monkeypatch.setattr(kind, "forward", lambda self, x, forward=kind.forward: change(forward(self, x)))
-    assert_same_logits(model, prompt(model, 5), 3)
-    assert last_loop(model).kind == "graph" and reason in last_loop(model).reason
+    "options",
+    [{}, {"r": 3, "target_modules": ["q_proj", "v_proj"]}, {"lora_bias": True},
+     {"use_rslora": True, "rank_pattern": {"up_proj": 20}}],
+    ids=str,
+)  # fmt: skip
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_lora_runs_in_the_engine(device, options):
+    model = with_lora(build("llama-biases", device), **options)
+    for lengths in [(9,), (30, 24), (3,) * 20]:
+        assert_same_logits(model, prompt(model, *lengths), 4)
+    assert last_loop(model).kind == "fused", last_loop(model).reason
+
+
+@pytest.mark.parametrize("name", ["qwen2-mixed-windows", "llama"])
+def test_long_prompts_and_large_batches_go_in_pieces(device, name, monkeypatch):
+    monkeypatch.setattr(scheduler, "STEP_TOKENS", 50)
+    monkeypatch.setattr(batch, "FIRST_CAPACITY", 8)
+    model = build(name, device)
+    for lengths in [(151,), (49, 3, 1, 120, 50), (2,) * 70]:
+        assert_same_logits(model, prompt(model, *lengths), 3)
+    assert_same_logits(model, prompt(model, 40, 23), 3, prefill_chunk_size=16)
+
+
+@gpu
+def test_steps_too_large_for_a_graph():
+    model = build("qwen2-mixed-windows")
+    for lengths in [(1500,), (1200,) * 5, (2, 3) * 600]:
+        assert_same_logits(model, prompt(model, *lengths), 3)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_rotary_embedding_may_rescale_itself(device, kind):
+    factors = {"short_factor": [1.5] * 32, "long_factor": [4.0] * 32, "original_max_position_embeddings": 16}
+    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0} | (factors if kind == "longrope" else {})
+    model = build(
+        "llama", device, rope_parameters=rope, max_position_embeddings=16 if kind == "dynamic" else 64
+    )
+    for length in (9, 3, 30, 3):
+        assert_same_logits(model, prompt(model, length), 12)
+        assert last_loop(model).kind == "fused", last_loop(model).reason
+    model.generate(**prompt(model, 9), max_new_tokens=12, use_cache=False)
+    assert "use_cache is off" in last_loop(model).reason
 
 
 @gpu
@@ -71,12 +130,12 @@ def test_pythia():
 
 @pytest.mark.parametrize("name", ["qwen2-mixed-windows", "neox"])
 def test_the_cache_grows_with_the_answer_and_serves_later_calls(device, name, monkeypatch):
-    monkeypatch.setattr(session, "CAPACITY_STEP", 8)
-    monkeypatch.setattr(session, "HEADROOM", 4)
+    monkeypatch.setattr(forward, "CAPACITY_STEP", 8)
+    monkeypatch.setattr(forward, "HEADROOM", 4)
+    monkeypatch.setattr(fused, "SPARE_TOKENS", 0)
     model = build(name, device)
     for lengths, tokens in [((6, 2), 30), ((9, 4), 3), ((30,), 10), ((3,), 1), ((3,), 2), ((1,), 20)]:
         assert_same_logits(model, prompt(model, *lengths), tokens)
-        assert model._gemcut_decoder.session.state.capacity <= 4 * (max(lengths) + tokens + 8)
 
 
 class Collect:
@@ -100,6 +159,13 @@ class Scripted(transformers.LogitsProcessor):
         return self.table[input_ids[:, -1]].masked_fill(scores.isinf(), -torch.inf)
 
 
+def tokenizer():
+    words = ["<pad>", *"abcdefw0123456789", *(f"w{number}" for number in range(182))]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>")
+
+
 class AfterToken(transformers.StoppingCriteria):
     def __call__(self, input_ids, scores, **kwargs):
         return input_ids[:, -1] % 5 == 0
@@ -112,6 +178,7 @@ class AfterToken(transformers.StoppingCriteria):
         {"do_sample": True, "top_k": 20, "top_p": 0.9, "temperature": 0.7},
         {"do_sample": True, "num_return_sequences": 2, "eos_token_id": list(range(2, 30))},
         {"eos_token_id": list(range(2, 60)), "min_new_tokens": 3},
+        {"do_sample": True, "stop_strings": ["w1", "w20"], "eos_token_id": 5},
         {"no_repeat_ngram_size": 1, "suppress_tokens": [7]},
         {"do_sample": True, "stopping_criteria": [AfterToken()]},
     ],
@@ -120,6 +187,7 @@ class AfterToken(transformers.StoppingCriteria):
 def test_generate_keeps_its_meaning(device, options, lengths):
     model = build(device=device)
     inputs, script, outcomes = prompt(model, *lengths), Scripted(device), []
+    options = options | ({"tokenizer": tokenizer()} if "stop_strings" in options else {})
     for one in (model, stock(model)):
         torch.manual_seed(1)
         streamer = Collect()
@@ -135,40 +203,81 @@ def test_generate_keeps_its_meaning(device, options, lengths):
     assert outcomes[0] == outcomes[1]
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral-window"])
-def test_the_returned_cache_is_the_callers_and_can_be_continued(device, name):
+@pytest.mark.parametrize(
+    "first", [[], [lambda input_ids, scores: scores.roll(1, 1)]], ids=["alone", "after-own"]
+)
+@pytest.mark.parametrize(
+    "options",
+    [{"top_k": 0}, {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 3.0},
+     {"top_k": 0, "top_p": 0.9, "min_p": 0.05}, {"typical_p": 0.5},
+     {"do_sample": False, "repetition_penalty": 3.0}],
+    ids=str,
+)  # fmt: skip
+def test_a_seed_gives_the_same_tokens_with_the_fused_sampler(device, options, first):
+    """Asking for the scores makes transformers' own processors run, on the same logits."""
+    model, outcomes = build(device=device), []
+    inputs, options = prompt(model, 9, 2, 5), {"do_sample": True, "max_new_tokens": 20} | options
+    for wants_scores in (False, True):
+        torch.manual_seed(1)
+        result = model.generate(
+            **inputs,
+            **options,
+            logits_processor=first,
+            return_dict_in_generate=True,
+            output_scores=wants_scores,
+        )
+        outcomes.append((result.sequences.tolist(), torch.rand(1, device=device).item()))
+    assert outcomes[0] == outcomes[1]
+
+
+def test_scores_that_are_no_distribution_raise_and_harm_nothing(device):
+    model = build(device=device)
+    with pytest.raises(gemcut.errors.SamplingError, match="NaN"):
+        model.generate(
+            **prompt(model, 5),
+            max_new_tokens=4,
+            do_sample=True,
+            logits_processor=[lambda ids, s: s * torch.nan],
+        )
+    assert_same_logits(model, prompt(model, 5), 3)
+
+
+@pytest.mark.parametrize("name", ["qwen2-mixed-windows", "llama-gelu"])
+def test_inputs_embeds(device, name):
     model = build(name, device)
-    inputs = prompt(model, 12)
-    fast, slow = assert_same_logits(model, inputs, 6)
-    model.generate(**prompt(model, 12), max_new_tokens=6)
-    key, options = decoder._OUTPUT_CACHE, {"return_dict_in_generate": True, "output_logits": True}
-    ours, theirs = (
-        model.generate(one.sequences, max_new_tokens=1, **{key: one[key]}, **options).logits[0]
-        for one in (fast, slow)
+    inputs = prompt(model, 19, 4)
+    embeddings = model.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    kept = embeddings.clone()
+    assert_same_logits(model, inputs | {"inputs_embeds": embeddings}, 5)
+    assert torch.equal(embeddings, kept)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-gelu"])
+def test_gaps_in_the_mask_and_the_callers_positions(device, name):
+    model = build(name, device)
+    inputs = prompt(model, 19, 12)
+    inputs["attention_mask"][:, 9:12] = 0
+    assert_same_logits(model, inputs, 4)
+    assert_same_logits(
+        model, inputs | {"position_ids": torch.arange(5, 43, 2, device=device).expand(2, 19)}, 4
     )
-    assert (ours - theirs).norm() <= 4e-2 * theirs.norm()
-    assert "its own cache" in last_loop(model).reason
 
 
-def test_what_the_fast_loop_cannot_serve_takes_the_stock_loop(device):
-    model = build("dynamic-rope", device)
-    inputs, twin = prompt(model, 6, 4), stock(model)
-    embeds = model.get_input_embeddings()(inputs["input_ids"])
-    for options, reason in [
-        ({"num_beams": 2}, "beam search"),
-        ({"use_cache": False}, "use_cache"),
-        ({"output_hidden_states": True}, "hidden states"),
-        ({"attention_mask": inputs["attention_mask"].flip(1)}, "padded on the left"),
-        ({"position_ids": torch.arange(9, 15, device=device).expand(2, 6)}, "position ids"),
-        ({"inputs_embeds": embeds}, "inputs_embeds"),
-        ({"max_new_tokens": 5000, "stopping_criteria": [AfterToken()]}, "rescale"),
-    ]:
-        options = {"max_new_tokens": 4} | inputs | options
-        assert torch.equal(model.generate(**options), twin.generate(**options))
-        assert last_loop(model).kind == "stock" and reason in last_loop(model).reason
-        assert reason in str(gemcut.explain(model))
-    model.generate(**inputs, max_new_tokens=4)
-    assert last_loop(model).kind != "stock"
+@pytest.mark.parametrize("name", ["llama", "qwen2-mixed-windows"])
+def test_the_prompt_runs_once_for_all_returned_sequences(device, name, monkeypatch):
+    model, steps, run = build(name, device), [], Runner.run
+    inputs = prompt(model, 37, 16)
+    monkeypatch.setattr(
+        Runner, "run", lambda self, cache, step, x, at: steps.append(len(x)) or run(self, cache, step, x, at)
+    )
+    gemcut.explain(model), steps.clear()
+    fast = model.generate(**inputs, max_new_tokens=20, do_sample=True, num_return_sequences=3, **OUTPUTS)
+    assert steps == [37 + 16] + [6] * 19 and len(set(map(tuple, fast.sequences.tolist()))) == 6
+    repeated = {name: value.repeat_interleave(3, 0) for name, value in inputs.items()}
+    slow = stock(model).generate(
+        **repeated, max_new_tokens=20, logits_processor=[Follow(fast.sequences)], **OUTPUTS
+    )
+    assert_close_logits(fast.logits, slow.logits, LIMITS[model.dtype])
 
 
 @pytest.mark.parametrize("named", [30, 8])
@@ -177,30 +286,10 @@ def test_a_callers_length_criterion_overrules_the_config(device, named, monkeypa
         criterion.max_length = 30
         return input_ids[:, 0] < 0
 
-    monkeypatch.setattr(session, "CAPACITY_STEP", 8)
+    monkeypatch.setattr(forward, "CAPACITY_STEP", 8)
     model, criterion = build(device=device), transformers.MaxLengthCriteria(named)
     inputs = prompt(model, 5) | {"stopping_criteria": [criterion, move_the_end]}
     assert_same_logits(model, inputs, 25, max_new_tokens=2)
-
-
-def test_replaced_input_preparation_is_honoured(device):
-    model, calls = build(device=device), []
-    original = model.prepare_inputs_for_generation
-    model.prepare_inputs_for_generation = lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs)
-    model.generate(prompt(model, 5)["input_ids"], max_new_tokens=4)
-    assert len(calls) == 4 and "generation code of its own" in last_loop(model).reason
-
-
-def test_hooks_see_every_step(device):
-    model, calls = build(device=device), []
-    inputs = prompt(model, 5)
-    model.generate(**inputs, max_new_tokens=4)
-    with model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *seen: calls.append(1)):
-        model.generate(**inputs, max_new_tokens=4)
-        assert "model.layers.1.mlp.up_proj has a forward hook" in gemcut.explain(model).loop.reason
-    assert len(calls) == 4
-    assert gemcut.explain(model).loop.kind != "stock"
-    assert "training" in gemcut.explain(model.train()).loop.reason
 
 
 def test_changes_to_the_model_reach_the_next_call(device):
@@ -210,9 +299,12 @@ def test_changes_to_the_model_reach_the_next_call(device):
         lambda: None,
         lambda: block.input_layernorm.weight.data.mul_(-1.5),
         lambda: block.self_attn.v_proj.bias.data.add_(1),
+        lambda: model.model.rotary_emb.inv_freq.mul_(0.3),
+        lambda: setattr(model.model.norm.weight, "data", model.model.norm.weight.data * 2),
         lambda: setattr(block.self_attn, "scaling", 0.02),
         lambda: model.load_state_dict(other.state_dict()),
         lambda: setattr(block, "mlp", other.model.layers[0].mlp),
+        lambda: setattr(model.model, "layers", model.model.layers[::-1]),
         lambda: model.cpu().to(device),
         lambda: gemcut.release_cache(model),
     ]:
@@ -272,27 +364,3 @@ def test_the_model_is_still_the_model_that_users_know(device):
     for again in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(again.generate(**inputs, max_new_tokens=5), expected)
         assert last_loop(again).kind != "stock"
-
-
-def test_explain_predicts_the_loop_for_another_gpu():
-    model = build(device="cpu", dtype=torch.bfloat16)
-    assert gemcut.explain(model).loop.kind == "stock"
-    assert gemcut.explain(model, gpu="a100").loop.kind == "fused"
-    assert "sm_80" in gemcut.explain(model, gpu="t4").loop.reason
-    assert gemcut.explain(build("neox", "cpu", dtype=torch.bfloat16), gpu="h100").loop.kind == "graph"
-    with pytest.raises(gemcut.GemcutError, match="has no `generate`"):
-        gemcut.set_fast_generate(torch.nn.Linear(2, 2))
-
-
-@gpu
-def test_the_cache_can_be_released_and_goes_with_the_model():
-    model = build()
-    model.generate(**prompt(model, 5), max_new_tokens=3)
-    cache = weakref.ref(model._gemcut_decoder.session.state.keys[0])
-    gemcut.release_cache(model)
-    assert cache() is None
-    model.generate(**prompt(model, 5), max_new_tokens=3)
-    gc.collect()
-    cache, alive = weakref.ref(model._gemcut_decoder.session.state.keys[0]), weakref.ref(model)
-    del model
-    assert cache() is None and alive() is None

@@ -14,8 +14,8 @@ from generation import assert_same_logits, build, device, prompt  # noqa: F401 (
 
 import gemcut
 from gemcut.checkpoints import StoredTensor
-from gemcut.models.generation import session
-from gemcut.models.recovery import uninterrupted
+from gemcut.engine.graphs import Graphs
+from gemcut.interrupts import uninterrupted
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
 gpu = pytest.mark.gpu
@@ -204,11 +204,11 @@ def test_out_of_memory_during_generate(allow, monkeypatch, name):
     exhausted(lambda: model.generate(**large, max_new_tokens=4))
     assert_same_logits(model, prompt(model, 5))
 
-    def greedy_capture(run, *rest, capture=session.capture):
-        return capture(lambda: run() + torch.empty(1 << 30, device="cuda"), *rest)
+    def greedy_record(self, work, is_own, record=Graphs.record):
+        return record(self, lambda: (work(), torch.empty(1 << 30, device="cuda")), is_own)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(session, "capture", greedy_capture)
-        exhausted(lambda: model.generate(**prompt(model, 5, 4), max_new_tokens=4))
+    with monkeypatch.context() as patch:  # with no memory for a graph, steps run without one
+        patch.setattr(Graphs, "record", greedy_record)
+        assert_same_logits(model, prompt(model, 5, 4))
     allow(1 << 40)
     assert_same_logits(model, prompt(model, 5, 4))

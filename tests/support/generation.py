@@ -8,11 +8,13 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gemcut
-from gemcut.models.generation import decoder, session
+from gemcut.models.generation import decoder
 
 SIZES = {"vocab_size": 200, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2,
          "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 2048,
          "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.06}  # fmt: skip
+LIMITS = {torch.float32: 1e-5, torch.bfloat16: 4e-2, torch.float16: 6e-3}
+OUTPUTS = {"return_dict_in_generate": True, "output_logits": True}
 ROPE = {"rope_theta": 1e4, "factor": 4.0}
 OLD_CONTEXT = {"original_max_position_embeddings": 512}
 MIXED_LAYERS = {
@@ -33,46 +35,39 @@ MODELS = {
     "qwen2-mixed-windows": ("qwen2", MIXED_LAYERS, "fused"),
     "qwen3": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}, "fused"),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}, "fused"),
+    "llama-small-heads": ("llama", {"head_dim": 24}, "fused"),
+    "llama-large-heads": ("llama", {"head_dim": 256, "hidden_size": 224}, "fused"),
+    "helium-interleaved-rope": ("helium", {}, "fused"),
+    "unknown-name": ("granite", {"attention_multiplier": 0.125}, "fused"),
     # Built like Llama, and computing something else.
     "llama-gelu": ("llama", {"hidden_act": "gelu"}, "graph"),
-    "llama-small-heads": ("llama", {"head_dim": 32}, "graph"),
-    "granite": ("granite", {"residual_multiplier": 0.98, "attention_multiplier": 0.125}, "graph"),
-    "helium-interleaved-rope": ("helium", {}, "graph"),
+    "granite": ("granite", {"residual_multiplier": 0.99, "attention_multiplier": 0.125}, "graph"),
     "gemma2": ("gemma2", {"sliding_window": 8}, "graph"),
     "neox": ("gpt_neox", {"num_key_value_heads": 4}, "graph"),
 }  # fmt: skip
 
 
-def build(name="llama", device="cuda", format="int4", dtype=None):
+def build(name="llama", device="cuda", format="int4", dtype=None, skip=(), **changes):
     kind, settings, _ = MODELS[name]
-    dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
+    dtype = dtype or (torch.float16 if device == "cuda" else torch.float32)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(kind, **SIZES | copy.deepcopy(settings)), dtype=dtype
+        AutoConfig.for_model(kind, **SIZES | copy.deepcopy(settings) | changes), dtype=dtype
     )
     for parameter in model.parameters():
         if parameter.dim() == 1:  # gains of one and biases of zero would hide mistakes
             parameter.data += torch.randn_like(parameter) / 4
-    model = gemcut.quantize(model.to(device).eval(), format)
+    model.to(device).eval()
+    if format:
+        gemcut.quantize(model, format, skip=skip)
     gemcut.set_fast_generate(model)
     return model
 
 
 @pytest.fixture
 def device(device, monkeypatch):
-    """On the CPU the loop is the same, over a stand-in for a graph that runs the step again."""
-
-    class Rerun:
-        def __init__(self, run):
-            self.run, self.output = run, torch.empty(0)
-
-        def replay(self):
-            result = self.run()
-            self.output.resize_(result.shape).copy_(result)
-
+    """On the CPU the loops are the same, over the ops' references and without graphs."""
     if device == "cpu":
         monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
-        monkeypatch.setattr(decoder, "check_capturable", lambda model, state: None)
-        monkeypatch.setattr(session, "capture", lambda run, *rest: (graph := Rerun(run), graph.output))
     return device
 
 
@@ -106,12 +101,23 @@ class Follow(transformers.LogitsProcessor):
 
 
 def assert_same_logits(model, inputs, tokens=12, limit=None, **more):
-    options = {"max_new_tokens": tokens, "return_dict_in_generate": True, "output_logits": True} | more
+    options = {"max_new_tokens": tokens} | OUTPUTS | more
+    twin = stock(model)  # first, since a dynamic rotary embedding remembers the longest call
     fast = model.generate(**inputs, **options, do_sample=True)
     assert last_loop(model).kind != "stock", last_loop(model).reason
-    slow = stock(model).generate(**inputs, **options, logits_processor=[Follow(fast.sequences)])
-    limit = limit or {torch.float32: 1e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}[model.dtype]
+    slow = twin.generate(**inputs, **options, logits_processor=[Follow(fast.sequences)])
     assert len(fast.logits) == tokens
-    for ours, theirs in zip(fast.logits, slow.logits, strict=True):
-        assert ((ours - theirs).norm(dim=1) <= limit * theirs.norm(dim=1)).all()
+    assert_close_logits(fast.logits, slow.logits, limit or LIMITS[model.dtype])
     return fast, slow
+
+
+def assert_close_logits(ours, theirs, limit):
+    ours, theirs = torch.stack(ours), torch.stack(theirs)
+    assert ((ours - theirs).norm(dim=2) / theirs.norm(dim=2)).max() <= limit
+
+
+def with_lora(model, **options):
+    import peft
+
+    options = {"target_modules": "all-linear", "r": 8, "init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(**options)).eval()

@@ -7,7 +7,9 @@ from typing import NoReturn
 
 from gemcut.errors import CoreError
 
-ABI = 3
+ABI = 4
+PAGE_TOKENS = 16
+SPAN_TOKENS = 128
 PART_TAIL = 4
 FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2}
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
@@ -37,12 +39,17 @@ class Tiling(Structure):
     _fields_ = _fields(c_int32, "tokens outputs groups teams split pair stages clusters band lead")
 
 
+class Lora(Structure):
+    _fields_ = _fields(c_void_p, "up inner") + _fields(c_int32, "rank layers second third")
+
+
 class Fusion(Structure):
-    _fields_ = (
-        _fields(c_void_p, "residual gain y_squares x_squares")
-        + _fields(c_float, "x_factor epsilon")
-        + _fields(c_int32, "x_width gated")
-    )
+    _fields_ = [
+        *_fields(c_void_p, "residual gain y_squares x_squares x_factor"),
+        ("lora", Lora),
+        ("epsilon", c_float),
+        *_fields(c_int32, "x_width gated"),
+    ]
 
 
 class Matmul(Structure):
@@ -61,16 +68,31 @@ class Matmul(Structure):
         return ctypes.addressof(self)
 
 
+class Span(Structure):
+    _fields_ = _fields(c_int32, "first tokens cached table")
+
+
 class Attention(Structure):
     _fields_ = (
-        _fields(c_void_p, "qkv keys values out cos sin query_gain key_gain length starts parts counters")
-        + _fields(c_float, "scale epsilon")
-        + _fields(c_int32, "type batch heads key_heads head_size capacity window most_shares")
+        _fields(c_void_p, "qkv out pages spans tables positions slots")
+        + _fields(c_void_p, "frequencies query_gain key_gain sinks parts counters")
+        + _fields(c_float, "scale soft_cap epsilon gain_offset rotary_scale key_scale value_scale")
+        + _fields(c_int32, "type fp8 rows span_count heads key_heads head_size")
+        + _fields(c_int32, "rotary_size interleaved window shares least_pages")
     )
 
 
+class Sampling(Structure):
+    _fields_ = [
+        *_fields(c_float, "penalty temperature"),
+        ("top_k", c_int32),
+        *_fields(c_float, "top_p min_p"),
+    ]
+
+
 _ARGUMENTS = {
-    "add_and_normalize": (Queue, *(c_void_p,) * 3, c_float, c_float, c_void_p, c_int, c_int, c_int),
+    "add_and_normalize": (Queue, *(c_void_p,) * 4, c_float, c_void_p, c_int, c_int, c_int),
+    "append": (Queue, POINTER(Attention)),
     "attend": (Queue, POINTER(Attention)),
     "code_architecture": (c_int, POINTER(c_int)),
     "decode": (c_void_p,) * 4,  # plain integers are the quickest to pass
@@ -78,6 +100,11 @@ _ARGUMENTS = {
     "dequantize": (Queue, POINTER(Weight), c_int, c_int, c_int, c_void_p),
     "gate": (Queue, c_void_p, c_void_p, c_int, c_int, c_int),
     "hopper_tiling": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Tiling)),
+    "lora_down": (Queue, *(c_void_p,) * 4, *(c_int,) * 4),
+    "lora_up": (Queue, POINTER(Lora), c_void_p, c_int, c_int, c_int),
+    "prefill": (Queue, POINTER(Attention)),
+    "record": (c_void_p,),
+    "sample": (Queue, c_void_p, c_int, *(c_void_p,) * 5, c_int, c_int),
     "quantize_rows": (Queue, c_void_p, c_int, c_int64, c_int64, c_int, c_int, c_void_p, c_void_p),
     "w8a8": (c_void_p,) * 5,
     "wgmma": (c_void_p,) * 4,

@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-#define GEMCUT_ABI 3
+#define GEMCUT_ABI 4
 #define GEMCUT_API extern "C" __attribute__((visibility("default")))
 
 enum { GEMCUT_BAD_ARGUMENT = -1, GEMCUT_UNSUPPORTED_DEVICE = -2 };
@@ -63,6 +63,17 @@ struct gemcut_tiling {
   int32_t lead;  // stages still to ask for when the next kernel may start
 };
 
+// The second half of LoRA, for a matmul of up to three joined layers: result += inner up^T, where each layer
+// has its own `rank` columns of inner. All zero for none.
+struct gemcut_lora {
+  const void* up;      // 16-bit [n, rank]
+  const float* inner;  // [m, layers * rank], from gemcut_lora_down
+  int32_t rank;        // a multiple of 8
+  int32_t layers;
+  int32_t second;  // the second layer's first output, a multiple of 4; n if there is no such layer
+  int32_t third;
+};
+
 // The steps between a transformer block's matmuls, done by the matmuls. All zero for none.
 // An RMS norm is cut in two: the matmul before it applies its gain and adds up squares, and the one
 // after it divides by their root, which can wait until the end because it is one number to a row.
@@ -70,8 +81,9 @@ struct gemcut_fusion {
   void* residual;          // [m, n]: residual += result, and y = residual * gain
   const float* gain;       // [n]
   float* y_squares;        // [m, n / 16]: gets each strip's sum of the new residual's squares
-  const float* x_squares;  // [m, x_width / 16]: result *= x_factor / sqrt(their sum / x_width + epsilon)
-  float x_factor;
+  const float* x_squares;  // [m, x_width / 16]: result *= *x_factor / sqrt(their sum / x_width + epsilon)
+  const float* x_factor;
+  gemcut_lora lora;
   float epsilon;
   int32_t x_width;  // a multiple of 64
   int32_t gated;    // 1: y[m, n / 2] = silu(first half of the result) * second half
@@ -94,32 +106,63 @@ struct gemcut_matmul {
   int32_t invariant;  // a row's bits must not depend on m
 };
 
+#define GEMCUT_PAGE_TOKENS 16
+#define GEMCUT_SPAN_TOKENS 128
 #define GEMCUT_PART_TAIL 4
 
-// One new token for each row of a batch. Only qkv may come from the kernel just before.
+// Consecutive new tokens of one sequence: one when it decodes, and else up to GEMCUT_SPAN_TOKENS.
+struct gemcut_span {
+  int32_t first;   // row of the batch
+  int32_t tokens;  // 0 for a span that only fills the grid
+  int32_t cached;  // tokens of the sequence that come before it
+  int32_t table;   // token i of the sequence is in page tables[table + i / GEMCUT_PAGE_TOKENS]
+};
+
+// One layer's causal attention over a ragged batch and a paged KV cache. attention/page.cuh has a page's
+// layout. Only qkv may come from the kernel just before.
 struct gemcut_attention {
-  const void* qkv;         // [batch, heads + 2 * key_heads, head_size]
-  void* keys;              // [batch, key_heads, capacity, head_size]
-  void* values;            // the same
-  void* out;               // [batch, heads, head_size]
-  const void* cos;         // [capacity, head_size], by position; null for no rotary embedding
-  const void* sin;         // the same
-  const void* query_gain;  // [head_size]; null for no RMS norm of each head
-  const void* key_gain;    // the same
-  const int64_t* length;   // of the cache, so the new token's place; less than capacity
-  const int64_t* starts;   // [batch]: where position 0 is, after the row's padding
-  float* parts;            // scratch, [batch, heads, most_shares, head_size + GEMCUT_PART_TAIL]
-  uint32_t* counters;      // [batch, heads], zero before and after
-  float scale;
+  void* qkv;  // [rows, heads + 2 * key_heads, head_size]
+  void* out;  // [rows, heads, head_size]
+  // The layer's pages. Their address is read from GPU memory, so that a CUDA graph outlives them.
+  void* const* pages;
+  const gemcut_span* spans;
+  const int32_t* tables;
+  const int32_t* positions;  // [rows], for the rotary embedding
+  const int32_t* slots;      // [rows], for gemcut_append: page * GEMCUT_PAGE_TOKENS + place, or -1 to skip
+  const float* frequencies;  // [rotary_size / 2]
+  const float* query_gain;   // [head_size]; null for no RMS norm of each head
+  const float* key_gain;     // the same
+  const float* sinks;        // [heads]: a score that takes weight and has no value; may be null
+  float* parts;              // for gemcut_attend, [span_count, heads, shares, page width + GEMCUT_PART_TAIL]
+  uint32_t* counters;        // the same, [span_count, heads]; zero before and after. Both unused with 1 share
+  float scale;               // of scores; positive
+  float soft_cap;            // scores become soft_cap * tanh(score / soft_cap); 0 for none
   float epsilon;
+  float gain_offset;   // added to both gains
+  float rotary_scale;  // of cosines and sines
+  float key_scale;     // the cache holds keys / key_scale
+  float value_scale;
   int32_t type;
-  int32_t batch;
+  int32_t fp8;  // the cache holds E4M3 instead of `type`
+  int32_t rows;
+  int32_t span_count;
   int32_t heads;
   int32_t key_heads;
-  int32_t head_size;  // 64 or 128
-  int32_t capacity;
-  int32_t window;  // tokens that the new one sees, itself included; 0 for all
-  int32_t most_shares;
+  int32_t head_size;    // a multiple of 8, at most 512
+  int32_t rotary_size;  // leading dimensions that are rotated: a multiple of 4, or 0
+  int32_t interleaved;  // they pair up as neighbours, and not as two halves
+  int32_t window;       // tokens that one sees, itself included; 0 for all
+  int32_t shares;       // split-KV: the most blocks that share a decoding sequence's pages
+  int32_t least_pages;  // in a share
+};
+
+// How one row's token is drawn. Each step means what transformers' does, and they come in this order.
+struct gemcut_sampling {
+  float penalty;  // for tokens seen before; 1 for none
+  float temperature;
+  int32_t top_k;  // 0 for none
+  float top_p;    // 1 for none
+  float min_p;    // 0 for none
 };
 
 GEMCUT_API int gemcut_abi();
@@ -161,10 +204,35 @@ GEMCUT_API int gemcut_gather(gemcut_queue queue, const void* x, int64_t row_stri
                              int k, const int32_t* order, void* out, int64_t m, int columns);
 
 // The steps of gemcut_fusion as kernels of their own, on contiguous 16-bit matrices whose width is a
-// multiple of 8. residual += x, and out = residual * gain * factor / sqrt(mean(residual^2) + epsilon).
+// multiple of 8. residual += x unless x is null, and out = residual * gain * *factor / sqrt(mean(residual^2)
+// + epsilon).
 GEMCUT_API int gemcut_add_and_normalize(gemcut_queue queue, const void* x, void* residual, const float* gain,
-                                        float factor, float epsilon, void* out, int type, int m, int width);
+                                        const float* factor, float epsilon, void* out, int type, int m,
+                                        int width);
 // out[m, width] = silu(first half of x's columns) * second half.
 GEMCUT_API int gemcut_gate(gemcut_queue queue, const void* x, void* out, int type, int m, int width);
 
+// The first half of LoRA: inner[m, ranks] = x[m, k] down[ranks, k]^T * scales[ranks]. x and down are
+// contiguous and 16-bit, and k and ranks are multiples of 8.
+GEMCUT_API int gemcut_lora_down(gemcut_queue queue, const void* x, const void* down, const float* scales,
+                                float* inner, int type, int m, int k, int ranks);
+// The second half, added to y[m, n] in place. n is a multiple of 4.
+GEMCUT_API int gemcut_lora_up(gemcut_queue queue, const gemcut_lora* lora, void* y, int type, int m, int n);
+
+// Decoding, for spans of one token: head norms, rotary embedding, cache write and attention.
 GEMCUT_API int gemcut_attend(gemcut_queue queue, const gemcut_attention* attention);
+// Prefill, in two launches. The first norms and rotates queries in place, and writes keys and values to the
+// cache. The second attends.
+GEMCUT_API int gemcut_append(gemcut_queue queue, const gemcut_attention* attention);
+GEMCUT_API int gemcut_prefill(gemcut_queue queue, const gemcut_attention* attention);
+
+// Draws a token for each row of logits[m, vocabulary], as the greatest probability / noise, where noise is
+// exponential and of the same shape. With null noise it takes the greatest score. seen[m, vocabulary] marks
+// the tokens to penalise and gets the new ones; it may be null. A row that is no distribution sets *failed.
+GEMCUT_API int gemcut_sample(gemcut_queue queue, const void* logits, int type,
+                             const gemcut_sampling* settings, const float* noise, uint8_t* seen,
+                             int64_t* tokens, int64_t* failed, int m, int vocabulary);
+
+// From now on this thread's launches do not run, but are chained into `graph`, a cudaGraph_t. Null ends that.
+// Unlike stream capture it puts no limits on other threads. CUTLASS's kernels are not recorded.
+GEMCUT_API int gemcut_record(void* graph);

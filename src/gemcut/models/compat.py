@@ -5,6 +5,7 @@ Importing this module does not import transformers, so that a plain torch model 
 """
 
 import copy
+import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -166,3 +167,80 @@ def has_experts_interface(module: nn.Module) -> bool:
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     """The gated activation, such as SwiGLU, of the joined gate and up projections."""
     return experts._apply_gate(gate_up)
+
+
+# Generation
+
+CACHE_NAMES = ("cache", "past_key_values")  # the argument and the output, in 5.27 and in 5.17
+# What a model may override, to change what a step of `_sample` computes.
+_LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+# The loops that `generate` looks up on the model's class.
+SAMPLE, BEAM_SEARCH, ASSISTED_DECODING = "_sample", "_beam_search", "_assisted_decoding"
+
+
+def cache_argument(model: Any) -> str:
+    return next(
+        (name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters), "cache"
+    )
+
+
+def cache_output() -> str:
+    from transformers import generation
+
+    fields = generation.GenerateDecoderOnlyOutput.__dataclass_fields__
+    return next(name for name in CACHE_NAMES if name in fields)
+
+
+def has_own_loop(model: Any, model_class: type) -> bool:
+    """Whether the model, or this class of it, replaces any part of transformers' token loop."""
+    from transformers import GenerationMixin
+
+    methods = {name: getattr(getattr(model, name, None), "__func__", None) for name in _LOOP_METHODS}
+    methods[SAMPLE] = getattr(model_class, SAMPLE, None)
+    return any(method is not getattr(GenerationMixin, name, 0) for name, method in methods.items())
+
+
+def prefill(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> Any:
+    """The model's own forward over the prompt, as `_sample` runs it."""
+    return model._prefill(input_ids, config, inputs, is_first_iteration=not config.is_assistant)
+
+
+def pad_token(config: Any) -> Tensor:
+    return config._pad_token_tensor
+
+
+def dropped_mask_length(config: Any) -> int | None:
+    """transformers 5.27 drops an attention mask that is all ones, and notes its length."""
+    return getattr(config, "_mask_length", None)
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def runs_on_static_cache(model: Any) -> bool:
+    return getattr(model, "_can_compile_fullgraph", False)
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation or "eager"
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """transformers leaves these behind after a call that asked for hidden states, and after training."""
+    home, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    marks_inputs = (home, name) == ("transformers.modeling_utils", "make_inputs_require_grads")
+    return marks_inputs or home == "transformers.utils.output_capturing"
+
+
+def masks_by_window(model: Any) -> bool:
+    """Whether the architecture can make a sliding or chunked mask. Its cache follows the config anyway."""
+    homes = {
+        sys.modules[type(module).__module__] for module in model.modules() if is_pretrained_model(module)
+    }
+    makers = "create_sliding_window_causal_mask", "create_chunked_causal_mask", "create_masks_for_generate"
+    return any(hasattr(home, name) for home in homes for name in makers)

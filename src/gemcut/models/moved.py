@@ -12,7 +12,7 @@ MOVED = {
     "report": {"Explanation": "explaining.report", "LayerReport": "explaining.report"},
     "explain": {"Explanation": "explaining.report", "LayerReport": "explaining.report"},
     "decoding": {},
-    "decoding.decoder": {"Decoder": "generation.decoder", "Loop": "generation.decoder"},
+    "decoding.decoder": {"Decoder": "generation.decoder", "Loop": "generation.choice"},
     "decoding.switch": {"_blank_model": "generation.switch"},
 }
 

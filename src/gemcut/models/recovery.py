@@ -1,11 +1,8 @@
 """Leaving the process usable when memory runs out, or Ctrl-C is pressed."""
 
 import gc
-import signal
-import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -40,21 +37,3 @@ def freeing_on_failure(remedy: str, *also: type[BaseException]) -> Callable[[Fun
         return freeing
 
     return decorate
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the end of a short block that must not be left half done."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        signal.getsignal(signal.SIGINT)
-    ):
-        yield
-        return
-    pressed = []
-    handler = signal.signal(signal.SIGINT, lambda *how: pressed.append(how))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if pressed:
-            signal.raise_signal(signal.SIGINT)

@@ -151,10 +151,12 @@ METHODS = (
     *(DECODE, TILED, WGMMA, W8A8, DEQUANTIZE),
     *(CUBLASLT_DENSE, CUBLASLT_FP8, *CUTLASS_DENSE, *CUTLASS_NVFP4),
 )
-# The fused decoding loop launches these beside the matmuls.
-_STEP_KERNELS = (
-    Kernel("attention", "attention_kernel"),
-    Kernel("between", "add_and_normalize_kernel"),
-    Kernel("between", "gate_kernel"),
+# What the engine launches beside the matmuls.
+FUSED_STEP = _method(
+    "attention",
+    "attend",
+    (),
+    "attention.attention_kernel append.append_kernel prefill.prefill_kernel "
+    "between.add_and_normalize_kernel between.gate_kernel lora.lora_down_kernel lora.lora_up_kernel",
 )
-FUSED_STEP = Method("attention", "attend", availability.Rule(_STEP_KERNELS, (), (CORE,)))
+SAMPLE = _method("sample", "sample", (), "sample.sample_kernel")

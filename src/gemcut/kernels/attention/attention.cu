@@ -1,216 +1,200 @@
-// One decoding step's attention: per-head norm, rotary embedding, cache write, softmax(q K^T) V.
+// Decode attention over the paged KV cache, for one new token of each sequence, with that token's head norms,
+// rotary embedding and cache write.
 //
-// A block takes one row of the batch, up to 8 query heads that share a key head, and one share of the
-// cached tokens. How many shares there are follows the tokens in the cache, which the kernel reads from
-// memory, so one CUDA graph serves every step; spare blocks leave at once. A warp takes 16 tokens at a
-// time, from global memory straight into tensor-core operands. Its first 16 are loaded while the
-// previous kernel still runs. The new token is not read back from the cache, but merged in at the end.
-// The block that finishes last merges the shares, in their own order. Needs sm_80.
-#include <algorithm>
-#include <cmath>
-
+// A block takes one sequence, up to 8 query heads that share a key head (GQA), and one share of the pages
+// (split-KV). The number of shares follows the sequence's length, which is read from memory, so one CUDA
+// graph serves every step; spare blocks leave at once. Each warp streams whole pages through a ring of its
+// own in shared memory, which it starts to fill while the previous kernel still runs. The new token is not
+// read back from the cache, but merged in at the end. The block that finishes last merges the shares, in
+// their own order. Needs sm_80.
 #include "../common/launch.cuh"
 
 #ifndef GEMCUT_NO_WARP_BF16_MMA
 
+#include "head.cuh"
+#include "softmax.cuh"
+
 namespace gemcut::attention {
 namespace {
 
-constexpr int kWarps = 4;
 constexpr int kHeads = 8;  // the columns of an MMA
-constexpr int kWarpTokens = 16;
-constexpr int kBlockTokens = kWarps * kWarpTokens;
+// Three blocks fit an SM of Hopper's, and one fits beside a block of the decode matmul.
+constexpr int kRingBytes = 64 * 1024;
 
-constexpr float kNoScore = -1e30f;  // finite, so that the difference of two is 0
-
-// Attention over some of the tokens, not yet divided by its total. Scores are in units of log 2.
-template <int kCount>
+// Attention over some of the tokens, not yet divided by its total.
+template <int kDim>
 struct Part {
+  static constexpr int kFloats = kDim + GEMCUT_PART_TAIL;  // as stored: values, peak, total, padding
   float peak = kNoScore, total = 0;
-  float values[kCount] = {};  // this lane's
+  Head<kDim> values;
 
-  // Stored as the head's values, then peak and total, then padding.
-  static GEMCUT_DEVICE Part load(const volatile float* from, int lane) {
-    Part part{from[kCount * kWarp], from[kCount * kWarp + 1]};
+  static GEMCUT_DEVICE Part load(const float* from) {
+    return {from[kDim], from[kDim + 1], Head<kDim>::load(from)};
+  }
+
+  // What another block has stored, so not through L1.
+  static GEMCUT_DEVICE Part load_global(const float* from) {
+    Part part{__ldcg(from + kDim), __ldcg(from + kDim + 1)};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) part.values[i] = from[i * kWarp + lane];
+    for (int i = 0; i < Head<kDim>::kPairs; ++i)
+      part.values.pairs[i] = __ldcg(reinterpret_cast<const float2*>(from) + Head<kDim>::index(i));
     return part;
   }
 
-  GEMCUT_DEVICE void store(float* to, int lane) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) to[i * kWarp + lane] = values[i];
-    if (lane == 0) to[kCount * kWarp] = peak, to[kCount * kWarp + 1] = total;
+  GEMCUT_DEVICE void store(float* to) const {
+    values.store(to);
+    if (threadIdx.x % kWarp == 0) to[kDim] = peak, to[kDim + 1] = total;
   }
 
   GEMCUT_DEVICE void merge(const Part& other) {
-    const float top = fmaxf(peak, other.peak), mine = exp2f(peak - top), theirs = exp2f(other.peak - top);
+    const float top = fmaxf(peak, other.peak), mine = fast_exp2(peak - top),
+                theirs = fast_exp2(other.peak - top);
     peak = top;
     total = total * mine + other.total * theirs;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = values[i] * mine + other.values[i] * theirs;
-  }
-};
-
-// One head of the new token; element i of a lane is dimension 32 i + lane.
-template <typename T, int kDim>
-struct Head {
-  static constexpr int kCount = kDim / kWarp;
-  float values[kCount] = {};
-
-  static GEMCUT_DEVICE Head load(const void* array, int64_t index, int lane) {
-    Head head;
-    if (array == nullptr) return head;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      head.values[i] = static_cast<const T*>(array)[index * kDim + i * kWarp + lane];
-    return head;
-  }
-
-  GEMCUT_DEVICE void store(T* to, int lane) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) to[i * kWarp + lane] = values[i];
-  }
-
-  GEMCUT_DEVICE float dot(const Head& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum += values[i] * other.values[i];
-    return sum_over_lanes<kWarp>(sum);
-  }
-
-  // These two round where transformers does, so that keys match those that it cached for the prompt.
-  GEMCUT_DEVICE void normalize(const Head& gain, float epsilon) {
-    const float factor = rsqrtf(dot(*this) / kDim + epsilon);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = rounded(rounded(values[i] * factor) * gain.values[i]);
-  }
-
-  GEMCUT_DEVICE void rotate(const Head& cos, const Head& sin) {
-    const Head old = *this;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float partner = i < kCount / 2 ? -old.values[i + kCount / 2] : old.values[i - kCount / 2];
-      values[i] = rounded(rounded(old.values[i] * cos.values[i]) + rounded(partner * sin.values[i]));
+    for (int i = 0; i < Head<kDim>::kPairs; ++i) {
+      const float2 a = values.pairs[i], b = other.values.pairs[i];
+      values.pairs[i] = {a.x * mine + b.x * theirs, a.y * mine + b.y * theirs};
     }
   }
-
-  static GEMCUT_DEVICE float rounded(float value) { return T(value); }
 };
 
-// A warp's walk over cached tokens. Scores come out as heads x tokens, which is already the B operand
-// of values^T x weights^T. A dot product does not mind the order of dimensions, so loads are 16 bytes.
-template <typename T, int kDim>
+template <typename Cache>
+struct Shared {
+  static constexpr int kDim = Cache::kDim, kWarps = kDim == 512 ? 2 : 4;
+  static constexpr int kSlots = at_most(4, kRingBytes / kWarps / Cache::kBytes);  // keys and values in turn
+
+  union {
+    uint8_t ring[kSlots][Cache::kBytes];
+    float parts[kHeads][Part<kDim>::kFloats];  // once the ring has been read
+  } warps[kWarps];
+  typename Cache::Value queries[kHeads][kDim + 8];  // + 8 spreads heads over banks
+  float fresh[2][kDim];                             // the new token's key and value
+  float scratch[kWarps][kDim];
+};
+
+// A warp's walk over every kWarps-th page of a share. Scores come out as heads x tokens, which is already the
+// B operand of values^T x weights^T.
+template <typename Cache>
 class Walk {
-  static constexpr int kRowLoads = kDim / 8;
+  using T = typename Cache::Value;
+  static constexpr int kDim = Cache::kDim, kSteps = kDim / 16;
+  static constexpr int kStride = Shared<Cache>::kWarps, kSlots = Shared<Cache>::kSlots;
+  static constexpr int kAhead = kSlots / 2 * kStride;  // pages from the one being read to the one asked for
 
  public:
-  GEMCUT_DEVICE Walk(const T* keys, const T* values, int first, int end)
-      : keys_(reinterpret_cast<const uint4*>(keys)),
-        values_(reinterpret_cast<const uint4*>(values)),
-        token_(first),
+  // Over those of the tokens [begin, end) that lie in `first_page` and its successors.
+  GEMCUT_DEVICE Walk(const gemcut_attention& a, const int32_t* table, int key_head, uint8_t* ring,
+                     int first_page, int begin, int end)
+      : head_pages_(Cache::page_of(*a.pages, 0, key_head, a.key_heads)),
+        page_bytes_(a.key_heads * 2 * Cache::kBytes),
+        table_(table),
+        ring_(ring),
+        page_(first_page),
+        begin_(begin),
         end_(end) {
-    load_keys(first), load_values(first);
+    int ids[kSlots / 2];
+#pragma unroll
+    for (int i = 0; i < kSlots / 2; ++i) ids[i] = look_up(page_ + i * kStride);
+    next_id_ = look_up(page_ + kAhead);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) fill(slot, page_ + slot / 2 * kStride, ids[slot / 2]);
   }
 
-  // `query` is that of head lane / 4.
-  GEMCUT_DEVICE void run(const T* query, float scale) {
-    uint4 q[kDim / 32];
-#pragma unroll
-    for (int i = 0; i < kDim / 32; ++i) q[i] = reinterpret_cast<const uint4*>(query)[i * 4 + quad_];
-    for (; token_ < end_; token_ += kBlockTokens) {
+  // `queries` is this lane's row of the block's: that of head lane % 8.
+  GEMCUT_DEVICE void run(const T* queries, const Scoring& scoring) {
+#pragma unroll 1
+    for (int slot = 0; page_ * kPage < end_; page_ += kStride, slot = (slot + 2) % kSlots) {
+      const int id = next_id_;
+      next_id_ = look_up(page_ + kAhead + kStride);
+
       float scores[2][4] = {};
+      const uint8_t* keys = take(slot);
 #pragma unroll
-      for (int i = 0; i < kDim / 32; ++i) {
-#pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          mma<T>(scores[h], {q[i].x, 0, q[i].y, 0}, {k_[h][i].x, k_[h][i].y});
-          mma<T>(scores[h], {q[i].z, 0, q[i].w, 0}, {k_[h][i].z, k_[h][i].w});
-        }
+      for (int step = 0; step < kSteps; ++step) {
+        const uint2 q = load_two_matrices<false>(queries + step * 16 + lane_ / 8 % 2 * 8);
+        const uint4 k = Cache::template square<false>(keys, step, lane_);
+        mma<T>(scores[0], {q.x, 0, q.y, 0}, {k.x, k.y});
+        mma<T>(scores[1], {q.x, 0, q.y, 0}, {k.z, k.w});
       }
-      load_keys(token_ + kBlockTokens);
-      add_values(soften(scores, scale));
-      load_values(token_ + kBlockTokens);
+      fill(slot, page_ + kAhead, id);
+
+      const uint2 weights = soften(scores, scoring);
+      const uint8_t* values = take(slot + 1);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        mma<T>(sums_[step], Cache::template square<true>(values, step, lane_), weights);
+      fill(slot + 1, page_ + kAhead, id);
     }
   }
 
   // As a Part for each head.
-  GEMCUT_DEVICE void store(float (*parts)[kDim + GEMCUT_PART_TAIL]) const {
+  GEMCUT_DEVICE void store(float (*parts)[Part<kDim>::kFloats]) const {
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
+    for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int e = 0; e < 4; ++e)
-        parts[2 * quad_ + e % 2][i / 4 * 64 + group_ * 8 + i % 4 * 2 + e / 2] = sums_[i][e];
+        parts[2 * quad() + e % 2][step * 16 + e / 2 * 8 + lane_ / 4] = sums_[step][e];
     }
     const float total = sum_over_lanes<4>(total_);
-    if (quad_ == 0) parts[group_][kDim] = peak_, parts[group_][kDim + 1] = total;
+    if (quad() == 0) parts[lane_ / 4][kDim] = peak_, parts[lane_ / 4][kDim + 1] = total;
   }
 
  private:
-  // Tokens past the end read the last one, and get no weight.
-  GEMCUT_DEVICE void load_keys(int token) {
-    if (token >= end_) return;
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const uint4* row = keys_ + min(token + h * 8 + group_, end_ - 1) * kRowLoads;
-#pragma unroll
-      for (int i = 0; i < kDim / 32; ++i) k_[h][i] = __ldcg(row + i * 4 + quad_);
+  GEMCUT_DEVICE int look_up(int page) const { return page * kPage < end_ ? table_[page] : 0; }
+
+  // Even slots get keys, and odd ones values. Past the end the group of copies is empty, to keep the count.
+  GEMCUT_DEVICE void fill(int slot, int page, int id) const {
+    __syncwarp();
+    if (page * kPage < end_) {
+      const uint8_t* from = head_pages_ + int64_t(id) * page_bytes_ + slot % 2 * Cache::kBytes;
+      Cache::template copy<kPage>(ring_ + slot * Cache::kBytes, from, page * kPage, begin_, end_, lane_);
     }
+    close_copy_group();
   }
 
-  GEMCUT_DEVICE void load_values(int token) {
-    if (token >= end_) return;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const uint4* row = values_ + min(token + own_token(j), end_ - 1) * kRowLoads;
-#pragma unroll
-      for (int i = 0; i < kDim / 64; ++i) v_[j][i] = __ldcg(row + i * 8 + group_);
-    }
+  GEMCUT_DEVICE const uint8_t* take(int slot) const {
+    wait_for_copy_groups<kSlots - 1>(kSlots - 1);
+    __syncwarp();
+    return ring_ + slot * Cache::kBytes;
   }
 
-  // Turns scores into weights, and rescales what has been summed to the new peak.
-  GEMCUT_DEVICE uint2 soften(const float (&scores)[2][4], float scale) {
+  // Turns a page's products into weights, and rescales what has been summed to the new peak.
+  GEMCUT_DEVICE uint2 soften(const float (&products)[2][4], const Scoring& scoring) {
     float own[4], top = peak_;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      own[j] = token_ + own_token(j) < end_ ? scores[j / 2][j % 2] * scale : -INFINITY;
+      const int token = page_ * kPage + j / 2 * 8 + 2 * quad() + j % 2;
+      const float product = products[j / 2][j % 2];
+      const float score = (scoring.is_capped() ? scoring.capped(product) : product) * scoring.factor();
+      own[j] = token >= begin_ && token < end_ ? score : -INFINITY;
       top = fmaxf(top, own[j]);
     }
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
-    const float shrink = exp2f(peak_ - top);
+    top = max_over_quad(top);
+    const float shrink = fast_exp2(peak_ - top);
     peak_ = top;
     total_ *= shrink;
 #pragma unroll
-    for (float& score : own) total_ += score = exp2f(score - top);
+    for (float& score : own) total_ += score = fast_exp2(score - top);
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
-      const float factor = __shfl_sync(kAllLanes, shrink, (2 * quad_ + e) * 4);
+      const float factor = __shfl_sync(kAllLanes, shrink, (2 * quad() + e) * 4);
 #pragma unroll
       for (auto& sums : sums_) sums[e] *= factor, sums[e + 2] *= factor;
     }
     return {Pair<T>::round(own[0], own[1]), Pair<T>::round(own[2], own[3])};
   }
 
-  GEMCUT_DEVICE void add_values(const uint2& weights) {
-#pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
-      // A word holds two dimensions of a token, and an operand register two tokens of a dimension.
-      auto turn = [&](int j, uint32_t selector) {
-        return __byte_perm(word(v_[j][i / 4], i % 4), word(v_[j + 1][i / 4], i % 4), selector);
-      };
-      mma<T>(sums_[i], {turn(0, 0x5410), turn(0, 0x7632), turn(2, 0x5410), turn(2, 0x7632)}, weights);
-    }
-  }
+  GEMCUT_DEVICE int quad() const { return lane_ % 4; }
 
-  GEMCUT_DEVICE int own_token(int j) const { return j / 2 * 8 + 2 * quad_ + j % 2; }
-
-  const int group_ = threadIdx.x % kWarp / 4, quad_ = threadIdx.x % 4;
-  const uint4 *const keys_, *const values_;
-  int token_;
-  const int end_;
-  uint4 k_[2][kDim / 32], v_[4][kDim / 64];
-  float sums_[kDim / 16][4] = {}, peak_ = kNoScore, total_ = 0;
+  const unsigned lane_ = threadIdx.x % kWarp;
+  const uint8_t* const head_pages_;
+  const int page_bytes_;
+  const int32_t* const table_;
+  uint8_t* const ring_;
+  int page_, next_id_;
+  const int begin_, end_;
+  float sums_[kSteps][4] = {}, peak_ = kNoScore, total_ = 0;
 };
 
 // Whether every other share has been stored. The counter is back at 0 afterwards.
@@ -225,103 +209,132 @@ GEMCUT_DEVICE bool is_last(unsigned* counter, int shares) {
   return __syncthreads_or(last);
 }
 
-template <typename T, int kDim>
-__global__ void __launch_bounds__(kWarps* kWarp, 3)
+template <typename Cache>
+class Block {
+  using T = typename Cache::Value;
+  static constexpr int kDim = Cache::kDim, kWarps = Shared<Cache>::kWarps;
+  using Vector = Head<kDim>;
+  using Result = Part<kDim>;
+
+ public:
+  GEMCUT_DEVICE Block(const gemcut_attention& a, Shared<Cache>& shared)
+      : a_(a), shared_(shared), span_(load_span(a, blockIdx.z)) {
+    const int group = a.heads / a.key_heads, bundles = ceil_div(group, kHeads);
+    key_head_ = blockIdx.y / bundles, bundle_ = blockIdx.y % bundles;
+    first_head_ = key_head_ * group + bundle_ * kHeads, heads_ = min(kHeads, group - bundle_ * kHeads);
+  }
+
+  GEMCUT_DEVICE void run() {
+    const int begin = window_start(a_, span_.cached), pages = ceil_div(span_.cached, kPage) - begin / kPage;
+    const int share_pages = max(a_.least_pages, ceil_div(pages, kWarps * gridDim.x) * kWarps);
+    const int shares = max(1, ceil_div(pages, share_pages)), first = begin / kPage + share() * share_pages;
+    if (span_.tokens == 0 || share() >= shares) {
+      // A grid that ended without any block waiting would let the next kernel overtake the previous one.
+      if (share() == 0) wait_for_previous_kernel();
+      return;
+    }
+    const int32_t* table = a_.tables + span_.table;
+    const int end = min(span_.cached, (first + share_pages) * kPage);
+    Walk<Cache> walk(a_, table, key_head_, shared_.warps[warp_].ring[0], first + warp_, begin, end);
+    prepare_new_token(Cache::page_of(*a_.pages, table[span_.cached / kPage], key_head_, a_.key_heads));
+    __syncthreads();
+
+    const Scoring scoring(a_);
+    walk.run(shared_.queries[threadIdx.x % 8], scoring);
+    walk.store(shared_.warps[warp_].parts);
+    __syncthreads();
+
+#pragma unroll 1
+    for (int head = warp_; head < heads_; head += kWarps) {
+      Result result = share() == 0 ? new_token_part(head, scoring) : Result{};
+#pragma unroll
+      for (const auto& warp : shared_.warps) result.merge(Result::load(warp.parts[head]));
+      shares == 1 ? finish(result, head) : result.store(stored(head, share()));
+    }
+    if (shares > 1 && is_last(a_.counters + blockIdx.z * gridDim.y + blockIdx.y, shares))
+      merge_shares(shares);
+  }
+
+ private:
+  // Every share needs the queries. The first also takes the key, in warp 0, and the value, in warp 1.
+  GEMCUT_DEVICE void prepare_new_token(uint8_t* page) const {
+    const Token<Cache> token(a_, span_.first, shared_.scratch[warp_]);
+    wait_for_previous_kernel();
+    let_next_kernel_start();  // only now: beside the previous kernel's blocks, its own would spread unevenly
+
+    const bool takes_entry = share() == 0 && warp_ < 2;
+    Vector queries[kHeads / kWarps], entry;
+    if (takes_entry) entry = token.load(a_.heads + warp_ * a_.key_heads + key_head_);
+#pragma unroll
+    for (int i = 0; i < kHeads / kWarps; ++i) {
+      if (i * kWarps + warp_ < heads_) queries[i] = token.load(first_head_ + i * kWarps + warp_);
+    }
+#pragma unroll
+    for (int i = 0; i < kHeads / kWarps; ++i) {
+      if (i * kWarps + warp_ < heads_) token.prepare_query(queries[i]);
+      queries[i].store(shared_.queries[i * kWarps + warp_]);
+    }
+    if (!takes_entry) return;
+    warp_ == 0 ? token.prepare_key(entry) : token.prepare_value(entry);
+    entry.store(shared_.fresh[warp_]);
+    if (bundle_ == 0) token.write(entry, page, warp_ * kPage + span_.cached % kPage);
+  }
+
+  // Attention to the new token itself, and to the head's sink.
+  GEMCUT_DEVICE Result new_token_part(int head, const Scoring& scoring) const {
+    const float product = Vector::load(shared_.queries[head]).dot(Vector::load(shared_.fresh[0]));
+    const float score = (scoring.is_capped() ? scoring.capped(product) : product) * scoring.factor();
+    Result result{score, 1, Vector::load(shared_.fresh[1])};
+    if (a_.sinks != nullptr) result.merge({a_.sinks[first_head_ + head] * kLog2E, 1});
+    return result;
+  }
+
+  GEMCUT_DEVICE void merge_shares(int shares) const {
+    constexpr int kAtOnce = at_most(16, 2048 / kDim);  // loaded together, so that they cost one trip to L2
+#pragma unroll 1
+    for (int head = warp_; head < heads_; head += kWarps) {
+      Result result;
+#pragma unroll 1
+      for (int next = 0; next < shares; next += kAtOnce) {
+        Result parts[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (next + i < shares) parts[i] = Result::load_global(stored(head, next + i));
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (next + i < shares) result.merge(parts[i]);
+        }
+      }
+      finish(result, head);
+    }
+  }
+
+  GEMCUT_DEVICE void finish(Result& result, int head) const {
+    result.values.multiply(__fdividef(a_.value_scale, result.total));
+    const int64_t index = int64_t(span_.first) * a_.heads + first_head_ + head;
+    result.values.store(static_cast<T*>(a_.out) + index * a_.head_size, a_.head_size);
+  }
+
+  GEMCUT_DEVICE float* stored(int head, int share) const {
+    return a_.parts +
+           ((int64_t(blockIdx.z) * a_.heads + first_head_ + head) * gridDim.x + share) * Result::kFloats;
+  }
+
+  static GEMCUT_DEVICE int share() { return blockIdx.x; }
+
+  const gemcut_attention& a_;
+  Shared<Cache>& shared_;
+  const gemcut_span span_;
+  const int warp_ = threadIdx.x / kWarp;
+  int key_head_, bundle_, first_head_, heads_;
+};
+
+template <typename Cache>
+__global__ void __launch_bounds__(Shared<Cache>::kWarps* kWarp, 3)
     attention_kernel(const __grid_constant__ gemcut_attention a) {
-  using Vector = Head<T, kDim>;
-  using Result = Part<Vector::kCount>;
-  constexpr int kPartFloats = kDim + GEMCUT_PART_TAIL, kWarpHeads = kHeads / kWarps;
-  __shared__ __align__(16) T queries[kHeads][kDim + 32];  // + 32 spreads heads over banks
-  __shared__ float parts[kWarps][kHeads][kPartFloats];
-
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, share = blockIdx.x, row = blockIdx.z;
-  const int group = a.heads / a.key_heads, bundles = ceil_div(group, kHeads);
-  const int key_head = blockIdx.y / bundles, bundle = blockIdx.y % bundles;
-  const int first_head = key_head * group + bundle * kHeads, heads = min(kHeads, group - bundle * kHeads);
-
-  const int length = *a.length, start = a.starts[row];
-  const int begin = a.window != 0 ? max(start, length + 1 - a.window) : start;
-  const int share_tokens = max(1, ceil_div(length - begin, kBlockTokens * gridDim.x)) * kBlockTokens;
-  const int shares = max(1, ceil_div(length - begin, share_tokens)), first = begin + share * share_tokens;
-  if (share >= shares) return;
-
-  const int64_t cache_at = (int64_t(row) * a.key_heads + key_head) * a.capacity * kDim;
-  T *keys = static_cast<T*>(a.keys) + cache_at, *values = static_cast<T*>(a.values) + cache_at;
-  Walk<T, kDim> walk(keys, values, first + warp * kWarpTokens, min(length, first + share_tokens));
-  const Vector cos = Vector::load(a.cos, length - start, lane),
-               sin = Vector::load(a.sin, length - start, lane);
-  const Vector query_gain = Vector::load(a.query_gain, 0, lane), key_gain = Vector::load(a.key_gain, 0, lane);
-  wait_for_previous_kernel();
-  let_next_kernel_start();  // only now: beside the previous kernel's blocks, its own would spread unevenly
-
-  // The new token. A warp prepares heads warp and warp + 4, and will finish them too.
-  const int64_t row_heads = int64_t(row) * (a.heads + 2 * a.key_heads);
-  Vector key = Vector::load(a.qkv, row_heads + a.heads + key_head, lane), own[kWarpHeads];
-  const Vector value = Vector::load(a.qkv, row_heads + a.heads + a.key_heads + key_head, lane);
-#pragma unroll
-  for (int i = 0; i < kWarpHeads; ++i) {
-    if (i * kWarps + warp < heads)
-      own[i] = Vector::load(a.qkv, row_heads + first_head + i * kWarps + warp, lane);
-  }
-  auto prepare = [&](Vector& head, const Vector& gain) {
-    if (a.key_gain != nullptr) head.normalize(gain, a.epsilon);
-    if (a.cos != nullptr) head.rotate(cos, sin);
-  };
-#pragma unroll
-  for (int i = 0; i < kWarpHeads; ++i)
-    prepare(own[i], query_gain), own[i].store(queries[i * kWarps + warp], lane);
-  __syncthreads();
-
-  const float scale = a.scale * float(M_LOG2E);
-  Result results[kWarpHeads];
-  if (share == 0) {
-    prepare(key, key_gain);
-    if (bundle == 0 && warp == 0)
-      key.store(keys + length * kDim, lane), value.store(values + length * kDim, lane);
-#pragma unroll
-    for (int i = 0; i < kWarpHeads; ++i) {
-      results[i].peak = own[i].dot(key) * scale, results[i].total = 1;
-      memcpy(results[i].values, value.values, sizeof(value.values));
-    }
-  }
-  walk.run(queries[lane / 4], scale);
-  walk.store(parts[warp]);
-  __syncthreads();
-
-  auto stored = [&](int head, int index) {
-    return a.parts + ((int64_t(row) * a.heads + first_head + head) * gridDim.x + index) * kPartFloats;
-  };
-  auto finish = [&](const Result& result, int head) {
-    T* to = static_cast<T*>(a.out) + (int64_t(row) * a.heads + first_head + head) * kDim;
-#pragma unroll
-    for (int i = 0; i < Vector::kCount; ++i)
-      to[i * kWarp + lane] = __fdividef(result.values[i], result.total);
-  };
-#pragma unroll
-  for (int i = 0; i < kWarpHeads; ++i) {
-    const int head = i * kWarps + warp;
-    if (head >= heads) break;
-#pragma unroll
-    for (int other = 0; other < kWarps; ++other) results[i].merge(Result::load(parts[other][head], lane));
-    shares == 1 ? finish(results[i], head) : results[i].store(stored(head, share), lane);
-  }
-  if (shares == 1 || !is_last(a.counters + row * gridDim.y + blockIdx.y, shares)) return;
-
-  for (int head = warp; head < heads; head += kWarps) {
-    Result result;
-    for (int next = 0; next < shares; next += 16) {
-      Result batch[16];  // loaded together, so that they cost one trip to L2
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        if (next + i < shares) batch[i] = Result::load(stored(head, next + i), lane);
-      }
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        if (next + i < shares) result.merge(batch[i]);
-      }
-    }
-    finish(result, head);
-  }
+  extern __shared__ __align__(128) uint8_t shared[];
+  Block<Cache>(a, *reinterpret_cast<Shared<Cache>*>(shared)).run();
 }
 
 }  // namespace
@@ -330,25 +343,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3)
 int gemcut_attend(gemcut_queue queue, const gemcut_attention* a) {
   using namespace gemcut;
   using namespace gemcut::attention;
-  if (a->batch < 1 || a->key_heads < 1 || a->heads % a->key_heads != 0 || a->capacity < 1 ||
-      a->most_shares < 1) {
+  if (a->span_count < 1 || a->span_count > 65535 || a->shares < 1 || a->least_pages < 1)
     return GEMCUT_BAD_ARGUMENT;
-  }
-  const Launcher launcher(queue);
-  if (launcher.status() != 0) return launcher.status();
-  if (launcher.device().code < 80) return GEMCUT_UNSUPPORTED_DEVICE;
-
-  // Two blocks to a multiprocessor have enough loads in flight to keep memory busy.
-  const int bundles = a->key_heads * ceil_div(a->heads / a->key_heads, kHeads);
-  const int wanted = 2 * launcher.device().multiprocessors / (bundles * a->batch);
-  const int tokens = a->window != 0 ? std::min(a->window, a->capacity) : a->capacity;
-  const int shares = std::clamp(wanted, 1, std::min(a->most_shares, ceil_div(tokens, kBlockTokens)));
-  const dim3 grid(shares, bundles, a->batch);
-  return with_type(a->type, [&](auto tag) -> int {
-    using T = typename decltype(tag)::Type;
-    if (a->head_size == 64) return launcher.run<attention_kernel<T, 64>>(grid, kWarps * kWarp, 0, 1, *a);
-    if (a->head_size == 128) return launcher.run<attention_kernel<T, 128>>(grid, kWarps * kWarp, 0, 1, *a);
-    return GEMCUT_BAD_ARGUMENT;
+  return launch(queue, *a, [&](const Launcher& launcher, auto tag) {
+    using Cache = typename decltype(tag)::Type;
+    const dim3 grid(a->shares, a->key_heads * ceil_div(a->heads / a->key_heads, kHeads), a->span_count);
+    return launcher.run<attention_kernel<Cache>>(grid, Shared<Cache>::kWarps * kWarp, sizeof(Shared<Cache>),
+                                                 1, *a);
   });
 }
 

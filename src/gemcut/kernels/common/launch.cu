@@ -1,4 +1,5 @@
 #include <mutex>
+#include <utility>
 
 #include "launch.cuh"
 
@@ -16,6 +17,34 @@ int describe(int index, Device& device) {
     return failure;
   }
   return cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
+}
+
+// The graph that gemcut_record named, and its latest kernel.
+thread_local cudaGraph_t recording = nullptr;
+thread_local cudaGraphNode_t last_node = nullptr;
+
+// Programmatic dependent launch as a graph's edge. CUDA before 12.3 has none, and gets a plain edge.
+int connect(cudaGraphNode_t from, cudaGraphNode_t to, bool overlaps) {
+#if CUDART_VERSION >= 12030
+#if CUDART_VERSION >= 13000
+  const auto add = cudaGraphAddDependencies;
+#else
+  const auto add = cudaGraphAddDependencies_v2;
+#endif
+  static const bool has_edge_data = [] {
+    int version = 0;
+    return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030;
+  }();
+  cudaGraphEdgeData edge{};
+  if (overlaps)
+    edge.from_port = cudaGraphKernelNodePortProgrammatic, edge.type = cudaGraphDependencyTypeProgrammatic;
+  if (has_edge_data) return add(recording, &from, &to, &edge, 1);
+#endif
+#if CUDART_VERSION >= 13000
+  return cudaErrorInsufficientDriver;
+#else
+  return cudaGraphAddDependencies(recording, &from, &to, 1);
+#endif
 }
 
 }  // namespace
@@ -56,9 +85,46 @@ int Launcher::prepare(const void* kernel) const {
                               device_.shared_bytes - int(attributes.sharedSizeBytes));
 }
 
+int Launcher::submit(const void* kernel, const Shape& shape, void** arguments) const {
+  if (recording != nullptr) return add_to_graph(kernel, shape, arguments);
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), shape.shared_bytes, cudaStream_t(queue_.stream),
+                            attributes};
+  if (overlaps()) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {shape.cluster, 1, 1};
+  }
+  return cudaLaunchKernelExC(&config, kernel, arguments);
+}
+
+int Launcher::add_to_graph(const void* kernel, const Shape& shape, void** arguments) const {
+  const cudaKernelNodeParams call{const_cast<void*>(kernel), shape.grid, dim3(shape.threads),
+                                  shape.shared_bytes,        arguments,  nullptr};
+  cudaGraphNode_t node;
+  if (int failure = cudaGraphAddKernelNode(&node, recording, nullptr, 0, &call)) return failure;
+  if (shape.cluster > 1) {
+    cudaKernelNodeAttrValue value{};
+    value.clusterDim = {shape.cluster, 1, 1};
+    if (int failure = cudaGraphKernelNodeSetAttribute(node, cudaLaunchAttributeClusterDimension, &value)) {
+      return failure;
+    }
+  }
+  const cudaGraphNode_t previous = std::exchange(last_node, node);
+  return previous == nullptr ? 0 : connect(previous, node, overlaps());
+}
+
 }  // namespace gemcut
 
 int gemcut_abi() { return GEMCUT_ABI; }
+
+int gemcut_record(void* graph) {
+  gemcut::recording = cudaGraph_t(graph), gemcut::last_node = nullptr;
+  return 0;
+}
 
 int gemcut_code_architecture(int device, int* architecture) {
   const gemcut::Launcher launcher({nullptr, device, 0});

@@ -17,6 +17,11 @@ struct Device {
   int code;          // the architecture that the running code was compiled for, such as 90
 };
 
+template <typename T>
+struct Tag {
+  using Type = T;
+};
+
 // Makes a queue's device current for as long as it lives.
 class Launcher {
  public:
@@ -35,33 +40,34 @@ class Launcher {
       if (int failure = prepare(reinterpret_cast<const void*>(kKernel))) return failure;
       prepared[queue_.device].store(true, std::memory_order_release);
     }
-    cudaLaunchAttribute attributes[2];
-    cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), cudaStream_t(queue_.stream),
-                              attributes};
-    // Code for older GPUs has no wait in it, even when a newer one runs it.
-    if (queue_.overlap && device_.code >= 90) {
-      attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-    }
-    if (cluster > 1) {
-      attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-      attributes[config.numAttrs++].val.clusterDim = {unsigned(cluster), 1, 1};
-    }
-    return cudaLaunchKernelEx(&config, kKernel, arguments...);
+    return launch(kKernel, {grid, unsigned(threads), unsigned(shared_bytes), unsigned(cluster)},
+                  arguments...);
   }
 
  private:
+  struct Shape {
+    dim3 grid;
+    unsigned threads, shared_bytes, cluster;
+  };
+
+  // Converts the arguments to the kernel's own types, since CUDA takes them as bare bytes.
+  template <typename... Parameters>
+  int launch(void (*kernel)(Parameters...), const Shape& shape,
+             const typename Tag<Parameters>::Type&... arguments) const {
+    void* addresses[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
+    return submit(reinterpret_cast<const void*>(kernel), shape, addresses);
+  }
+
   int prepare(const void* kernel) const;
+  int submit(const void* kernel, const Shape& shape, void** arguments) const;
+  int add_to_graph(const void* kernel, const Shape& shape, void** arguments) const;
+  // Code for older GPUs has no wait in it, even when a newer one runs it.
+  bool overlaps() const { return queue_.overlap && device_.code >= 90; }
 
   gemcut_queue queue_;
   Device device_{};
   int previous_ = -1;
   int status_ = 0;
-};
-
-template <typename T>
-struct Tag {
-  using Type = T;
 };
 
 // Calls body(Tag<T>()) for a 16-bit type.

@@ -84,6 +84,29 @@ GEMCUT_DEVICE uint32_t word(const uint4& words, int i) {
   return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
+// The eight 16-bit values of a 16-byte load, as floats.
+template <typename T>
+struct Eight {
+  float values[8];
+
+  GEMCUT_DEVICE explicit Eight(const uint4& words) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = Pair<T>::widen(word(words, i));
+      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+    }
+  }
+
+  GEMCUT_DEVICE float operator[](int i) const { return values[i]; }
+
+  // value(0) to value(7), each rounded once.
+  template <typename Value>
+  static GEMCUT_DEVICE uint4 rounded(Value value) {
+    auto two = [&](int i) { return Pair<T>::round(value(i), value(i + 1)); };
+    return {two(0), two(2), two(4), two(6)};
+  }
+};
+
 GEMCUT_DEVICE float4 operator+(const float4& a, const float4& b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }

@@ -32,6 +32,16 @@ GEMCUT_DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selector) {
   return word;
 }
 
+// exp2f without its care for subnormal results, which costs three more instructions.
+GEMCUT_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+GEMCUT_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // ---- Dependent launch. Before the wait a kernel may read only what no running kernel writes, and
 // may write nothing. What it reads afterwards must not be `__restrict__`: such loads get hoisted.
 
@@ -96,6 +106,41 @@ GEMCUT_DEVICE void load_matrices(uint2& first, uint2& second, const void* row) {
                : "=r"(first.x), "=r"(first.y), "=r"(second.x), "=r"(second.y)
                : "r"(shared_address(row))
                : "memory");
+}
+
+// The same into one value, with each matrix transposed if asked.
+template <bool kTransposed>
+GEMCUT_DEVICE uint4 load_four_matrices(const void* row) {
+  uint4 m;
+#define GEMCUT_LOAD(how)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)                              \
+               : "r"(shared_address(row))                                                \
+               : "memory")
+  if constexpr (kTransposed) {
+    GEMCUT_LOAD(".trans");
+  } else {
+    GEMCUT_LOAD("");
+  }
+#undef GEMCUT_LOAD
+  return m;
+}
+
+template <bool kTransposed>
+GEMCUT_DEVICE uint2 load_two_matrices(const void* row) {
+  uint2 m;
+#define GEMCUT_LOAD(how)                                                         \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];" \
+               : "=r"(m.x), "=r"(m.y)                                            \
+               : "r"(shared_address(row))                                        \
+               : "memory")
+  if constexpr (kTransposed) {
+    GEMCUT_LOAD(".trans");
+  } else {
+    GEMCUT_LOAD("");
+  }
+#undef GEMCUT_LOAD
+  return m;
 }
 
 // ---- Barriers in shared memory, and the asynchronous copies that complete on them

@@ -8,43 +8,24 @@ namespace {
 constexpr int kNormThreads = 512;
 constexpr int kGateThreads = 256;
 
-template <typename T>
-struct Eight {
-  float values[8];
-
-  GEMCUT_DEVICE explicit Eight(const uint4& words) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 pair = Pair<T>::widen(word(words, i));
-      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
-    }
-  }
-
-  GEMCUT_DEVICE float operator[](int i) const { return values[i]; }
-
-  // value(0) to value(7), each rounded once.
-  template <typename Value>
-  static GEMCUT_DEVICE uint4 rounded(Value value) {
-    auto two = [&](int i) { return Pair<T>::round(value(i), value(i + 1)); };
-    return {two(0), two(2), two(4), two(6)};
-  }
-};
-
 // A block to a row.
 template <typename T>
 __global__ void __launch_bounds__(kNormThreads)
-    add_and_normalize_kernel(const uint4* x, uint4* residual, const float4* gain, float factor, float epsilon,
-                             uint4* out, int eights) {
+    add_and_normalize_kernel(const uint4* x, uint4* residual, const float4* gain, const float* gain_factor,
+                             float epsilon, uint4* out, int eights) {
   __shared__ float warp_squares[kNormThreads / kWarp];
   const int64_t row = int64_t(blockIdx.x) * eights;
+  float factor = *gain_factor;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   float squares = 0;
   for (int at = threadIdx.x; at < eights; at += kNormThreads) {
-    const Eight<T> added(x[row + at]), old(residual[row + at]);
-    const uint4 sums = Eight<T>::rounded([&](int i) { return old[i] + added[i]; });
-    residual[row + at] = sums;
+    uint4 sums = residual[row + at];
+    if (x != nullptr) {
+      const Eight<T> added(x[row + at]), old(sums);
+      residual[row + at] = sums = Eight<T>::rounded([&](int i) { return old[i] + added[i]; });
+    }
     const Eight<T> kept(sums);
 #pragma unroll
     for (float value : kept.values) squares += value * value;
@@ -83,7 +64,7 @@ bool are_valid(int m, int width, const Pointers*... pointers) {
 }  // namespace gemcut
 
 int gemcut_add_and_normalize(gemcut_queue queue, const void* x, void* residual, const float* gain,
-                             float factor, float epsilon, void* out, int type, int m, int width) {
+                             const float* factor, float epsilon, void* out, int type, int m, int width) {
   using namespace gemcut;
   if (!are_valid(m, width, x, residual, gain, out)) return GEMCUT_BAD_ARGUMENT;
   return with_type(type, [&](auto tag) {

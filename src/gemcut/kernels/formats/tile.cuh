@@ -29,7 +29,7 @@ inline bool is_valid_input(const gemcut_matmul& call, const void* x) {
 }
 
 inline bool has_fusion(const gemcut_matmul& call) {
-  return call.fusion.residual || call.fusion.x_squares || call.fusion.gated;
+  return call.fusion.residual || call.fusion.x_squares || call.fusion.gated || call.fusion.lora.up;
 }
 
 struct Tile {

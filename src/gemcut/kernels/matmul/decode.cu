@@ -374,7 +374,8 @@ bool is_valid(const gemcut_matmul& call, const void* x) {
   const gemcut_fusion& fusion = call.fusion;
   return is_valid_input(call, x) && (call.m <= kMaxRows || !has_fusion(call)) &&
          (!fusion.gated || (call.weight.n % (2 * kStrip) == 0 && !fusion.residual)) &&
-         (!fusion.x_squares || fusion.x_width % (4 * kStrip) == 0) &&
+         (!fusion.x_squares || (fusion.x_width % (4 * kStrip) == 0 && fusion.x_factor)) &&
+         (!fusion.lora.up || (call.weight.n % kStrip == 0 && lora::is_valid(fusion.lora))) &&
          (!fusion.residual || (call.weight.n % kStrip == 0 && fusion.gain && fusion.y_squares));
 }
 

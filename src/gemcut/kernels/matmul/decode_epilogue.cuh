@@ -1,9 +1,10 @@
-// What the decode kernel does with a finished row of sums: scale, bias, and the steps that lie between
+// What the decode kernel does with a finished row of sums: scale, bias, LoRA, and the steps that lie between
 // the matmuls of a transformer block (gemcut_fusion). All that it needs is fetched while the block
 // multiplies, because a trip to memory at the end would cost as much as a small layer.
 #pragma once
 
 #include "decode_schedule.cuh"
+#include "lora.cuh"
 
 namespace gemcut::decode {
 
@@ -35,6 +36,7 @@ class Epilogue {
     if (fusion_.residual != nullptr && output < call_.weight.n) {
       inputs_.gains[lane_] = *reinterpret_cast<const float4*>(fusion_.gain + output);
     }
+    if (fusion_.lora.up != nullptr && output < call_.weight.n) lora::prefetch_up(fusion_.lora, output);
   }
 
   // The same warp, after the previous kernel has ended.
@@ -64,7 +66,7 @@ class Epilogue {
         const float4 part = reinterpret_cast<const float4*>(fusion_.x_squares)[row * quads + i];
         sum += (part.x + part.y) + (part.z + part.w);
       }
-      factor = fusion_.x_factor *
+      factor = *fusion_.x_factor *
                rsqrtf(__fdividef(sum_over_lanes<kWarp>(sum), fusion_.x_width) + fusion_.epsilon);
     }
     if (lane_ == 0) inputs_.row_factors[row] = factor;
@@ -77,6 +79,12 @@ class Epilogue {
     float values[4] = {sums.x * factor * scale.x + bias.x, sums.y * factor * scale.y + bias.y,
                        sums.z * factor * scale.z + bias.z, sums.w * factor * scale.w + bias.w};
     const int output = first_output(pass);
+    if (fusion_.lora.up != nullptr && lane_ / 4 < strips) {
+      float added[1][4] = {};
+      lora::multiply_up<T>(added, fusion_.lora, row, row, output);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] += added[0][i] * factor;
+    }
     const int n = fusion_.gated ? call_.weight.n / 2 : call_.weight.n;  // which leaves the gate's lanes
     const bool mine = lane_ / 4 < strips && output < n;
     const int64_t at = int64_t(row) * n + output;

@@ -25,7 +25,7 @@ from gemcut.routing.roles import role_of
 from gemcut.routing.rules import MANY_ROWS, REFUSED, Route, is_levered
 
 if TYPE_CHECKING:
-    from gemcut.models.generation.decoder import Loop
+    from gemcut.models.generation.choice import Loop
 
 __all__ = ["Explanation", "LayerReport", "explain"]
 
@@ -53,7 +53,7 @@ def explain_on(model: nn.Module, rows: int, elsewhere: Device | None) -> Explana
         layers,
         sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
         tuple(_notes(model, devices, {(layer.format, layer.policy) for layer in routed.values()}, lacking)),
-        *_loops(model, rows, elsewhere),
+        *_loops(model, elsewhere),
         memory_bytes=devices[0].memory if len(devices) == 1 else (),
         without_fp4_kernel=lacking,
     )
@@ -91,12 +91,12 @@ def _notes(
         yield "Batch-invariant mode covers gemcut's kernels, not attention or the layers that torch runs."
 
 
-def _loops(model: nn.Module, rows: int, elsewhere: Device | None) -> "tuple[Loop | None, Loop | None]":
+def _loops(model: nn.Module, elsewhere: Device | None) -> "tuple[Loop | None, Loop | None]":
     if not hasattr(model, "generation_config"):  # so that a plain module never waits for transformers
         return None, None
     from gemcut.models.generation.switch import loops
 
-    return loops(model, rows, None if elsewhere == CPU else elsewhere)
+    return loops(model, None if elsewhere == CPU else elsewhere)
 
 
 def _named(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

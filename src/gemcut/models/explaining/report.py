@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gemcut.models.generation.decoder import Loop
+    from gemcut.models.generation.choice import Loop
 
 _MOST_LISTED_APART = 8
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])|(?<=expert_)\d+")
@@ -35,7 +35,7 @@ class Explanation:
     layers: tuple[LayerReport, ...]
     weight_bytes: int  # every parameter, buffer and packed weight
     notes: tuple[str, ...]
-    loop: "Loop | None"  # how `generate` decodes a plain batch of `rows`, if the model has one
+    loop: "Loop | None"  # how `generate` decodes a plain batch, if the model has one
     last_loop: "Loop | None"  # how its latest call did
     memory_bytes: tuple[int, ...] = ()  # of the GPU, in each size that it comes in
     without_fp4_kernel: tuple[str, ...] = ()  # layers that a lever sends to W4A4, which the GPU cannot run
@@ -73,8 +73,7 @@ class Explanation:
                 size = size_text(sum(layer.bytes for layer in layers))
                 lines.append(f"    {name:{width}}  x{len(layers):<5}{size:>10}  {format}")
         if self.loop:
-            batch = f"For a batch of {self.rows}, " * (self.rows > 1)
-            lines += ["", f"{batch}generate() takes the {self.loop.kind} loop: {self.loop.reason}"]
+            lines += ["", f"generate() takes the {self.loop.kind} loop: {self.loop.reason}"]
         if self.last_loop and self.last_loop != self.loop:
             lines.append(f"Its latest call took the {self.last_loop.kind} loop: {self.last_loop.reason}")
         return "\n".join([*lines, *(f"\n{note}" for note in self.notes)])

@@ -1,10 +1,11 @@
-"""`generate()` through a static cache and CUDA graphs.
+"""transformers' `generate` as a client of the engine.
 
-switch.py    puts the loop into a model, and takes it out
-decoder.py   one model's choice of loop, and what it keeps between calls
-obstacles.py what only the stock loop can serve
-loop.py      the token loop
-session.py   the cache and the captured step
-forward.py   a step that is the model's own forward
-llama.py     reads a Llama-like model; fused.py is its fused step, and probe.py checks that
+switch.py     puts the fast loop into a model, and takes it out
+decoder.py    one model's loop, and what it keeps between calls
+choice.py     which loop a model takes, from obstacles.py, trainers.py and probe.py
+changes.py    notices that a model has changed
+request.py    a call's arguments, and its prompt
+loop.py       the token loop, which gets each token from sampling.py and its logits from one of:
+fused.py      the engine, with caches.py between its pages and transformers' cache
+forward.py    the model's own forward, captured
 """

@@ -1,197 +1,222 @@
-"""One model's choice of loop, and what it keeps between calls."""
+"""One model's fast loop, and what it keeps between calls."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput
 
 from gemcut.backend.routes import warn_once
-from gemcut.models.generation import llama, obstacles
-from gemcut.models.generation.forward import ForwardStep, check_capturable
-from gemcut.models.generation.fused import FusedModel
-from gemcut.models.generation.loop import Request, sample
-from gemcut.models.generation.probe import Probe
-from gemcut.models.generation.session import MakeStep, Session, Unsupported
+from gemcut.backend.torch.dispatch import device_for
+from gemcut.engine import architectures, selfcheck
+from gemcut.engine.graphs import Graphs
+from gemcut.engine.network import Network
+from gemcut.engine.parts import Unsupported
+from gemcut.engine.runner import Runner
+from gemcut.models.generation import changes, choice, loop, obstacles
+from gemcut.models.generation.choice import Loop
+from gemcut.models.generation.forward import ForwardDecoding, ForwardRunner, try_capture
+from gemcut.models.generation.fused import FusedDecoding
+from gemcut.models.generation.request import Request, read_prompt
+from gemcut.models.generation.sampling import Chooser
+from gemcut.models.generation.trainers import unwrap_forward
 from gemcut.models.parallel.sharding import rank_count
-from gemcut.models.quantizing.selection import is_peft
-from gemcut.routing.crossovers import FUSED_ROWS
+from gemcut.routing import methods
 from gemcut.routing.devices import Device
 
-_SCALARS = (bool, int, float, str, type(None))
-_ADAPTER_SETTINGS = ("_active_adapter", "merged_adapters", "scaling")
-_OUTPUT_CACHE = next(
-    name for name in obstacles.CACHE_NAMES if name in GenerateDecoderOnlyOutput.__dataclass_fields__
-)
-
-
-@dataclass(frozen=True)
-class Loop:
-    """How `generate` decodes: "fused" (a graph of fused kernels), "graph" (of the forward) or "stock"."""
-
-    kind: str
-    reason: str
-
-
-FUSED = Loop(
-    "fused", "one CUDA graph a token, with five kernels to a block: attention, and `decode` four times"
-)
-CHAINED = Loop(
-    "fused", "one CUDA graph a token, with attention, four matmuls and three small kernels to a block"
-)
+ATTRIBUTE = "_gemcut_decoder"  # of the model
 BUSY = Loop("stock", "another call is using the fast loop")
+
+
+@dataclass
+class _Prepared:
+    """What has been worked out for a model, which holds for as long as its fingerprint does."""
+
+    fingerprint: list
+    storages: list[Tensor]
+    network: Network | None
+    unfused: str | None  # why there is no network
+    has_sampler: bool
+    is_capturable: bool = False  # whether a trial has shown that of the model's own forward
+    uncaptured: str | None = None  # why it has shown otherwise
 
 
 class Decoder:
     def __init__(self, stock_class: type) -> None:
         self.stock_class = stock_class
         self.last: Loop | None = None  # of the latest call
-        self.session = Session()
         self._lock = threading.Lock()
-        self._fingerprint: list | None = None
-        self._verdicts: dict[str, MakeStep | str] = {}
+        self._review: tuple[changes.Snapshot, tuple, Loop] | None = None  # with the modes that it was made in
+        self._prepared: _Prepared | None = None
+        self._graphs: Graphs | None = None
+        self._runner: Runner | ForwardRunner | None = None
+        self._wants_release = False
 
     def __reduce__(self) -> tuple:
         return Decoder, (self.stock_class,)  # a copy of the model starts afresh
 
     @contextmanager
     def claim(self) -> Iterator[bool]:
-        """Whether the caller now has the decoder to itself. Nobody waits: the other may be its own caller."""
+        """Whether the caller has it to itself. Non-blocking, since a logits processor may call `generate`."""
         free = self._lock.acquire(blocking=False)
         try:
             yield free
         finally:
             if free:
+                if self._wants_release:
+                    self._graphs = self._runner = None
+                    self._wants_release = False
                 self._lock.release()
 
-    def choose(self, model: Any, rows: int, elsewhere: Device | None = None) -> tuple[Loop, MakeStep | None]:
-        """The loop for a plain request. For a GPU that is not here, nothing can be run to confirm it."""
-        places = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
-        if rank_count(model) > 1:
-            return Loop("stock", f"it is sharded over {rank_count(model)} processes"), None
-        if elsewhere is None and (len(places) > 1 or not on_gpu(model)):
-            return Loop("stock", "the model is not on one GPU"), None
-        if obstacle := obstacles.in_model(model, self.stock_class):
-            return Loop("stock", obstacle), None
+    def release(self) -> None:
+        """Frees the graphs and their memory, now or when the call under way ends."""
+        self._wants_release = True
+        with self.claim():
+            pass
 
-        uncaptured, unfused = obstacles.in_routes(model, rows, model.dtype, elsewhere)
-        if uncaptured:
-            return Loop("stock", uncaptured), None
-        if elsewhere is None:
-            self.notice_changes(model)
+    def notice_move(self, model: Any) -> None:
+        """Lets go of weights that the model no longer has."""
+        with self.claim() as free:
+            self._review = None
+            if free and self._prepared and changes.fingerprint(model) != self._prepared.fingerprint[0]:
+                self._prepared, self._wants_release = None, True
 
-        fused: MakeStep | str | None = unfused
-        if fused is None:
-            fused = self._verdict("fused", _fuse, model) if elsewhere is None else _unfusable(model)
-        if not isinstance(fused, str):
-            return FUSED if rows <= FUSED_ROWS else CHAINED, fused
-        forward = self._verdict("forward", _forward, model) if elsewhere is None else None
-        if isinstance(forward, str):
-            return Loop("stock", forward), None
-        return Loop("graph", f"one CUDA graph a token, not fused because {fused}"), forward
+    def predict(self, model: Any, device: Device) -> Loop:
+        """The loop on a GPU that need not be here."""
+        dtype = choice.autocast_dtype(model) or model.dtype
+        return (
+            _sharded(model)
+            or choice.stock_loop(model, self.stock_class, dtype, device)
+            or choice.fast_loop(model, choice.why_not_fused(model, self.stock_class, dtype, device))
+        )
+
+    def choose(self, model: Any) -> Loop:
+        """The loop where the model is, made ready for use."""
+        place = model.device
+        autocast = choice.autocast_dtype(model, place.type)
+        modes = autocast, torch.are_deterministic_algorithms_enabled(), obstacles.attention_functions(model)
+        key = modes, unwrap_forward(model)
+        if not (self._review and self._review[1] == key and self._review[0].holds(model)):
+            self._review = None
+            chosen = self._choose_afresh(model, modes, autocast)
+            self._review = changes.Snapshot(model, ATTRIBUTE), key, chosen
+        return self._review[2]
 
     def serve(self, model: Any, request: Request) -> Any:
         """What `_sample` returns, or None if this is a request for the stock loop."""
         with self.claim() as free:
-            chosen, make = self.choose(model, len(request.input_ids)) if free else (BUSY, None)
-            if make is None:
-                return self.decline(model, chosen.reason)
-            if obstacle := obstacles.in_request(model, request):
-                return self.decline(model, obstacle)
-            if (starts := obstacles.left_padding(request)) is None:
-                return self.decline(model, "the batch is not padded on the left, or has its own position ids")
-            self.last = chosen
+            if not on_gpu(model):
+                return self.decline(model, _NOT_ON_ONE_GPU.reason)
             try:
                 with _on_device(model):
-                    return self._generate(model, request, make, starts)
-            except BaseException:
-                self.session = Session()  # it may be half built, or be what exhausted the memory
+                    chosen = self.choose(model) if free else BUSY
+                    if chosen.kind == "stock":
+                        return self.decline(model, chosen.reason)
+                    return self._generate(model, request.with_cache(model), chosen)
+            except torch.OutOfMemoryError:
+                self._wants_release = True
                 raise
             finally:
-                if starts.is_cuda:  # a step may still be running, and the next call's stream may differ
-                    torch.cuda.current_stream(starts.device).synchronize()
+                if (
+                    free and model.device.type == "cuda"
+                ):  # a step may still run, and the next call's stream differ
+                    torch.cuda.current_stream(model.device).synchronize()
 
     def decline(self, model: Any, reason: str) -> None:
         self.last = Loop("stock", reason)
         if on_gpu(model):
             warn_once(f"generate() takes the stock loop, which is several times slower: {reason}")
 
-    def _generate(self, model: Any, request: Request, make: MakeStep, starts: Tensor) -> Any:
-        session, config, (rows, length) = self.session, request.config, request.input_ids.shape
-        session.drop_unless_it_fits(make, rows, length, request.limit)
-        outputs = model._prefill(request.input_ids, config, request.inputs, is_first_iteration=True)
-        session.begin(model, outputs[_OUTPUT_CACHE].layers, starts, length, request.limit)
-        result = sample(request, outputs.logits[:, -1], lambda tokens: session.advance(model, tokens))
-        if not config.return_dict_in_generate:
-            return result["sequences"]
-        assert session.state is not None
-        text_config = model.config.get_text_config(decoder=True)
-        result[_OUTPUT_CACHE] = session.state.stock_cache(text_config, result["sequences"].shape[1] - 1)
-        return GenerateDecoderOnlyOutput(**result)
+    def _generate(self, model: Any, request: Request, chosen: Loop) -> Any:
+        assert self._prepared is not None
+        try:
+            decoding = self._start(model, request)
+        except Unsupported as reason:
+            return self.decline(model, str(reason))
+        self.last, logits = chosen, None
+        # The engine copies a caller's cache into its pages, and the stock loop needs no room for a copy.
+        can_retreat = isinstance(decoding, FusedDecoding) and request.cache.get_seq_length() > 0
+        with suppress(*[torch.OutOfMemoryError] * can_retreat):
+            logits = decoding.prefill()
+        if logits is None:
+            self._wants_release = True
+            return self.decline(model, "there is no memory for a copy of the call's cache")
+        return loop.generate(request, decoding, logits, Chooser(request, self._prepared.has_sampler))
 
-    def _verdict(self, kind: str, check: Callable[[Any], MakeStep], model: Any) -> MakeStep | str:
-        if kind not in self._verdicts:
-            try:
-                with (
-                    torch.inference_mode(False),
-                    torch.no_grad(),
-                    torch.autocast(model.device.type, enabled=False),
-                    _on_device(model),
-                ):
-                    self._verdicts[kind] = check(model)
-            except Unsupported as reason:
-                self._verdicts[kind] = str(reason)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # an architecture may want other inputs; the stock loop will know
-                self._verdicts[kind] = f"a trial run on a few tokens failed ({error!r:.150})"
-            self._fingerprint = _fingerprint(model)  # joining layers moves their weights
-        return self._verdicts[kind]
+    def _start(self, model: Any, request: Request) -> loop.Decoding:
+        assert self._prepared is not None
+        prompt, network = read_prompt(request, model.device), self._prepared.network
+        graphs = self._graphs_on(model.device)
+        graphs.try_again()
+        if self._runner is None:
+            graphs.clear()
+            with torch.inference_mode(False):
+                self._runner = Runner(network, graphs) if network else ForwardRunner(model, graphs)
+        if isinstance(self._runner, Runner):
+            return FusedDecoding(self._runner, request, prompt)
+        return ForwardDecoding(model, self._runner, request, prompt)
 
-    def notice_changes(self, model: Any) -> None:
-        if self._verdicts and _fingerprint(model) != self._fingerprint:
-            self.session, self._verdicts = Session(), {}
+    def _choose_afresh(self, model: Any, modes: tuple, autocast: torch.dtype | None) -> Loop:
+        if self._prepared and self._prepared.fingerprint != [changes.fingerprint(model), modes]:
+            self._prepared = self._runner = None
+        if sharded := _sharded(model):
+            return sharded
+        if (
+            not on_gpu(model)
+            or len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1
+        ):
+            return _NOT_ON_ONE_GPU
+        dtype, device = autocast or model.dtype, device_for(model.device, obstacles.policy_of(model))
+        if stock := choice.stock_loop(model, self.stock_class, dtype, device):
+            return stock
+
+        with _on_device(model):
+            prepared = self._prepared = self._prepared or self._prepare(model, modes, autocast, device)
+            chosen = choice.fast_loop(model, prepared.unfused)
+            if chosen.kind == "graph" and not (prepared.is_capturable or prepared.uncaptured):
+                try:
+                    try_capture(model, self._graphs_on(model.device))
+                    prepared.is_capturable = True
+                except Unsupported as reason:
+                    prepared.uncaptured = str(reason)
+        return Loop("stock", prepared.uncaptured) if prepared.uncaptured else chosen
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _prepare(self, model: Any, modes: tuple, autocast: torch.dtype | None, device: Device) -> _Prepared:
+        place, dtype, network = model.device, autocast or model.dtype, None
+        has_sampler = methods.SAMPLE.unavailable(device, obstacles.policy_of(model).absent) is None
+        if has_sampler and not device.tested:
+            selfcheck.check_sampler(place)
+        if (unfused := choice.why_not_fused(model, self.stock_class, dtype, device)) is None:
+            network = architectures.read(model)
+            for head_size in set() if device.tested else {layer.head_size for layer in network.cached}:
+                selfcheck.check_step(place, dtype, head_size)
+            network.bind(dtype, place, autocast is not None)
+        # Only now, since binding joins layers and so moves their weights.
+        fingerprint = [changes.fingerprint(model), modes]
+        return _Prepared(fingerprint, changes.storages(model), network, unfused, has_sampler)
+
+    def _graphs_on(self, device: torch.device) -> Graphs:
+        if self._graphs is None or self._graphs.device != device:
+            self._graphs, self._runner = Graphs(device), None
+        return self._graphs
+
+
+_NOT_ON_ONE_GPU = Loop("stock", "the model is not on one GPU")
 
 
 def on_gpu(model: Any) -> bool:
     return model.device.type == "cuda"
 
 
+def _sharded(model: Any) -> Loop | None:
+    count = rank_count(model)
+    return Loop("stock", f"it is sharded over {count} processes") if count > 1 else None
+
+
 def _on_device(model: Any) -> torch.cuda.device:
     return torch.cuda.device(model.device if model.device.type == "cuda" else -1)
-
-
-def _fingerprint(model: Any) -> list:
-    """All that a graph has frozen: which modules there are, their settings, and where their tensors are."""
-    found: list = [repr(vars(model.config))]
-    for module in model.modules():
-        tensors = (*module._parameters.values(), *module._buffers.values())
-        found.append((id(module), type(module).forward, id(vars(module).get("matmul"))))
-        found.append([(tensor.data_ptr(), tensor.dtype) for tensor in tensors if tensor is not None])
-        found.append([value for value in vars(module).values() if type(value) in _SCALARS])
-        if is_peft(module):  # which adapters are on, and how strongly
-            found.append([repr(vars(module).get(name)) for name in _ADAPTER_SETTINGS])
-    return found
-
-
-def _unfusable(model: Any) -> str | None:
-    try:
-        llama.read(model)
-    except Unsupported as reason:
-        return str(reason)
-    return None
-
-
-def _fuse(model: Any) -> MakeStep:
-    fused = FusedModel(llama.read(model))
-    Probe(model).check(fused)
-    return fused
-
-
-def _forward(model: Any) -> MakeStep:
-    check_capturable(model, Probe(model).state)
-    return ForwardStep

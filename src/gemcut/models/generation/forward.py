@@ -1,34 +1,48 @@
-"""A decoding step for any architecture: the model's own forward, over a cache of fixed size."""
+"""The graph loop, for an architecture that the engine lacks: the model's own forward over a static cache."""
 
-import inspect
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicLayer
+from transformers import Cache, DynamicCache, DynamicLayer
 
-from gemcut.models.generation.session import State, Unsupported
+from gemcut.core.graphs import CaptureInvalidatedError
+from gemcut.engine.graphs import TRIES, Graphs
+from gemcut.engine.parts import Unsupported
+from gemcut.engine.parts.attention import fixed_rotary_length
+from gemcut.formats.tiles import ceil_div
+from gemcut.models import compat
+from gemcut.models.generation.request import Prompt, Request
+
+CAPACITY_STEP = 256  # tokens
+HEADROOM = 512  # tokens; a request's limit is often far beyond what it goes on to generate
+MOST_KEPT_BYTES = 1 << 28  # a larger cache costs more, in memory beside the next prompt's, than a new capture
+_TRIAL_TOKENS = 12
 
 
-def cache_argument(model: Any) -> str:
-    """transformers has renamed it."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
-class _FixedLayer(DynamicLayer):
+class _StaticLayer(DynamicLayer):
     """Its length is a tensor, so nothing that changes from step to step is frozen into a graph."""
 
     is_compileable = True  # which keeps transformers from reading the mask back
 
-    def __init__(self, keys: Tensor, values: Tensor, length: Tensor) -> None:
+    def __init__(self, like: Any, capacity: int, length: Tensor) -> None:
         super().__init__()
-        self.keys, self.values, self.length = keys, values, length
-        self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
+        self.keys, self.values = (
+            heads.new_empty(*heads.shape[:2], capacity, heads.shape[3]) for heads in (like.keys, like.values)
+        )
+        self.length, self.dtype, self.device, self.is_initialized = (
+            length,
+            like.keys.dtype,
+            length.device,
+            True,
+        )
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        place = self.length.view(1)
-        return self.keys.index_copy_(2, place, keys), self.values.index_copy_(2, place, values)
+        for kept, new in ((self.keys, keys), (self.values, values)):
+            kept.index_copy_(2, self.length.view(1), new.to(kept.dtype))
+        return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.keys.shape[2], 0
@@ -40,43 +54,173 @@ class _FixedLayer(DynamicLayer):
         return self.keys.shape[2]
 
 
-class ForwardStep:
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._places = torch.arange(state.capacity, device=state.tokens.device)
-        pairs = zip(state.keys, state.values, strict=True)
-        self._cache = Cache(layers=[_FixedLayer(keys, values, state.length) for keys, values in pairs])
+class StaticBatch:
+    """All that a captured step reads and writes. Caches are [rows, heads, capacity, head size]."""
 
-    def prepare(self, model: Any, limit: int) -> None:
-        """It derives nothing from the model."""
+    def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
+        self.rows, self.capacity = rows, capacity
+        self.tokens, self.positions = torch.zeros(2, rows, 1, dtype=torch.long, device=device)
+        self.length = self.tokens.new_zeros(())
+        self.mask = torch.ones(rows, capacity, dtype=torch.bool, device=device)
+        self.layers: list[_StaticLayer] = []
+        self.logits: Tensor | None = None
 
-    def __call__(self, model: Any) -> Tensor:
-        state = self._state
-        outputs = model(
-            input_ids=state.tokens[:, None],
-            position_ids=(state.length - state.starts)[:, None],
-            attention_mask=(self._places >= state.starts[:, None]) & (self._places <= state.length),
-            use_cache=True,
-            return_dict=True,
-            **{cache_argument(model): self._cache},
+    def take(self, layers: list[Any], mask: Tensor, positions: Tensor, empties: bool) -> None:
+        """Copies a cache in. If it `empties` each layer as it goes, the two are never both whole."""
+        length = mask.shape[1]
+        self.length.fill_(length)
+        self.positions.copy_(positions)
+        self.mask.fill_(True)[:, :length] = mask
+        for index, theirs in enumerate(layers):
+            if index == len(self.layers):
+                self.layers.append(_StaticLayer(theirs, self.capacity, self.length))
+            for kept, heads in (
+                (self.layers[index].keys, theirs.keys),
+                (self.layers[index].values, theirs.values),
+            ):
+                # Masked places must still be finite. A sliding layer has only its last tokens.
+                kept.zero_()[:, :, length - heads.shape[2] : length] = heads
+            if empties:
+                theirs.keys = theirs.values = None
+
+    def step(self, model: Any) -> None:
+        places = torch.arange(self.capacity, device=self.mask.device)
+        with _without_cached_casts():
+            logits = model(
+                input_ids=self.tokens,
+                position_ids=self.positions,
+                attention_mask=self.mask & (places <= self.length),
+                use_cache=True,
+                return_dict=True,
+                **{compat.cache_argument(model): Cache(layers=list(self.layers))},
+            ).logits[:, -1]
+        self.logits = logits.clone() if self.logits is None else self.logits.copy_(logits)
+        self.length += 1
+        self.positions += 1
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers)
+
+
+class ForwardRunner:
+    """Keeps one batch and its graph for as long as requests fit them. Holds no model."""
+
+    def __init__(self, model: Any, graphs: Graphs) -> None:
+        self.graphs = graphs
+        self.batch: StaticBatch | None = None
+        self.fixed_length = min(map(fixed_rotary_length, model.modules()))
+
+    def replace(self, batch: StaticBatch | None) -> None:
+        self.graphs.clear()
+        self.batch = batch
+
+
+class ForwardDecoding:
+    def __init__(self, model: Any, runner: ForwardRunner, request: Request, prompt: Prompt) -> None:
+        self._model, self._runner, self._request, self._prompt = model, runner, request, prompt
+        self._length = prompt.mask.shape[1]  # of the cache
+        self._limit = self._length + request.new_tokens
+        self._position = int(prompt.positions[:, -1].max()) + 1  # the greatest of the next step
+        if self._position + request.new_tokens - 1 > runner.fixed_length:
+            raise Unsupported("the rotary embedding may rescale itself within the length asked for")
+        self._learned_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+    def prefill(self) -> Tensor:
+        request, runner, (rows, _) = self._request, self._runner, self._prompt.mask.shape
+        capacity, kept = self._capacity(), runner.batch
+        if kept and not (kept.rows == rows and capacity <= kept.capacity <= 4 * capacity):
+            runner.replace(None)
+        del kept
+        logits = compat.prefill(self._model, request.input_ids, request.config, request.inputs).logits[:, -1]
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):  # a later call may write the batch outside that mode
+            mask = torch.tensor(self._prompt.mask, device=logits.device)
+            positions = torch.tensor(self._prompt.positions[:, -1:] + 1, device=logits.device)
+            batch, runner.batch = runner.batch, None  # until it is whole again
+            if batch is None:
+                runner.graphs.clear()
+                batch = StaticBatch(rows, capacity, logits.device)
+            batch.take(request.cache.layers, mask, positions, empties=not request.shows_cache)
+        self._batch = batch
+        runner.batch = batch if batch.nbytes <= MOST_KEPT_BYTES else None
+        return logits
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def advance(self, tokens: Tensor) -> Tensor:
+        if self._length == self._batch.capacity:
+            self._grow()
+        batch = self._batch
+        batch.tokens.copy_(tokens[:, None])
+        self._runner.graphs.run("step", lambda: batch.step(self._model), lambda: False)
+        self._length, self._position = self._length + 1, self._position + 1
+        assert batch.logits is not None
+        return batch.logits
+
+    def can_run_ahead(self) -> bool:
+        """Not past a table of learned positions, where the step would end in a device-side assert."""
+        return not self._learned_positions or self._position < self._learned_positions
+
+    def fill_cache(self, steps: int) -> None:
+        new = slice(first := self._prompt.mask.shape[1], first + steps)
+        for index, layer in enumerate(self._batch.layers if steps else ()):
+            self._request.cache.update(layer.keys[:, :, new], layer.values[:, :, new], index)
+
+    def _capacity(self) -> int:
+        wanted = self._length + max(HEADROOM, self._length // 4)
+        # A caller's criterion may go past the length that it named.
+        return (
+            ceil_div(min(wanted, self._limit) if self._length < self._limit else wanted, CAPACITY_STEP)
+            * CAPACITY_STEP
         )
-        return outputs.logits[:, -1]
+
+    def _grow(self) -> None:
+        old = self._batch
+        self._runner.replace(None)
+        self._batch = StaticBatch(old.rows, self._capacity(), old.mask.device)
+        self._batch.take(old.layers, old.mask, old.positions, empties=True)
 
 
-def check_capturable(model: Any, state: State) -> None:
-    """Finds out beforehand, because a capture that fails leaves torch's allocator in disorder."""
-    if not getattr(model, "_can_compile_fullgraph", False):
-        raise Unsupported("transformers does not run this architecture over a static cache")
-    step, mode = ForwardStep(state), torch.cuda.get_sync_debug_mode()
+@torch.inference_mode(False)
+@torch.no_grad()
+def try_capture(model: Any, graphs: Graphs) -> None:
+    """Raises `Unsupported` unless the model's step runs over a static cache, and can be captured."""
+    ids = torch.arange(1, _TRIAL_TOKENS + 1, device=graphs.device)[None]
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
     try:
-        step(model)  # a first call may wait for good reasons
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
-        step(model)
-    except torch.OutOfMemoryError:
+        model(input_ids=ids % 2, use_cache=True, **{compat.cache_argument(model): cache})
+        if not cache.layers or any(layer.get_seq_length() != _TRIAL_TOKENS for layer in cache.layers):
+            raise Unsupported("not every block caches one key and value for each token")
+        batch = StaticBatch(1, 2 * _TRIAL_TOKENS, graphs.device)
+        batch.take(cache.layers, ids > 0, ids[:, -1:], empties=True)
+        batch.step(model)
+        if graphs.device.type == "cuda":
+            _capture_once(model, batch, graphs)
+    except (Unsupported, torch.OutOfMemoryError):
         raise
-    except Exception as error:
-        raise Unsupported(f"its forward cannot be captured ({error!s:.120})") from error
+    except Exception as error:  # an architecture may want other inputs; the stock loop will know
+        raise Unsupported(f"a trial of its forward on a few tokens failed ({error!s:.150})") from None
+
+
+def _capture_once(model: Any, batch: StaticBatch, graphs: Graphs) -> None:
+    """If only other threads spoil every try, it returns too: steps then run uncaptured until one succeeds."""
+    for _ in range(TRIES):
+        try:
+            graphs.record(lambda: batch.step(model), is_own=False)
+            return
+        except CaptureInvalidatedError as error:
+            if "not permitted" in str(error):  # CUDA's words to the thread that did it
+                raise Unsupported("its forward waits for the GPU, so it cannot be captured") from None
+
+
+@contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """autocast frees the casts of weights that it has cached, and a graph would go on reading them."""
+    torch.clear_autocast_cache()
+    try:
+        yield
     finally:
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode(mode)
+        torch.clear_autocast_cache()

@@ -1,90 +1,123 @@
-"""A Llama-like decoding step in five or eight kernels a block, each starting before the last has ended."""
+"""The fused loop: a call's rows as the engine's sequences. Padding is dropped, and never computed."""
 
-from collections.abc import Callable
-from typing import Any
-
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import embedding, rms_norm
+from torch import Tensor
 
-from gemcut.backend.torch.ops.fused import Attender, ChainedStream, FusedStream, Norm, Projection
-from gemcut.models.generation.llama import Llama, epsilon
-from gemcut.models.generation.session import State
-from gemcut.routing.crossovers import FUSED_ROWS
+from gemcut.engine import scheduler
+from gemcut.engine.cache import PagedCache, Sequence
+from gemcut.engine.parts import Unsupported
+from gemcut.engine.runner import Runner
+from gemcut.models.generation import caches
+from gemcut.models.generation.request import Prompt, Request
 
-# Shown each result as soon as it is queued, with the stock modules whose input or output it stands for,
-# and the one whose input it was added to, if any.
-Watcher = Callable[[Tensor, str, tuple[nn.Module, ...], nn.Module | None], None]
-
-
-class FusedModel:
-    """The joined weights. Calling it makes a step over one state."""
-
-    def __init__(self, llama: Llama) -> None:
-        self.llama = llama
-        self.projections = [
-            [Projection(layers) for layers in (block.qkv, (block.out,), block.gate_up, (block.down,))]
-            for block in llama.blocks
-        ]
-        # The first norm has no matmul before it. The last is listed because a matmul must have one after it.
-        in_blocks = [norm for block in llama.blocks for norm in (block.attention_norm, block.mlp_norm)]
-        self._modules = [*in_blocks[1:], llama.norm]
-        self._gains = self._stack_gains()
-        # Residual times gain is kept in 16 bits before it is normalised; a gain up to 1 cannot overflow.
-        self._factors = self._gains.abs().amax(1, keepdim=True).clamp(min=2**-20).log2().ceil().exp2()
-        parts = zip(self._gains, self._factors[:, 0].tolist(), map(epsilon, self._modules), strict=True)
-        self.norms = [Norm(*part) for part in parts]
-
-    def refresh(self) -> None:
-        torch.div(self._stack_gains(), self._factors, out=self._gains)
-        for projections in self.projections:
-            for projection in projections:
-                projection.refresh()
-
-    def __call__(self, state: State) -> "FusedStep":
-        return FusedStep(self, state, chained=state.rows > FUSED_ROWS)
-
-    def _stack_gains(self) -> Tensor:
-        return torch.stack([module.weight for module in self._modules]).float()
+SPARE_TOKENS = 64  # the least that the cache has room for at first; a request's limit is often far off
 
 
-class FusedStep:
-    def __init__(self, fused: FusedModel, state: State, chained: bool) -> None:
-        self._fused, self._state = fused, state
-        self._new_stream = ChainedStream if chained else FusedStream
-        llama, cache = fused.llama, state.keys[0]
-        block = llama.blocks[0]
-        self._attended = cache.new_empty(state.rows, block.out.in_features)
-        self._attender = Attender(block.out.in_features // llama.head_size, cache, state.length, state.starts)
+class FusedDecoding:
+    def __init__(self, runner: Runner, request: Request, prompt: Prompt) -> None:
+        """Raises `Unsupported` for a prompt that the engine would not compute as the model does."""
+        self._runner, self._network, self._request, self._prompt = runner, runner.network, request, prompt
+        mask, layers = prompt.mask, runner.network.cached
+        if not mask[:, -1].all():
+            raise Unsupported("the batch is padded on the right")
+        # transformers counts the masked tokens in a window too.
+        windows = [layer.window for layer in layers if layer.window]
+        if (
+            windows
+            and min(windows) < mask.shape[1] + request.new_tokens
+            and (mask[:, :-1] > mask[:, 1:]).any()
+        ):
+            raise Unsupported("the attention mask has gaps, and the model has sliding windows")
+        caches.check(request.cache, layers, len(mask), prompt.past)
+        self._positions = prompt.positions[:, -1] + 1  # of the next tokens
+        self._fixed_length = min((rotary.fixed_length for rotary in self._network.rotaries), default=np.inf)
+        if not request.config.use_cache and self._positions.max() + request.new_tokens > self._fixed_length:
+            raise Unsupported(
+                "use_cache is off, and cached keys would miss a rescaling of the rotary embedding"
+            )
 
-    def prepare(self, model: Any, limit: int) -> None:
-        self._fused.refresh()
-        count = min(self._state.capacity, limit - 1)  # no further: some embeddings rescale beyond a length
-        positions = torch.arange(count, device=self._attended.device)[None]
-        cos, sin = self._fused.llama.rotary(self._attended, positions)
-        self._attender.cos[:count], self._attender.sin[:count] = cos[0], sin[0]
+    def prefill(self) -> Tensor:
+        request, prompt, network = self._request, self._prompt, self._network
+        # generate() has repeated each row for `num_return_sequences`, so one of them is run and then forked.
+        copies = 1 if prompt.past else request.config.num_return_sequences or 1
+        mask, tokens, positions = prompt.mask[::copies], prompt.tokens[::copies], prompt.positions[::copies]
+        new, budget = mask[:, prompt.past :], scheduler.STEP_TOKENS
+        if request.config.prefill_chunk_size:
+            budget = min(budget, request.config.prefill_chunk_size * len(mask))
 
-    def __call__(self, model: Any, watch: Watcher = lambda *shown: None) -> Tensor:
-        llama, state, norms = self._fused.llama, self._state, self._fused.norms
-        stream = self._new_stream(embedding(state.tokens, llama.embedding.weight).to(self._attended.dtype))
-        watch(stream.residual, "input", (llama.blocks[0].attention_norm,), None)
-        for index, (block, projections) in enumerate(zip(llama.blocks, self._fused.projections, strict=True)):
-            qkv, out, gate_up, down = projections
-            if index == 0:
-                heads = stream.multiply(qkv, _normalize(stream.residual, block.attention_norm))
-            else:
-                heads = stream.feed(qkv)
-            watch(heads, "output", block.qkv, None)
-            self._attender(block.attention, heads, state.keys[index], state.values[index], self._attended)
-            watch(self._attended, "input", (block.out,), None)
-            stream.add(out, self._attended, norms[2 * index])
-            watch(stream.residual, "input", (block.mlp_norm,), block.attention_norm)
-            gated = stream.feed(gate_up, gated=True)
-            watch(gated, "input", (block.down,), None)
-            stream.add(down, gated, norms[2 * index + 1])
-            watch(stream.residual, "output", (block.module,), block.mlp_norm)
-        return llama.head(_normalize(stream.residual, llama.norm))
+        network.refresh()
+        self._rescale(int(prompt.positions.max()), 0)
+        sequences = self._open(mask, copies, budget)
+        tokens = tokens.flatten(0, 1)
+        if not new.all():
+            tokens = tokens[torch.from_numpy(np.flatnonzero(new)).to(tokens.device)]
+        logits = self._run(sequences, new.sum(1).tolist(), tokens, positions[new], budget)
+        if copies == 1:
+            self._sequences = sequences
+            return logits
+        self._sequences = self._cache.fork(sequences, copies)
+        return logits.repeat_interleave(copies, 0)
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        positions, self._positions = self._positions, self._positions + 1
+        self._rescale(int(positions.max()), self._fixed_length)
+        return self._run(self._sequences, [1] * len(tokens), tokens, positions, scheduler.STEP_TOKENS)
+
+    def can_run_ahead(self) -> bool:
+        return self._positions.max() < self._fixed_length  # rescaling changes the rotary module
+
+    def fill_cache(self, steps: int) -> None:
+        mask = np.pad(self._prompt.mask, ((0, 0), (0, steps)), constant_values=True)
+        caches.copy_out(self._cache, self._request.cache, self._sequences, mask, self._prompt.past)
+
+    def _open(self, mask: np.ndarray, copies: int, budget: int) -> list[Sequence]:
+        """Makes the cache, with whatever the caller's own holds."""
+        request, past, layers = self._request, self._prompt.past, self._network.cached
+        keeps_all = request.shows_cache and caches.wants_all_tokens(request.cache, layers)
+        cache = self._cache = PagedCache(layers, self._network.dtype, self._runner.graphs.device, keeps_all)
+        spare = min(request.new_tokens - 1, max(SPARE_TOKENS, mask.shape[1] // 8))
+        cache.reserve(mask.sum(1).tolist(), copies, spare, budget)
+        sequences = [cache.open(length) for length in mask[:, :past].sum(1).tolist()]
+        if past:
+            caches.copy_in(request.cache, cache, sequences, mask[:, :past])
+        return sequences
+
+    @torch.inference_mode(False)  # what the runner keeps may be written by a later call outside that mode
+    @torch.no_grad()
+    def _run(
+        self,
+        sequences: list[Sequence],
+        waiting: list[int],
+        tokens: Tensor,
+        positions: np.ndarray,
+        budget: int,
+    ) -> Tensor:
+        """Runs the sequences' waiting tokens, which lie end to end. Returns each sequence's last logits."""
+        network, lasts, end = self._network, [], 0
+        for chunks in scheduler.steps(waiting, budget):
+            counts = [chunk.tokens for chunk in chunks]
+            rows = slice(end, end := end + sum(counts))
+            x = tokens[rows] if tokens.is_floating_point() else network.embed(tokens[rows])
+            step = [(sequences[chunk.sequence], chunk.tokens) for chunk in chunks]
+            hidden = self._runner.run(self._cache, step, x, positions[rows])
+            if len(x) > len(chunks):
+                for sequence, _ in step:
+                    self._cache.trim(sequence)
+            last = _last_rows(hidden, counts if chunks[-1].is_last else counts[:-1])
+            lasts.append(last if end == len(tokens) else last.clone())
+        return network.logits(lasts[0] if len(lasts) == 1 else torch.cat(lasts))
+
+    def _rescale(self, position: int, threshold: float) -> None:
+        if threshold <= position and self._fixed_length < np.inf:
+            for rotary in self._network.rotaries:
+                rotary.follow(position)
 
 
-def _normalize(x: Tensor, norm: Any) -> Tensor:
-    return rms_norm(x, x.shape[1:], norm.weight.to(x.dtype), epsilon(norm))
+def _last_rows(hidden: Tensor, counts: list[int]) -> Tensor:
+    """The last row of each of the first chunks, which have so many rows."""
+    if len(set(counts)) == 1:
+        return hidden[counts[0] - 1 : sum(counts) : counts[0]]
+    # Not by indexing with a list, whose copy to the GPU would wait for the step.
+    ends = torch.tensor(np.cumsum(counts) - 1, dtype=torch.long, device="cpu")
+    return hidden[(ends.pin_memory() if hidden.is_cuda else ends).to(hidden.device, non_blocking=True)]

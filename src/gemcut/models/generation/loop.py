@@ -1,81 +1,92 @@
-"""The token loop. It gives what transformers' `_sample` gives, and keeps the GPU a step ahead."""
+"""The token loop. It gives what transformers' `_sample` gives, and keeps the GPU a step ahead of the host."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from gemcut.errors import SamplingError
+from gemcut.models import compat
+from gemcut.models.generation.request import Request
+from gemcut.models.generation.sampling import Chooser
 
 
-class Request(NamedTuple):
-    """The arguments of `_sample`, in its order."""
+class Decoding(Protocol):
+    """One call's source of logits, [rows, vocabulary]. Each step may overwrite those of the one before."""
 
-    input_ids: Tensor
-    processors: Any
-    criteria: Any
-    config: Any
-    synced_gpus: bool
-    streamer: Any
-    inputs: dict[str, Any]  # for the model
+    def prefill(self) -> Tensor: ...
 
-    @property
-    def limit(self) -> int:
-        """The length at which it should end. A caller's own criterion takes the place of the config's."""
-        return max(self.criteria.max_length or self.config.max_length, self.input_ids.shape[1] + 1)
+    def advance(self, tokens: Tensor) -> Tensor: ...
+
+    def can_run_ahead(self) -> bool:
+        """Whether the next `advance` would be harmless if it proved unneeded."""
+
+    def fill_cache(self, steps: int) -> None:
+        """Leaves the request's cache as it would be after the prompt and that many steps."""
 
 
 class _Readback:
     """Brings a step's outcome to the host without waiting for the work queued after it."""
 
     def __init__(self, rows: int, device: torch.device) -> None:
-        self._values = torch.empty(2, rows, dtype=torch.long, device="cpu", pin_memory=device.type == "cuda")
-        self._arrived = torch.cuda.Event() if device.type == "cuda" else None
+        on_gpu = device.type == "cuda"
+        self._values = torch.empty(2 * rows + 1, dtype=torch.long, device="cpu", pin_memory=on_gpu)
+        self._arrived = torch.cuda.Event() if on_gpu else None
+        self._rows = rows
 
-    def send(self, tokens: Tensor, unfinished: Tensor) -> None:
-        self._values.copy_(torch.stack((tokens, unfinished)), non_blocking=True)
+    def send(self, tokens: Tensor, finished: Tensor, failed: Tensor) -> None:
+        self._values.copy_(torch.cat((tokens, finished, failed)), non_blocking=True)
         if self._arrived:
             self._arrived.record()
 
     def receive(self) -> tuple[Tensor, bool]:
+        """The tokens, and whether every row has finished."""
         if self._arrived:
             self._arrived.synchronize()
-        return self._values[0].clone(), bool(self._values[1].any())
+        tokens, finished, failed = self._values.split(self._rows)
+        if failed.item():
+            raise SamplingError(
+                "a row's scores hold NaN or +inf, or are all -inf, so no token can be drawn; look for an "
+                "overflow (bfloat16 has more range than float16), or for processors that rule out every token"
+            )
+        return tokens.clone(), bool(finished.all())
 
 
-def sample(request: Request, logits: Tensor, advance: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-    """Goes on from the prompt's logits. Returns the sequences, and the scores and logits if asked for."""
-    input_ids, processors, criteria, config, _, streamer, _ = request
-    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
-    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-    limit = request.limit
-    readback = _Readback(len(input_ids), input_ids.device)
+def generate(request: Request, decoding: Decoding, logits: Tensor, chooser: Chooser) -> Any:
+    """Goes on from the prompt's logits, and returns what `_sample` would."""
+    input_ids, _, criteria, config, _, streamer, _ = request
+    rows, new_tokens = len(input_ids), request.new_tokens
+    # A single row ends the loop when it finishes.
+    pads_finished_rows = rows > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    finished = torch.zeros(rows, dtype=torch.long, device=input_ids.device)
+    readback, steps = _Readback(rows, input_ids.device), 0
 
     while True:
-        logits = logits.to(torch.float32, copy=True)
-        scores = processors(input_ids, logits)
-        if all_scores is not None:
-            all_scores += (scores,)
-        if all_logits is not None:
-            all_logits += (logits,)
-        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
-        if pads_finished_rows and len(tokens) > 1:  # a single row ends the loop when it finishes
-            tokens = torch.where(unfinished, tokens, config._pad_token_tensor)
+        tokens, failed = chooser(input_ids, logits)
+        if pads_finished_rows:
+            tokens = torch.where(finished.bool(), compat.pad_token(config), tokens)
         input_ids = torch.cat((input_ids, tokens[:, None]), 1)
-        unfinished = unfinished & ~torch.as_tensor(criteria(input_ids, all_scores), dtype=torch.bool)
-        readback.send(tokens, unfinished)
+        finished |= torch.as_tensor(criteria(input_ids, chooser.scores), dtype=torch.bool)
+        readback.send(tokens, finished, failed)
 
         # The next step is queued before anyone knows that it is needed. It draws no random number and
         # runs no code of the caller's, so an unneeded one leaves no trace.
-        ahead = advance(tokens) if input_ids.shape[1] < limit else None
-        tokens_on_host, going_on = readback.receive()
+        ahead = decoding.advance(tokens) if steps + 1 < new_tokens and decoding.can_run_ahead() else None
+        tokens_on_host, is_done = readback.receive()
         if streamer is not None:
             streamer.put(tokens_on_host)
-        if not going_on:
+        if is_done:
             break
-        logits = advance(tokens) if ahead is None else ahead
+        logits, steps = decoding.advance(tokens) if ahead is None else ahead, steps + 1
 
     if streamer is not None:
         streamer.end()
-    return {"sequences": input_ids, "scores": all_scores, "logits": all_logits}
+    if request.shows_cache:
+        decoding.fill_cache(steps)
+    if not config.return_dict_in_generate:
+        return input_ids
+    cache = {compat.cache_output(): request.cache if request.shows_cache else None}
+    return GenerateDecoderOnlyOutput(
+        sequences=input_ids, scores=chooser.scores, logits=chooser.logits, **cache
+    )

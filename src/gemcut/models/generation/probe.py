@@ -1,110 +1,168 @@
-"""Runs a model on a few tokens, to learn what it computes before anything is captured."""
+"""Finds out whether the engine computes what a model's own code does.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+Both run a twin of the model on the CPU in float32: the same classes and settings, with small random weights
+and short windows. That needs neither the GPU nor the checkpoint, and is exact enough to see a multiplier of
+1.01.
+"""
+
+from copy import copy, deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import DynamicCache, DynamicLayer
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers import DynamicCache
 
-from gemcut.models.generation.forward import cache_argument
-from gemcut.models.generation.fused import FusedModel, FusedStep
-from gemcut.models.generation.session import State, Unsupported
+from gemcut.engine import architectures
+from gemcut.engine.cache import PagedCache
+from gemcut.engine.graphs import Graphs
+from gemcut.engine.network import Network
+from gemcut.engine.parts import Unsupported
+from gemcut.engine.parts.projection import linear_layer
+from gemcut.engine.runner import Runner
+from gemcut.models import compat
 
-LENGTH = 12
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-# Of each stage, started from the stock module's own input. Rounding costs under 1%.
-TOLERANCE = 0.04
-# All the element-wise arithmetic in a Llama. Anything else, such as a cap or a clamp, may change only
-# values larger than the probe's, so comparing numbers would not show it.
-_ARITHMETIC = {"add", "clone", "cos", "masked_fill", "mul", "neg", "pow", "rsqrt", "silu", "sin", "where"}
+TOKENS = 20  # past a page, and past the twin's windows
+TOLERANCE = 2e-4
+_VOCABULARY = 32
+_RANK = 16
+_WINDOWS = ("sliding_window", "attention_chunk_size")
+_CPU = torch.device("cpu")
+# All the element-wise arithmetic that the engine's parts stand for. Anything else, such as a cap or a clamp,
+# may change only values larger than the probe's, so comparing numbers would not show it.
+_ARITHMETIC = {
+    *("add", "mul", "div", "neg", "clone", "where", "masked_fill"),
+    *("pow", "rsqrt", "silu", "cos", "sin"),
+}
 
 
-class Probe:
-    """A short prompt's stock cache, and the same as a `State` that is ready for the next token."""
+@torch.inference_mode(False)
+@torch.no_grad()
+def check(model: Any, stock_class: type) -> None:
+    """Raises `Unsupported` unless the engine's candidate for this model gives the model's own results."""
+    architectures.read(model)  # first, since the twin of a model of another kind may be large
+    try:
+        with torch.autocast("cpu", enabled=False):
+            twin = _Twins(model).of(model, stock_class)
+            _compare(twin, architectures.read(twin))
+    except Unsupported:
+        raise
+    except Exception as error:  # an architecture may want other inputs
+        raise Unsupported(f"a trial run on a few tokens failed ({error!r:.150})") from None
 
+
+def _compare(twin: Any, network: Network) -> None:
+    cache = DynamicCache(config=twin.config.get_text_config(decoder=True))
+    if [getattr(layer, "sliding_window", None) for layer in cache.layers] != [
+        c.window for c in network.cached
+    ]:
+        raise Unsupported("its cache and its attention differ in their windows")
+    # Late positions, where code that depends on the position would show.
+    end = min(
+        getattr(twin.config, "max_position_embeddings", TOKENS),
+        *(r.fixed_length for r in network.rotaries),
+        1 << 16,
+    )
+    positions = np.arange(int(end) - TOKENS, int(end)).clip(0)
+    ids = torch.arange(TOKENS, device=_CPU) * 7 % _VOCABULARY
+
+    def theirs(rows: slice) -> Tensor:
+        inputs = {"input_ids": ids[None, rows], "position_ids": torch.from_numpy(positions[None, rows])}
+        return twin(
+            **inputs, use_cache=True, return_dict=True, **{compat.cache_argument(twin): cache}
+        ).logits[0]
+
+    prompt, last = slice(0, TOKENS - 1), slice(TOKENS - 1, TOKENS)
+    expected = [theirs(prompt)]
+    with _Arithmetic() as arithmetic:
+        expected.append(theirs(last))
+    if others := arithmetic.names - _ARITHMETIC:
+        raise Unsupported(f"it computes {', '.join(sorted(others))}, which the fused kernels do not")
+
+    network.bind(torch.float32, _CPU)
+    network.refresh()
+    pages = PagedCache(network.cached, torch.float32, _CPU)
+    hidden = Runner(network, Graphs(_CPU)).run(pages, [(pages.open(), TOKENS)], network.embed(ids), positions)
+    exact = torch.cat(expected)
+    error = ((network.logits(hidden) - exact).norm(dim=1) / exact.norm(dim=1)).max()
+    if not error <= TOLERANCE:
+        raise Unsupported(f"its logits differ by {error:.2%} from what the fused kernels would compute")
+
+
+class _LowRank(nn.Linear):
+    """Stands for a linear layer of any size at almost no cost."""
+
+    def __init__(self, down: Tensor, up: Tensor) -> None:
+        nn.Module.__init__(self)
+        self.down, self.up, self.in_features, self.out_features = down, up, down.shape[1], up.shape[1]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.down.T @ self.up * (self.in_features * _RANK) ** -0.5
+
+
+class _Twins:
     def __init__(self, model: Any) -> None:
-        self._model = model
-        vocabulary = model.get_input_embeddings().weight.shape[0]
-        self._ids = (torch.arange(1, LENGTH + 2, device=model.device) * 37 % vocabulary)[None]
-        self._cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-        if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in self._cache.layers):
-            raise Unsupported("it keeps state other than keys and values")
-        self._forward(self._ids[:, :-1], self._cache)
-        layers = deepcopy(self._cache).layers
-        if not layers or any(layer.keys is None or layer.get_seq_length() != LENGTH for layer in layers):
-            raise Unsupported("not every block caches one key and value for each token")
-        self.state = State(layers, 2 * LENGTH)
-        self.state.take(layers, LENGTH, torch.zeros_like(self.state.starts))
-        self.state.tokens.copy_(self._ids[:, -1])
+        self._generator = torch.Generator().manual_seed(0)
+        self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._hidden_size = model.config.get_text_config(decoder=True).hidden_size
+        self._factors, self._layers = self._random(_RANK, 0), 0
+        self._windows: dict[int, int] = {}
+        self._configs: dict[int, Any] = {}
 
-    def check(self, fused: FusedModel) -> None:
-        """Raises `Unsupported` unless each fusion gives what the stock modules give."""
-        model, stock = self._model, deepcopy(self._cache)
-        windows = [getattr(layer, "sliding_window", None) for layer in stock.layers]
-        kinds = set(getattr(model.config, "layer_types", None) or ())
-        if windows != [block.attention.window for block in fused.llama.blocks] or kinds - _LAYER_TYPES:
-            raise Unsupported("its attention is neither full nor a sliding window")
+    def of(self, module: nn.Module, kind: type | None = None) -> nn.Module:
+        """Stand-ins serve for the embedding and linear layers, which the engine computes as they do."""
+        if module is self._embedding:
+            return nn.Embedding.from_pretrained(self._random(_VOCABULARY, self._hidden_size))
+        if layer := linear_layer(module):
+            outputs = _VOCABULARY if module is self._head else layer.out_features
+            return _LowRank(self._factor(layer.in_features), self._factor(outputs))
+        twin: Any = object.__new__(kind or type(module))
+        vars(twin).update(
+            {name: copy(value) if type(value) is dict else value for name, value in vars(module).items()}
+        )
+        vars(twin).pop("forward", None)  # a trainer's wrapper
+        twin.training, twin._forward_hooks, twin._forward_pre_hooks = False, {}, {}
+        twin._modules = {name: child and self.of(child) for name, child in module._modules.items()}
+        twin._parameters = {name: self._parameter(value) for name, value in module._parameters.items()}
+        twin._buffers = {name: self._buffer(value) for name, value in module._buffers.items()}
+        if hasattr(config := vars(module).get("config"), "get_text_config"):
+            twin.config = self._config(config)
+        self._shorten_windows(twin)
+        return twin
 
-        with _recording(model) as seen, _Arithmetic() as arithmetic:
-            logits = self._forward(self._ids[:, -1:], stock)
-        if others := arithmetic.names - _ARITHMETIC:
-            raise Unsupported(f"it computes {', '.join(sorted(others))}, which Llama does not")
-        if seen["output", fused.llama.rotary].shape[-1] != fused.llama.head_size:
-            raise Unsupported("it rotates only a part of each head")
+    def _config(self, config: Any) -> Any:
+        if id(config) not in self._configs:
+            twin = self._configs[id(config)] = deepcopy(config)
+            self._shorten_windows(twin)
+            if compat.attention_name(twin) != "sdpa":  # the others may need a GPU
+                compat.set_attention_name(twin, "eager")
+        return self._configs[id(config)]
 
-        names = {module: name for name, module in model.named_modules()}
-        excesses: list[tuple[str, Tensor]] = []
+    def _shorten_windows(self, holder: Any) -> None:
+        for name in _WINDOWS:
+            if type(window := vars(holder).get(name)) is int and window > 1:
+                setattr(holder, name, self._windows.setdefault(window, 5 + 2 * len(self._windows)))
 
-        def compare(ours: Tensor, theirs: Tensor, what: str, base: Tensor | float = 0.0) -> None:
-            theirs = theirs.float()
-            allowed = TOLERANCE * (theirs - base).norm() + torch.finfo(ours.dtype).eps * theirs.norm()
-            excesses.append((what, (ours - theirs).norm() - allowed))
+    def _factor(self, width: int) -> Tensor:
+        """A different part of one random matrix for each layer."""
+        self._layers += 1
+        if self._factors.shape[1] < self._layers + width:
+            self._factors = self._random(_RANK, 2 * (self._layers + width))
+        return self._factors[:, self._layers : self._layers + width]
 
-        def watch(
-            ours: Tensor, side: str, modules: tuple[nn.Module, ...], added_to: nn.Module | None
-        ) -> None:
-            theirs = torch.cat([seen[side, module] for module in modules], -1).view_as(ours)
-            # The residual stream is judged by what was added to it, which may be small beside it.
-            base = 0.0 if added_to is None else seen["input", added_to].view_as(ours)
-            compare(ours, theirs, f"the {side} of {names[modules[0]]}", base)
-            ours.copy_(theirs)
+    def _parameter(self, value: Tensor | None) -> Tensor | None:
+        return None if value is None else 1 + self._random(*value.shape) / 4
 
-        for chained in (False, True):
-            step = FusedStep(fused, self.state, chained)
-            step.prepare(model, LENGTH + 2)
-            compare(step(model, watch), logits, "the logits")
-            for index, (keys, layer) in enumerate(zip(self.state.keys, stock.layers, strict=True)):
-                compare(keys[:, :, LENGTH], layer.keys[:, :, -1], f"the key of block {index}")
-        stages, amounts = zip(*excesses, strict=True)
-        for what, agrees in zip(stages, (torch.stack(amounts) <= 0).tolist(), strict=True):
-            if not agrees:
-                raise Unsupported(f"{what} is not what the fused kernels compute")
+    def _buffer(self, value: Tensor | None) -> Tensor | None:
+        if value is None:
+            return None
+        if value.is_meta:  # the same for each of a module's buffers, as a rotary embedding's two must be
+            return torch.linspace(1, 0.01, value.numel(), dtype=torch.float32, device=_CPU).view(value.shape)
+        return value.to(_CPU, torch.float32 if value.is_floating_point() else value.dtype, copy=True)
 
-    def _forward(self, ids: Tensor, cache: DynamicCache) -> Tensor:
-        arguments = {cache_argument(self._model): cache}
-        return self._model(input_ids=ids, use_cache=True, return_dict=True, **arguments).logits[:, -1]
-
-
-@contextmanager
-def _recording(model: nn.Module) -> Iterator[dict[tuple[str, nn.Module], Tensor]]:
-    """Each module's first input and first output."""
-    seen: dict[tuple[str, nn.Module], Tensor] = {}
-
-    def record(module: nn.Module, inputs: tuple, outputs: Any) -> None:
-        for side, values in (("input", inputs), ("output", outputs)):
-            first = values[0] if isinstance(values, tuple) and values else values
-            if isinstance(first, Tensor):
-                seen[side, module] = first
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(record))
-        yield seen
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device=_CPU)
 
 
 class _Arithmetic(TorchDispatchMode):

@@ -31,6 +31,14 @@ def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
+def launch(kernel: str, beside: Tensor, *arguments: object) -> None:
+    """Calls one of the core's functions that take a queue, on the current stream of that tensor's GPU."""
+    core, index = bound_core(), beside.get_device()
+    values = (address(value) if isinstance(value, Tensor) else value for value in arguments)
+    if status := getattr(core, kernel)(abi.Queue(current_stream(index), index, OVERLAP), *values):
+        core.fail(status, f"the {kernel} kernel")
+
+
 def weight_struct(packed: Packed) -> abi.Weight:
     layout = packed.layout
     return abi.Weight(

@@ -1,0 +1,10 @@
+"""One forward for prefill and decoding, over a ragged batch and a paged KV cache. It imports no transformers.
+
+scheduler.py    which tokens of which sequences make up a step
+cache.py        the paged KV cache, and each sequence's page tables
+batch.py        a step as the kernels read it
+runner.py       runs a step, through graphs.py where it is small enough
+network.py      a whole model: the blocks of architectures/, made of parts/
+stream.py       the residual stream, which decides what is fused
+sampler.py      from logits to tokens
+"""

@@ -1,0 +1,20 @@
+"""The architectures that the engine runs. Each is a short forward over shared parts."""
+
+from typing import Any
+
+from gemcut.engine.architectures import llama
+from gemcut.engine.architectures.registry import READERS
+from gemcut.engine.network import Network
+from gemcut.engine.parts import Unsupported
+
+
+def read(model: Any) -> Network:
+    """The candidate for a transformers model: that of its `model_type`, or Llama's for an unknown one.
+
+    Names only say where to look. Whether the model computes the same is for a probe to find out.
+    """
+    reader = READERS.get(model.config.model_type, llama.read)
+    try:
+        return reader(model)
+    except AttributeError as error:
+        raise Unsupported(f"it is not built like Llama ({error})") from None

@@ -1,0 +1,43 @@
+"""Llama, and the families that differ only in biases, windows, head norms and the rotary embedding."""
+
+from typing import Any
+
+from gemcut.engine.architectures.registry import architecture
+from gemcut.engine.batch import Batch
+from gemcut.engine.network import Block, Network
+from gemcut.engine.parts import Attention, GatedMlp, RmsNorm, Rotary
+from gemcut.engine.stream import Stream
+
+
+class LlamaBlock(Block):
+    def __init__(self, layer: Any, rotary: Rotary, window: int | None) -> None:
+        a, m = layer.self_attn, layer.mlp
+        self.attention = Attention(
+            (a.q_proj, a.k_proj, a.v_proj),
+            a.o_proj,
+            layer=a.layer_idx,
+            head_size=a.head_dim,
+            scale=a.scaling,
+            rotary=rotary if getattr(a, "use_rope", True) else None,
+            window=getattr(a, "sliding_window", window),
+            head_norms=(a.q_norm, a.k_norm) if hasattr(a, "q_norm") else None,
+        )
+        self.mlp = GatedMlp((m.gate_proj, m.up_proj), m.down_proj)
+        self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
+
+    def __call__(self, h: Stream, batch: Batch) -> None:
+        h.add(self.attention(h.norm(self.norms[0]), batch))
+        h.add(self.mlp(h.norm(self.norms[1])))
+
+
+@architecture("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
+def read(model: Any, interleaved: bool = False) -> Network:
+    trunk, window = model.model, getattr(model.config, "sliding_window", None)
+    rotary = Rotary(trunk.rotary_emb, interleaved)
+    blocks = [LlamaBlock(layer, rotary, window) for layer in trunk.layers]
+    return Network(trunk.embed_tokens, blocks, RmsNorm(trunk.norm), model.lm_head)
+
+
+@architecture("ernie4_5", "helium")
+def read_interleaved(model: Any) -> Network:
+    return read(model, interleaved=True)

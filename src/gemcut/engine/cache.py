@@ -1,0 +1,181 @@
+"""The paged KV cache. Layers with the same window form a group, and share each sequence's page table."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gemcut.backend.torch.ops.pages import page_shape
+from gemcut.core.abi import PAGE_TOKENS
+from gemcut.formats.tiles import ceil_div
+
+GROWTH = 4  # a full pool grows by one part in this many
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    """What an attention layer declares that it caches."""
+
+    key_heads: int
+    head_size: int
+    window: int | None
+
+
+class Table:
+    """One sequence's pages in one group."""
+
+    def __init__(self, first: int = 0, pages: Iterable[int] = ()) -> None:
+        self.first = first  # how many earlier pages have left the window, and are gone
+        self.pages = array("i", pages)
+
+
+@dataclass
+class Sequence:
+    length: int  # tokens so far
+    tables: list[Table]  # one for each group
+
+
+class Pool:
+    """A group's pages. A page number stands for one page in each of the group's layers."""
+
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+        self.layers: dict[int, Tensor] = {}
+        self.users: list[int] = []  # how many sequences hold each page
+        self.free: list[int] = []
+
+    def first_page(self, length: int) -> int:
+        """The first page that a token after `length` others can see."""
+        return max(0, length + 1 - self.window) // PAGE_TOKENS if self.window else 0
+
+    def take(self, count: int) -> list[int]:
+        if (missing := count - len(self.free)) > 0:
+            self.grow(missing, len(self.users) // GROWTH)
+        pages = [self.free.pop() for _ in range(count)]
+        self.share(pages)
+        return pages
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.users[page] += 1
+
+    def give_back(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.users[page] -= 1
+            if self.users[page] == 0:
+                self.free.append(page)
+
+    def grow(self, needed: int, spare: int = 0) -> None:
+        """Adds `needed` pages, and `spare` more if there is memory for them."""
+        old = len(self.users)
+        try:
+            self._resize(old + needed + spare)
+        except torch.OutOfMemoryError:
+            if not spare:
+                raise
+            self._resize(old)
+            return self.grow(needed)
+        self.free[:0] = reversed(range(old, old + needed + spare))
+        self.users += [0] * (needed + spare)
+
+    @torch.inference_mode(False)  # steps write the pages outside that mode
+    def _resize(self, count: int) -> None:
+        """A layer at a time, so that the old pool and the new are never both whole."""
+        used = len(self.users)
+        for index, old in self.layers.items():
+            if len(old) != count:
+                new = old.new_empty(count, *old.shape[1:])
+                if used:
+                    new[:used] = old[:used]
+                self.layers[index] = new
+
+
+class PagedCache:
+    def __init__(
+        self, layers: list[KeysAndValues], dtype: torch.dtype, device: torch.device, keeps_all: bool = False
+    ) -> None:
+        """`dtype` may be E4M3. With `keeps_all`, pages stay after they have left a layer's window."""
+        windows = list(dict.fromkeys(layer.window for layer in layers))
+        self.layers, self.groups = layers, [windows.index(layer.window) for layer in layers]
+        self.pools = [Pool(None if keeps_all else window) for window in windows]
+        empty = {
+            layer: torch.empty(0, *page_shape(layer.key_heads, layer.head_size), dtype=dtype, device=device)
+            for layer in set(layers)
+        }
+        for index, (layer, group) in enumerate(zip(layers, self.groups, strict=True)):
+            self.pools[group].layers[index] = empty[layer]
+
+    def pages(self, layer: int) -> Tensor:
+        return self.pools[self.groups[layer]].layers[layer]
+
+    def reserve(self, lengths: list[int], copies: int, spare: int, step_tokens: int) -> None:
+        """Makes room for prompts of these lengths, each forked into `copies` that grow by `spare` tokens."""
+        for pool in self.pools:
+            needed, wanted = (
+                _pages_for(lengths, copies, more, pool.window, step_tokens) for more in (0, spare)
+            )
+            pool.grow(needed, wanted - needed)
+
+    def open(self, length: int = 0) -> Sequence:
+        """A new sequence. The caller writes whichever of its first `length` tokens the next one can see."""
+        sequence = Sequence(length, [Table(pool.first_page(length)) for pool in self.pools])
+        self.make_room(sequence, 0)
+        return sequence
+
+    def make_room(self, sequence: Sequence, tokens: int) -> None:
+        """Gives it pages for that many more tokens, and frees those that they cannot see."""
+        end = ceil_div(sequence.length + tokens, PAGE_TOKENS)
+        self.trim(sequence)
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            if (missing := end - table.first - len(table.pages)) > 0:
+                table.pages.extend(pool.take(missing))
+
+    def trim(self, sequence: Sequence) -> None:
+        """Frees the pages that have left a window."""
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            if pool.window and (gone := pool.first_page(sequence.length) - table.first) > 0:
+                pool.give_back(table.pages[:gone])
+                del table.pages[:gone]
+                table.first += gone
+
+    def fork(self, sequences: list[Sequence], copies: int) -> list[Sequence]:
+        """Each sequence, followed by `copies - 1` new ones that share its full pages and copy its last."""
+        twins = {id(one): [Sequence(one.length, []) for _ in range(copies - 1)] for one in sequences}
+        for group, pool in enumerate(self.pools):
+            sources: list[int] = []
+            targets: list[int] = []
+            for sequence in sequences:
+                table = sequence.tables[group]
+                full = sequence.length // PAGE_TOKENS - table.first
+                for twin in twins[id(sequence)]:
+                    pool.share(table.pages[:full])
+                    own = pool.take(len(table.pages) - full)
+                    twin.tables.append(Table(table.first, [*table.pages[:full], *own]))
+                    sources += table.pages[full:]
+                    targets += own
+            if sources:
+                device = next(iter(pool.layers.values())).device
+                source, target = torch.tensor([sources, targets], device=device)
+                for pages in pool.layers.values():
+                    pages.view(torch.uint8)[target] = pages.view(torch.uint8)[source]
+        return [one for sequence in sequences for one in (sequence, *twins[id(sequence)])]
+
+    def close(self, sequence: Sequence) -> None:
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            pool.give_back(table.pages)
+        sequence.tables = []
+
+
+def _pages_for(lengths: list[int], copies: int, more: int, window: int | None, step_tokens: int) -> int:
+    def with_forks(length: int) -> int:
+        shared = length // PAGE_TOKENS
+        return shared + copies * (ceil_div(length + more, PAGE_TOKENS) - shared)
+
+    whole = sum(map(with_forks, lengths))
+    if window is None:
+        return whole
+    # A window may straddle a page at each end, and a step's tokens come on top of it.
+    windows = len(lengths) * copies * (window // PAGE_TOKENS + 2)
+    return min(whole, windows + ceil_div(step_tokens, PAGE_TOKENS))

@@ -1,0 +1,62 @@
+"""A whole decoder-only model, bound to the weights of the modules that it was read from."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gemcut.engine.batch import Batch
+from gemcut.engine.cache import KeysAndValues
+from gemcut.engine.parts import Attention, Binding, Gains, Part, Projection, RmsNorm, Rotary, Unsupported
+from gemcut.engine.stream import Stream
+
+
+class Block(Part):
+    """One layer of an architecture."""
+
+    def __call__(self, h: Stream, batch: Batch) -> None:
+        raise NotImplementedError
+
+
+class Network(Part):
+    """Making one only reads the modules. `bind` joins their weights and allocates."""
+
+    dtype: torch.dtype
+
+    def __init__(self, embedding: nn.Module, blocks: Sequence[Block], norm: RmsNorm, head: nn.Module) -> None:
+        self.embedding, self.blocks, self.norm, self.head = embedding, list(blocks), norm, head
+        self.width = norm.width
+        self.rotaries = self.find(Rotary)
+        attentions = sorted(self.find(Attention), key=lambda attention: attention.layer)
+        if [attention.layer for attention in attentions] != list(range(len(self.blocks))) or not attentions:
+            raise Unsupported("its blocks do not each have one layer of the cache")
+        self.cached: list[KeysAndValues] = [attention.cached for attention in attentions]
+
+    def bind(self, dtype: torch.dtype, device: torch.device, autocast: bool = False) -> None:
+        """With `autocast`, modules that are called as they are may hold weights of another type."""
+        self.dtype, self._binding = dtype, Binding(dtype, device, autocast)
+        self._gains = Gains(self.find(RmsNorm), self._binding)
+        for part in self.find(Part):
+            part.attach(self._binding)
+
+    def refresh(self) -> None:
+        """Takes the present values of the small weights that the kernels read copies of."""
+        self._binding.refresh()
+        self._gains.rescale()
+
+    def is_own(self, rows: int) -> bool:
+        """Whether `forward` launches the core's kernels alone."""
+        return all(projection.is_own(rows) for projection in self.find(Projection))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._binding.call(self.embedding, tokens)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> None:
+        """From embeddings to the last hidden states, in place."""
+        h = Stream(hidden)
+        for block in self.blocks:
+            block(h, batch)
+        h.norm(self.norm).values(out=hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._binding.call(self.head, hidden)

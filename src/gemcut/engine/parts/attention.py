@@ -1,0 +1,95 @@
+"""Self-attention, and its rotary embedding."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gemcut.backend.torch.ops.attention import HeadNorms, Rotation, Variant, attend
+from gemcut.backend.torch.ops.pages import WIDTHS
+from gemcut.engine.batch import Batch
+from gemcut.engine.cache import KeysAndValues
+from gemcut.engine.parts.base import Binding, Part, Unsupported
+from gemcut.engine.parts.norm import read_norm
+from gemcut.engine.parts.projection import Projection
+from gemcut.engine.stream import Normed, Product
+
+
+def fixed_rotary_length(module: Any) -> float:
+    """How many positions a module serves before it rescales, as LongRoPE and dynamic NTK do."""
+    kind = vars(module).get("rope_type")
+    if kind == "longrope":
+        return module.config.rope_parameters["original_max_position_embeddings"]
+    return module.original_max_seq_len - 1 if kind == "dynamic" else math.inf
+
+
+class Rotary(Part):
+    def __init__(self, module: Any, interleaved: bool = False) -> None:
+        self._module, self._interleaved = module, interleaved
+        self.size, self._scale = 2 * len(module.inv_freq), float(module.attention_scaling)
+        self.fixed_length = fixed_rotary_length(module)
+        if self.size % 4:
+            raise Unsupported(
+                f"it rotates {self.size} dimensions of a head, and the kernels take multiples of 4"
+            )
+
+    def attach(self, binding: Binding) -> None:
+        self.op = Rotation(binding.mirror(self._module.inv_freq), self._scale, self._interleaved)
+
+    def follow(self, position: int) -> None:
+        """Lets the module rescale itself for a step's greatest position, and takes its frequencies."""
+        frequencies = self.op.frequencies
+        self._module(frequencies, torch.tensor([[position]], device=frequencies.device))
+        frequencies.copy_(self._module.inv_freq)
+
+
+class Attention(Part):
+    def __init__(
+        self,
+        qkv: Sequence[nn.Module],
+        out: nn.Module,
+        *,
+        layer: int,
+        head_size: int,
+        scale: float,
+        rotary: Rotary | None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+        head_norms: tuple[nn.Module, nn.Module] | None = None,
+    ) -> None:
+        """`layer` is its place in the cache, and `head_norms` are the RMS norms of each query and key."""
+        self.qkv, self.out, self.rotary, self.layer = Projection(*qkv), Projection(out), rotary, layer
+        if head_size % 8 or head_size > WIDTHS[-1]:
+            raise Unsupported(
+                f"its head size is {head_size}, and the kernels take multiples of 8 up to {WIDTHS[-1]}"
+            )
+        heads = self.out.inputs // head_size
+        key_heads, rest = divmod(self.qkv.outputs - self.out.inputs, 2 * head_size)
+        if (
+            rest
+            or key_heads < 1
+            or heads % key_heads
+            or not scale > 0
+            or (rotary and rotary.size > head_size)
+        ):
+            raise Unsupported("its attention is not made of equal heads of queries, keys and values")
+        self._norms = [read_norm(norm, head_size) for norm in head_norms or ()]
+        self._sinks = sinks
+        self._variant = Variant(heads, key_heads, head_size, scale, window, soft_cap)
+        self.cached = KeysAndValues(key_heads, head_size, window)
+
+    def attach(self, binding: Binding) -> None:
+        norms = None
+        if self._norms:
+            (query_gain, epsilon), (key_gain, _) = self._norms
+            norms = HeadNorms(binding.mirror(query_gain), binding.mirror(key_gain), epsilon)
+        sinks = None if self._sinks is None else binding.mirror(self._sinks)
+        rotation = self.rotary.op if self.rotary else None
+        self._variant = replace(self._variant, norms=norms, sinks=sinks, rotation=rotation)
+
+    def __call__(self, x: Normed, batch: Batch) -> Product:
+        return Product(self.out, attend(self._variant, x.feed(self.qkv), batch.paged(self.layer)))

@@ -1,0 +1,22 @@
+"""The feed-forward part of a block."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from gemcut.backend.torch.ops.elementwise import WIDTH_MULTIPLE
+from gemcut.engine.parts.base import Part, Unsupported
+from gemcut.engine.parts.projection import Projection
+from gemcut.engine.stream import Normed, Product
+
+
+class GatedMlp(Part):
+    """SwiGLU."""
+
+    def __init__(self, gate_up: Sequence[nn.Module], down: nn.Module) -> None:
+        self.gate_up, self.down = Projection(*gate_up), Projection(down)
+        if self.gate_up.outputs % (2 * WIDTH_MULTIPLE):
+            raise Unsupported(f"its intermediate size is not a multiple of {WIDTH_MULTIPLE}")
+
+    def __call__(self, x: Normed) -> Product:
+        return Product(self.down, x.feed(self.gate_up, gated=True))

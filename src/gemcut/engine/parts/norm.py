@@ -1,0 +1,44 @@
+"""RMS norms of the residual stream."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gemcut.backend.torch.ops.elementwise import WIDTH_MULTIPLE, Norm
+from gemcut.engine.parts.base import Binding, Part, Unsupported
+
+
+def read_norm(module: Any, width: int | None = None) -> tuple[Tensor, float]:
+    """A norm's gain and epsilon, under the names that transformers and torch give them."""
+    weight = getattr(module, "weight", None)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(weight, Tensor) or weight.dim() != 1 or not isinstance(epsilon, float | int):
+        raise Unsupported(f"its {type(module).__name__} is not an RMS norm with a gain")
+    if width not in (None, len(weight)):
+        raise Unsupported(f"its {type(module).__name__} is over {len(weight)} values and not {width}")
+    return weight, epsilon
+
+
+class RmsNorm(Part):
+    op: Norm  # from `Gains`
+
+    def __init__(self, module: Any) -> None:
+        self.weight, self.epsilon = read_norm(module)
+        self.width = len(self.weight)
+        if self.width % WIDTH_MULTIPLE:
+            raise Unsupported(f"its hidden size is not a multiple of {WIDTH_MULTIPLE}")
+
+
+class Gains:
+    """Every norm's gain in one table, so that a few launches bring them all up to date."""
+
+    def __init__(self, norms: list[RmsNorm], binding: Binding) -> None:
+        self._table = binding.zeros(len(norms), max(norm.width for norm in norms))
+        self._factors = binding.zeros(len(norms), 1)
+        for norm, gain, factor in zip(norms, self._table, self._factors, strict=True):
+            norm.op = Norm(binding.mirror(norm.weight, gain[: norm.width]), factor, norm.epsilon)
+
+    def rescale(self) -> None:
+        """Follows the binding's `refresh`. The factors are powers of two, so dividing rounds nothing."""
+        peaks = self._table.abs().amax(1, keepdim=True).clamp_(min=2**-20)
+        self._table /= self._factors.copy_(peaks.log2_().ceil_().exp2_())

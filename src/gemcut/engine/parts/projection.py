@@ -1,0 +1,103 @@
+"""Linear layers that take the same input: packed in any format, plain, or with LoRA."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gemcut.backend.torch.dispatch import device_for
+from gemcut.backend.torch.linear import Linear
+from gemcut.backend.torch.matmul import Matmul
+from gemcut.backend.torch.ops import elementwise, fused, joining, lora
+from gemcut.engine.parts import adapters
+from gemcut.engine.parts.base import Binding, Part, Unsupported
+from gemcut.formats.tiles import STRIP
+from gemcut.routing import methods
+from gemcut.routing.crossovers import FUSED_ROWS
+from gemcut.routing.rules import is_levered
+
+_OWN_METHODS = (methods.DECODE, methods.TILED, methods.WGMMA, methods.W8A8)
+
+
+def linear_layer(module: Any) -> nn.Linear | None:
+    """The module if it is a linear layer, or the one inside a wrapper of PEFT's."""
+    for name in ("base_layer", "original_module"):
+        if inner := module._modules.get(name):
+            return linear_layer(inner)
+    return module if isinstance(module, nn.Linear) else None
+
+
+class Projection(Part):
+    """Packed layers that are alike become one matmul. Others are run one by one, and their results joined."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        layers = [linear_layer(module) for module in modules]
+        found = [layer for layer in layers if layer is not None]
+        if len(found) < len(modules):
+            raise Unsupported(f"it has a {type(modules[layers.index(None)]).__name__} for a linear layer")
+        self._modules = modules
+        self.inputs, self.outputs = found[0].in_features, sum(layer.out_features for layer in found)
+
+    def attach(self, binding: Binding) -> None:
+        self._binding, self._weights = binding, _as_one_matmul(self._modules, binding)
+        self._apart = []
+        if self._weights is None and len(self._modules) > 1:
+            self._apart = [Projection(module) for module in self._modules]
+            for part in self._apart:
+                part.attach(binding)
+        # One row's route is the decode kernel unless a lever or the model's own declaration says otherwise.
+        self._decodes = self._weights is not None and (
+            binding.device.type == "cpu" or self._method(1) is methods.DECODE
+        )
+
+    def fusable(self, rows: int, gated: bool = False) -> fused.Weights | None:
+        """Its weights, if the decode kernel's epilogue can serve it."""
+        whole_strips = self.outputs % (STRIP << gated) == 0
+        return self._weights if self._decodes and rows <= FUSED_ROWS and whole_strips else None
+
+    def is_own(self, rows: int) -> bool:
+        """Whether it launches the core's kernels alone."""
+        return self._weights is not None and self._method(rows) in _OWN_METHODS
+
+    def __call__(self, x: Tensor, gated: bool = False) -> Tensor:
+        if weights := self.fusable(len(x), gated):
+            return fused.multiply(weights, x, gated)
+        if self._weights:
+            y = fused.multiply_by_route(self._weights, x)
+        elif self._apart:
+            y = torch.cat([part(x) for part in self._apart], 1)
+        else:
+            y = self._binding.call(self._modules[0], x).to(x.dtype).contiguous()
+        return elementwise.gate(y) if gated else y
+
+    def _method(self, rows: int) -> methods.Method | None:
+        assert self._weights is not None
+        matmul = self._weights.matmul
+        return matmul.route(rows, self._binding.dtype, device_for(self._binding.device, matmul.policy)).method
+
+
+def _as_one_matmul(modules: Sequence[nn.Module], binding: Binding) -> fused.Weights | None:
+    bases, adapted = zip(*map(adapters.unwrap, modules), strict=True)
+    layers = [layer for layer in bases if type(layer) is Linear]
+    if len(layers) < len(modules):
+        return None
+    inputs, outputs = layers[0].in_features, tuple(layer.out_features for layer in layers)
+    if any(adapted) and not lora.can_adapt(inputs, outputs):
+        return None
+    if len(layers) == 1:
+        layers[0].set_packed(layers[0].packed)  # in case something has swapped its buffers
+        matmul = layers[0].matmul
+    elif joining.can_join(layers) and not any(is_levered(layer.format, layer.policy) for layer in layers):
+        matmul = Matmul(joining.join(layers), layers[0].policy)
+    else:
+        return None
+
+    bias = None
+    if any(layer.bias is not None for layer in layers):
+        bias = binding.zeros(sum(outputs))
+        for layer, place in zip(layers, bias.split(list(outputs)), strict=True):
+            if layer.bias is not None:
+                binding.mirror(layer.bias, place)
+    stacked = adapters.stack(adapted, inputs, outputs, binding) if any(adapted) else None
+    return fused.Weights(matmul, tuple(layer.matmul for layer in layers), bias, stacked)

@@ -1,0 +1,27 @@
+"""From a batch's logits to its next tokens."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gemcut.backend.torch.ops import sampling
+from gemcut.backend.torch.ops.sampling import Sampling
+
+
+class Sampler:
+    """Draws from torch's generator just as `torch.multinomial` does, so a seed gives the same tokens."""
+
+    def __init__(
+        self, settings: Sequence[Sampling], draws: bool, seen: Tensor | None, device: torch.device
+    ) -> None:
+        """Unless it `draws`, it is greedy. `seen` marks the tokens to penalise, and is kept up to date."""
+        self._settings, self._draws, self._seen = sampling.pack(settings, device), draws, seen
+        self.failed = torch.zeros(1, dtype=torch.long, device=device)  # set once a row was no distribution
+
+    def __call__(self, logits: Tensor, use_kernel: bool = True) -> Tensor:
+        noise = None
+        if self._draws:
+            noise = torch.empty(logits.shape, dtype=torch.float32, device=logits.device).exponential_()
+        op = sampling.sample if use_kernel else sampling.sample_reference
+        return op(logits, self._settings, noise, self._seen, self.failed)

@@ -1,0 +1,109 @@
+"""A call of `generate`, as it reaches the token loop."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from transformers import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicSlidingWindowLayer
+
+from gemcut.engine.parts import Unsupported
+from gemcut.models import compat
+
+CACHE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)  # those that hold keys and values alone
+_SERVED_INPUTS = {
+    *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"),
+    *("tokenizer", *compat.CACHE_NAMES),  # `stop_strings` brings the tokenizer
+}
+
+
+class Request(NamedTuple):
+    """The arguments of `_sample`, in its order."""
+
+    input_ids: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    synced_gpus: bool
+    streamer: Any
+    inputs: dict[str, Any]  # for the model
+
+    @property
+    def new_tokens(self) -> int:
+        """The most that it asks for. A caller's own criterion takes the place of the config's length."""
+        return max((self.criteria.max_length or self.config.max_length) - self.input_ids.shape[1], 1)
+
+    @property
+    def cache(self) -> Any:
+        return next((self.inputs[name] for name in compat.CACHE_NAMES if name in self.inputs), None)
+
+    @property
+    def shows_cache(self) -> bool:
+        """Whether the caller will see the cache afterwards."""
+        is_returned = self.config.return_dict_in_generate and self.config.use_cache
+        return bool(is_returned) or compat.is_callers_cache(self.cache)
+
+    def with_cache(self, model: Any) -> "Request":
+        """Many checkpoints and trainers leave `use_cache` off. An unseen cache gives the same tokens."""
+        if self.config.use_cache or self.cache is not None:
+            return self
+        cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+        return self._replace(inputs=self.inputs | {compat.cache_argument(model): cache, "use_cache": True})
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What a request runs before its first token. Columns count from the start of its cache."""
+
+    tokens: Tensor  # [rows, new] ids, or [rows, new, hidden size] embeddings
+    past: int  # columns that the cache already holds
+    mask: np.ndarray  # [rows, past + new] booleans
+    positions: np.ndarray  # [rows, new]
+
+
+def read_prompt(request: Request, device: Any) -> Prompt:
+    """Raises `Unsupported` for a request that only the stock loop can serve."""
+    _check_settings(request)
+    inputs, past = request.inputs, int(request.cache.get_seq_length())
+    mask, positions, embeddings = map(inputs.get, ("attention_mask", "position_ids", "inputs_embeds"))
+    width = compat.dropped_mask_length(request.config) if mask is None else mask.shape[-1]
+    # As in transformers: ids repeat what is cached if the mask is as long as they, and embeddings always.
+    if embeddings is not None and not request.config.is_assistant:
+        tokens = embeddings[:, past:]
+    else:
+        tokens = request.input_ids[:, past:] if width == request.input_ids.shape[1] else request.input_ids
+    rows, new = tokens.shape[:2]
+    if tokens.numel() == 0 or tokens.device != device or request.input_ids.device != device:
+        raise Unsupported("the prompt has no new token, or is not on the model's device")
+    if mask is not None and mask.shape != (rows, past + new):
+        raise Unsupported("the attention mask does not have one value for each cached and new token")
+    if (
+        positions is None
+        or positions.dim() != 2
+        or len(positions) not in (1, rows)
+        or positions.shape[1] < new
+    ):
+        raise Unsupported("the position ids are not one for each token")
+    return Prompt(
+        tokens,
+        past,
+        np.ones((rows, past + new), bool) if mask is None else mask.cpu().bool().numpy(),
+        np.broadcast_to(positions[:, -new:].cpu().numpy(), (rows, new)),
+    )
+
+
+def _check_settings(request: Request) -> None:
+    config, cache = request.config, request.cache
+    if request.synced_gpus:
+        raise Unsupported("several GPUs run in step")
+    if not request.inputs.get("use_cache"):
+        raise Unsupported("the call brings a cache, and use_cache is off")
+    is_plain = type(cache) is DynamicCache and all(type(layer) in CACHE_LAYERS for layer in cache.layers)
+    if not is_plain or cache.offloading or config.cache_implementation not in (None, "dynamic"):
+        raise Unsupported("another kind of cache was asked for")
+    if config.output_attentions or config.output_hidden_states:
+        raise Unsupported("attentions or hidden states were asked for")
+    given = {name for name, value in request.inputs.items() if value is not None}
+    if others := sorted(given - _SERVED_INPUTS):
+        raise Unsupported(f"the call passes {', '.join(others)}")

@@ -1,0 +1,87 @@
+"""A request's logits processors. The usual ones are fused with the draw, and the others run as they are."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from gemcut.backend.torch.ops.sampling import Sampling
+from gemcut.engine.sampler import Sampler
+from gemcut.models.generation.request import Request
+
+# In the order in which the kernel applies them, each with its setting's name, which is transformers' too.
+_FUSED = {
+    RepetitionPenaltyLogitsProcessor: "penalty",
+    TemperatureLogitsWarper: "temperature",
+    TopKLogitsWarper: "top_k",
+    TopPLogitsWarper: "top_p",
+    MinPLogitsWarper: "min_p",
+}
+
+
+class Chooser:
+    """Gives each step's tokens, and collects the scores and logits if the caller wants them."""
+
+    def __init__(self, request: Request, use_kernel: bool) -> None:
+        config = request.config
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self._draws, self._use_kernel = bool(config.do_sample), use_kernel
+        self._unfused = LogitsProcessorList(request.processors)
+        # The kernel writes no scores, so where those are wanted it only draws.
+        self._fused = (
+            {} if self.scores is not None else _take_fusable(self._unfused, request.input_ids.shape[1])
+        )
+        self._sampler: Sampler | None = None
+
+    def __call__(self, input_ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens, and an int64 that is 1 if some row's scores were no distribution."""
+        if self._unfused or self.scores is not None or self.logits is not None:
+            logits = logits.to(torch.float32, copy=True)
+            if self.logits is not None:
+                self.logits += (logits,)
+            logits = self._unfused(input_ids, logits)
+            if self.scores is not None:
+                self.scores += (logits,)
+        if self._sampler is None:
+            self._sampler = self._make_sampler(input_ids, logits)
+        use_kernel = self._use_kernel and logits.dtype != torch.float64
+        return self._sampler(logits, use_kernel), self._sampler.failed
+
+    def _make_sampler(self, input_ids: Tensor, logits: Tensor) -> Sampler:
+        values = {name: getattr(processor, name) for name, processor in self._fused.items()}
+        values["top_k"] = min(values.get("top_k", 0), logits.shape[1])
+        seen = None
+        if penalty := self._fused.get("penalty"):
+            # Whether padding counts as seen differs between releases of transformers, so the processor is
+            # asked.
+            seen = (penalty(input_ids, torch.ones_like(logits, dtype=torch.float32)) != 1).contiguous()
+        return Sampler([Sampling(**values)] * len(logits), self._draws, seen, logits.device)
+
+
+def _take_fusable(processors: list[Any], length: int) -> dict[str, Any]:
+    """Removes the longest run at the list's end that the kernel can apply, and returns it by setting."""
+    fused = {}
+    for kind, name in reversed(_FUSED.items()):
+        if processors and type(processors[-1]) is kind and _has_usual_options(processors[-1], length):
+            fused[name] = processors.pop()
+    return fused
+
+
+def _has_usual_options(processor: Any, length: int) -> bool:
+    options = vars(processor)
+    ignored = options.get("prompt_ignore_length")
+    return (
+        options.get("filter_value", -math.inf) == -math.inf
+        and options.get("min_tokens_to_keep", 1) == 1
+        and (ignored is None or int(torch.as_tensor(ignored).max()) <= length)
+    )

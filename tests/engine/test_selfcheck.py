@@ -1,0 +1,33 @@
+"""The check that an untested GPU makes before its first step."""
+
+import pytest
+import torch
+
+from gemcut.backend.torch.ops import attention, lora, sampling
+from gemcut.engine import selfcheck
+from gemcut.errors import CoreError
+
+pytestmark = pytest.mark.gpu
+
+
+def check(head_size=64, dtype=torch.bfloat16):
+    selfcheck.check_step.__wrapped__(torch.device("cuda", 0), dtype, head_size)
+    selfcheck.check_sampler.__wrapped__(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(
+    ("head_size", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (80, torch.bfloat16)]
+)
+def test_right_kernels_pass(head_size, dtype):
+    check(head_size, dtype)
+
+
+@pytest.mark.parametrize(
+    ("module", "skipped"),
+    [(attention, "prefill"), (attention, "attend"), (lora, "lora_up"), (sampling, "sample")],
+)
+def test_a_kernel_that_does_nothing_is_caught(module, skipped, monkeypatch):
+    launch = module.launch
+    monkeypatch.setattr(module, "launch", lambda name, *rest: name == skipped or launch(name, *rest))
+    with pytest.raises(CoreError, match="are wrong on"):
+        check()
