@@ -69,6 +69,8 @@ def test_commands_and_their_options_exist(page):
         while words and hasattr(command, "commands") and not words[0].startswith("-"):
             assert words[0] in command.commands, line
             command = command.commands[words.pop(0)]
+        if command.name == "run":  # the rest belongs to another program
+            continue
         known = {"--help", *(name for one in command.params for name in one.opts + one.secondary_opts)}
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
 

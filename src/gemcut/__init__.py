@@ -11,12 +11,15 @@ if TYPE_CHECKING:
     from gemcut.build import precompile
     from gemcut.models.explaining.explain import explain
     from gemcut.models.generation.switch import release_cache, set_fast_generate
+    from gemcut.models.integration.config import Config
+    from gemcut.models.integration.patch import patch_transformers
     from gemcut.models.loading.load import load
     from gemcut.models.quantizing.quantize import quantize
     from gemcut.models.saving.save import save
 
 __version__ = "0.2.0"
 __all__ = [
+    "Config",
     "ControlError",
     "GemcutError",
     "Linear",
@@ -24,6 +27,7 @@ __all__ = [
     "explain",
     "is_torch_binding_available",
     "load",
+    "patch_transformers",
     "precompile",
     "quantize",
     "release_cache",
@@ -33,10 +37,12 @@ __all__ = [
 
 # These import torch, which takes seconds, so they are fetched on first use.
 _HOMES = {
+    "Config": "gemcut.models.integration.config",
     "Linear": "gemcut.backend.torch.linear",
     "explain": "gemcut.models.explaining.explain",
     "is_torch_binding_available": "gemcut.backend.torch.binding",
     "load": "gemcut.models.loading.load",
+    "patch_transformers": "gemcut.models.integration.patch",
     "precompile": "gemcut.build",
     "quantize": "gemcut.models.quantizing.quantize",
     "release_cache": "gemcut.models.generation.switch",

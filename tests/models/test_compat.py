@@ -49,6 +49,13 @@ def test_a_model_is_built_and_initialised_in_part():
     assert vars(kept).items() <= vars(gemcut.Linear).items()  # the layer carries the same mark
 
 
+def test_one_module_is_initialised():
+    model = tiny.model(initializer_range=0.5)
+    model.lm_head.weight = torch.nn.Parameter(torch.zeros(64, 64))
+    compat.initialise(model, model.lm_head)
+    assert 0.4 < model.lm_head.weight.std() < 0.6
+
+
 def test_what_an_architecture_declares():
     t5 = transformers.T5ForConditionalGeneration(
         transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)

@@ -24,10 +24,11 @@ def files(folder):
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_save_pretrained_writes_what_save_writes(tmp_path, load, exists):
+def test_save_pretrained_writes_what_save_writes(tmp_path, monkeypatch, load, exists):
     gemcut.save(load("plain", "int4"), tmp_path / "by-save")
     if exists:
         (tmp_path / "out").mkdir()
+        monkeypatch.chdir(tmp_path / "out")  # so that it cannot be replaced as a whole
     load("plain", "int4").save_pretrained(tmp_path / "out")  # the model is freed before this runs
     assert files(tmp_path / "out") == files(tmp_path / "by-save")
     assert {path.name for path in (tmp_path / "out").iterdir()} == files(tmp_path / "out").keys()
@@ -40,7 +41,8 @@ def test_save_pretrained_replaces_only_the_weights_and_configs(tmp_path, load):
     (out / "checkpoint-1").mkdir()
     (out / "checkpoint-1/model.safetensors").write_text("kept")
     kept = {name: data for name, data in files(out).items() if name.startswith(("tokenizer", "checkpoint"))}
-    model.save_pretrained(out, state_dict=model.state_dict(), max_shard_size="1GB")
+    with pytest.warns(UserWarning, match=f"gemcut can load {out}, but vLLM"):  # its layers are too small
+        model.save_pretrained(out, state_dict=model.state_dict(), max_shard_size="1GB")
     assert kept.items() <= files(out).items() and not (out / "chat_template.jinja").exists()
     assert [file.name for file in out.glob("model*")] == ["model.safetensors"]
     tiny.assert_same_weights(load("out"), model)

@@ -16,12 +16,14 @@ from gemcut.cli.explain import explain
 from gemcut.cli.generate import generate
 from gemcut.cli.listing import listing
 from gemcut.cli.quantize import quantize
+from gemcut.cli.run import SETTINGS, run
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(generate)
 app.command()(quantize)
+app.command(context_settings=SETTINGS)(run)
 app.command()(explain)
 app.command()(bench)
 app.command()(doctor)

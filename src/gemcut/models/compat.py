@@ -85,6 +85,12 @@ def mark_initialised(holder: Any) -> None:
     holder._is_hf_initialized = True
 
 
+def initialise(model: Any, module: nn.Module) -> None:
+    """Gives the module's own unmarked parameters the starting values that the architecture prescribes."""
+    with torch.no_grad():
+        model._init_weights(module)
+
+
 def may_be_missing(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
 
@@ -97,6 +103,17 @@ def unexpected_patterns(model: Any) -> Iterable[str]:
 def set_tied_weights(model: Any, ties: dict[str, str]) -> None:
     """Replaces the ties, from target to source, that `tie_weights` will make."""
     model.all_tied_weights_keys, model._tied_weights_keys = ties, dict(ties)
+
+
+# from_pretrained
+
+# What the auto classes and pipelines pass it for their own records.
+BOOKKEEPING_ARGUMENTS = ("_commit_hash", "_fast_init", "_from_auto", "_from_pipeline")
+
+
+def adapter_path(adapter_kwargs: dict[str, Any]) -> str | None:
+    """The adapter that an auto class was asked for, when it passes on the name of the base model."""
+    return adapter_kwargs.get("_adapter_model_path")
 
 
 # Stored names and saving

@@ -19,7 +19,7 @@ from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
 from gemcut.models.loading.fill import Filler
 from gemcut.models.loading.plan import Step, make_plan
 from gemcut.models.loading.random_weights import PrivateRandomState, RandomFiller
-from gemcut.models.loading.wanted import Wanted
+from gemcut.models.loading.wanted import Wanted, start_new_weights
 from gemcut.models.parallel import ranks
 from gemcut.models.parallel.placement import (
     Budgets,
@@ -131,9 +131,12 @@ def load(
     else:
         # The first plan proves that the sizes in the config are those of the files, before they are trusted.
         outline = architecture.outline(dtype, len(contents))
-        make_plan(outline, checkpoint, contents, quiet=True)
+        optional = wanted.may_lack(outline, checkpoint.config.get("architectures") or ())
+        make_plan(outline, checkpoint, contents, quiet=True, optional=optional)
         model = architecture.without_weights(dtype)
-        plan = make_plan(model, checkpoint, contents)
+        plan = make_plan(model, checkpoint, contents, optional=optional)
+        given = (name for step in plan for names in step.targets.values() for name in names)
+        start_new_weights(model, sorted(optional.difference(given)))
 
     selection = request.select(model)
     recipe, chosen = request.recipe, set(selection.packed)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +40,11 @@ class Step:
 
 
 def make_plan(
-    model: PreTrainedModel, checkpoint: Checkpoint, contents: dict[str, Stored], quiet: bool = False
+    model: PreTrainedModel,
+    checkpoint: Checkpoint,
+    contents: dict[str, Stored],
+    quiet: bool = False,
+    optional: Collection[str] = (),
 ) -> list[Step]:
     """Also gives the model what these tensors call for: layers for its experts, and scaled activations."""
     contents = match_experts(model, contents)
@@ -62,7 +67,7 @@ def make_plan(
     for step in steps.values():
         _check_step(model, state, step)
     plan = _share_tied(state, list(steps.values()))
-    _refuse_missing(model, state, plan, checkpoint)
+    _refuse_missing(model, {name: state[name] for name in state if name not in optional}, plan, checkpoint)
     if unused and not quiet:
         warnings.warn(
             f"{checkpoint.source.name}: {listing(unused)} not loaded, since {type(model).__name__} has no "

@@ -2,14 +2,20 @@
 
 import copy
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from gemcut.checkpoints.source import Access
 from gemcut.errors import ArgumentError
+from gemcut.models import compat
+
+_NEW_WEIGHTS = "_gemcut_new_weights"
 
 
 @dataclass(frozen=True)
@@ -45,8 +51,35 @@ class Wanted:
         config.name_or_path = source_name
         return config
 
+    def may_lack(self, model: PreTrainedModel, stored_classes: Collection[str]) -> set[str]:
+        """The parameters of the head, if the class is for another task than the checkpoint's."""
+        if self.model_class is None or self.model_class.__name__ in stored_classes:
+            return set()
+        body = set(model.base_model.parameters())
+        return {name for name, parameter in model.named_parameters() if parameter not in body}
+
 
 AS_STORED = Wanted()
+
+
+def start_new_weights(model: PreTrainedModel, names: list[str]) -> None:
+    """Initialises a head that the checkpoint lacks, as `from_pretrained` does."""
+    if not names:
+        return
+    for owner, _, part in (name.rpartition(".") for name in names):
+        module = model.get_submodule(owner)
+        setattr(module, part, nn.Parameter(torch.zeros_like(module.get_parameter(part), device="cpu")))
+        compat.initialise(model, module)
+    vars(model)[_NEW_WEIGHTS] = names
+    warnings.warn(
+        f"the checkpoint lacks {', '.join(names)} of {type(model).__name__}, so that starts out random; "
+        "train the model before you use it",
+        stacklevel=2,
+    )
+
+
+def new_weights(model: PreTrainedModel) -> list[str]:
+    return vars(model).get(_NEW_WEIGHTS, [])
 
 
 def _read(place: str | os.PathLike[str], access: Access, trust_remote_code: bool) -> PreTrainedConfig:

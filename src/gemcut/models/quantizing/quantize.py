@@ -13,7 +13,7 @@ from gemcut.formats import FORMATS
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.progress import track
 from gemcut.models.quantizing.policies import DECLARATIONS, route_packed, route_plain, with_declarations
-from gemcut.models.quantizing.request import Request
+from gemcut.models.quantizing.request import Request, Selection
 from gemcut.models.quantizing.selection import Reason, is_linear, pretrained_models, record, recorded, warn
 from gemcut.models.quantizing.siblings import peak_of
 from gemcut.models.quantizing.swap import Recipe, settle
@@ -55,9 +55,8 @@ def quantize(
     ).exists():
         policy = with_declarations(policy, file)  # `load` has fetched it
     selection = request.select(module)
-    reasons, left = selection.reasons, selection.left
-    if len(left) == len(reasons):
-        raise ArgumentError(f"there is nothing to quantise: {_why_nothing(module, left)}")
+    if not selection.packed and not selection.dense:
+        raise ArgumentError(f"there is nothing to quantise: {_why_nothing(module, selection.left)}")
 
     if request.recipe and (earlier := _earlier_quantisation(module)):
         warnings.warn(
@@ -66,11 +65,20 @@ def quantize(
             "the whole model's format, start from the unquantised one",
             stacklevel=3,
         )
-    replacements = _convert(module, selection.packed, request.recipe) if request.recipe else {}
+    replacements = convert(module, selection.packed, request.recipe) if request.recipe else {}
+    install(module, selection, replacements, policy)
+    return module
+
+
+def install(
+    module: nn.Module, selection: Selection, replacements: dict[str, nn.Module], policy: Policy
+) -> None:
+    """Puts the quantised layers in their places, all or none."""
+    reasons, left, strict = selection.reasons, selection.left, policy.strict
     for layer in replacements.values():
         route_packed(layer, policy)
     if not strict:
-        warn(left, stacklevel=4)
+        warn(left, stacklevel=5)
     originals: dict[str, nn.Module] = {}
     notes = {name: recorded(module.get_submodule(name)) for name in reasons}
     try:
@@ -86,10 +94,9 @@ def quantize(
         raise
     route_plain(module, policy, selection.dense)
     settle(module)
-    return module
 
 
-def _convert(root: nn.Module, names: tuple[str, ...], recipe: Recipe) -> dict[str, nn.Module]:
+def convert(root: nn.Module, names: tuple[str, ...], recipe: Recipe) -> dict[str, nn.Module]:
     """Layers that shared their parameters become one layer."""
     by_parameters: dict[tuple[int, ...], nn.Module] = {}
     replacements, linear = {}, {name for name in names if is_linear(root.get_submodule(name))}

@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +29,20 @@ _FIXED = {
 _NO_TOKENIZER = SimpleNamespace(save_pretrained=lambda folder: None)
 
 
+@dataclass(frozen=True)
+class _Alias:
+    """A scratch path that `save`'s warnings print as the user's own folder."""
+
+    path: Path
+    shown: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.shown)
+
+
 def save_pretrained(
     model: PreTrainedModel,
     save_directory: str | os.PathLike[str],
@@ -51,13 +66,14 @@ def save_pretrained(
         _check_is_own(model, state_dict)
 
     folder = Path(os.path.expanduser(save_directory))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if not os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises for a name that is too long)
-        save(model, folder)
-        return
     try:
+        if not folder.is_dir() or not (any(folder.iterdir()) or folder.samefile(".")):
+            save(model, folder)
+            return
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
             has_tokenizer = (folder / "tokenizer_config.json").exists()
-            save(model, draft := Path(scratch, "model"), tokenizer=_NO_TOKENIZER if has_tokenizer else None)
+            draft = Path(scratch, "model")
+            save(model, _Alias(draft, folder), tokenizer=_NO_TOKENIZER if has_tokenizer else None)
             _move_in(draft, folder)
     except OSError as error:
         raise CheckpointError(
