@@ -15,16 +15,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gemcut import quantizers
 from gemcut.formats import QuantizedWeight
+from gemcut.models.quantizing.siblings import fused_with, peak_of
 
 WINDOW = 512
-SETTINGS: dict[str, Callable[[Tensor], QuantizedWeight]] = {
-    "int4 symmetric, plain rounding": lambda w: quantizers.int4.quantize(w, None, True, clips=(1.0,)),
-    "int4 symmetric": lambda w: quantizers.quantize(w, "int4"),
-    "int4 zero points, plain rounding": lambda w: quantizers.int4.quantize(w, None, False, clips=(1.0,)),
-    "int4 zero points": lambda w: quantizers.quantize(w, "int4", symmetric=False),
-    "int4 zero points, groups of 32": lambda w: quantizers.quantize(w, "int4", 32, symmetric=False),
-    "nvfp4": lambda w: quantizers.quantize(w, "nvfp4"),
-    "fp8": lambda w: quantizers.quantize(w, "fp8"),
+# Each takes a weight, and the peak of the layers that share a layer scale with it.
+SETTINGS: dict[str, Callable[[Tensor, float], QuantizedWeight]] = {
+    "int4 symmetric, plain rounding": lambda w, _: quantizers.int4.quantize(w, None, True, clips=(1.0,)),
+    "int4 symmetric": lambda w, _: quantizers.quantize(w, "int4"),
+    "int4 zero points, plain rounding": lambda w, _: quantizers.int4.quantize(w, None, False, clips=(1.0,)),
+    "int4 zero points": lambda w, _: quantizers.quantize(w, "int4", symmetric=False),
+    "int4 zero points, groups of 32": lambda w, _: quantizers.quantize(w, "int4", 32, symmetric=False),
+    "nvfp4": lambda w, peak: quantizers.quantize(w, "nvfp4", shared_peak=peak),
+    "fp8": lambda w, _: quantizers.quantize(w, "fp8"),
 }
 
 
@@ -42,8 +44,9 @@ def main() -> None:
     windows = ids[0].unfold(0, WINDOW, WINDOW).to(device)
     windows = windows[:: max(1, len(windows) // options.windows)][: options.windows]
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device)
-    layers = [layer for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear)]
-    originals = [layer.weight.bfloat16() for layer in layers]
+    layers = {name: m for name, m in model.base_model.named_modules() if isinstance(m, torch.nn.Linear)}
+    originals = {name: layer.weight.bfloat16() for name, layer in layers.items()}
+    peaks = {name: max(peak_of(originals[one]) for one in fused_with(name, layers)) for name in layers}
 
     def log_probabilities() -> Tensor:
         return torch.cat([model(window[None]).logits[0, :-1].log_softmax(-1) for window in windows])
@@ -56,8 +59,8 @@ def main() -> None:
     print(f"{options.model}, {windows.numel()} tokens\n{'':34}perplexity      KL")
     report("bfloat16", exact := log_probabilities())
     for name, quantize in SETTINGS.items():
-        for layer, original in zip(layers, originals, strict=True):
-            layer.weight.copy_(quantize(original).dequantize())
+        for path, layer in layers.items():
+            layer.weight.copy_(quantize(originals[path], peaks[path]).dequantize())
         report(name, log_probabilities())
 
 

@@ -166,6 +166,7 @@ def test_needless_zero_points_and_group_index_are_dropped(tmp_path):
         ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, 192), "weight_scale"),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, (128, 128), "weight_scale"),
         ({"quant_method": "fp8"}, (128, 128), "scale"),
+        ({"quant_method": "fp8", "weight_block_size": [64.0, 128.0]}, (64, 128), "scale"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, (200, 192), "qscale_weight"),
         ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, (1, 192), "weight_scale"),
     ],

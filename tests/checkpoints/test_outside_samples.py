@@ -18,6 +18,7 @@ import gemcut
 from gemcut.checkpoints import Checkpoint, StoredWeight
 from gemcut.errors import CheckpointError
 from gemcut.formats import FORMATS
+from gemcut.models.loading.outline import outline
 
 
 def found(variable, pattern):
@@ -58,6 +59,8 @@ def test_model_gives_its_producers_weights_and_logits(tmp_path, folder):
     assert len(tiny.packed(model)) == sum(isinstance(s, StoredWeight) and s.format in FORMATS for s in used)
     (key,) = (key for key in expected if key.startswith("weight:"))
     assert any(torch.equal(layer.dequantize(), expected[key]) for layer in tiny.packed(model).values())
+
+    assert tiny.packed(outline(folder)).keys() == tiny.packed(model).keys()  # as `explain` foresees them
 
     gemcut.save(model, tmp_path)
     tiny.assert_same_weights(gemcut.load(tmp_path, device="cpu"), model)

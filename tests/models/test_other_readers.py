@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import gemcut
+from gemcut.formats import Fp8Weight
 from gemcut.models.saving.stock import DEQUANTIZES_EARLY
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -178,6 +179,12 @@ def test_layers_that_vllm_fuses_share_their_nvfp4_scale(tmp_path, kind, device):
     assert len(fused) >= 3 and all(scales[a] == scales[b] for a, b in fused)
 
 
+def with_small_blocks():
+    model, (tensors, _) = quantize("llama", "fp8", num_key_value_heads=4), tiny.fp8(128, 128, (32, 128))
+    model.model.layers[0].self_attn.o_proj = gemcut.Linear(Fp8Weight(*tensors.values(), 32, 128))
+    return model
+
+
 def with_layer_scales_of_their_own():
     return gemcut.quantize(quantize("llama", "nvfp4", {"skip": "k_proj"}), "nvfp4")
 
@@ -191,6 +198,7 @@ def with_layer_scales_of_their_own():
         (lambda: quantize("llama", "fp8", num_key_value_heads=2), "64 outputs end within a block"),
         (lambda: quantize("llama", "fp8", hidden_size=192), "no whole number of blocks"),
         (lambda: quantize("gpt2", "fp8"), "would transpose"),
+        (with_small_blocks, "blocks of 32 x 128"),
     ],
 )
 def test_what_vllm_cannot_open_is_said(tmp_path, make, said):

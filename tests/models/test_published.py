@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import gemcut
 from gemcut.errors import CheckpointError
+from gemcut.models.loading.outline import outline
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
@@ -117,9 +118,11 @@ def test_llama4s_experts_that_are_stored_split(tmp_path, device):
                     parts = parts if number == 0 else {"weight": weight}
                     tensors.update({f"{block}.{expert}.{name}.{part}": t for part, t in parts.items()})
     with tiny.edit_json(tmp_path / "config.json") as config:
-        config["quantization_config"] = tiny.INT4_SETTINGS
+        config["quantization_config"] = tiny.INT4_SETTINGS | {
+            "ignore": [r"re:(?!.*0\.feed_forward\.experts)"]
+        }
     model = load(tmp_path, device=device)
-    assert len(tiny.packed(model)) == 9
+    assert len(tiny.packed(model)) == 9 and tiny.packed(outline(tmp_path)).keys() == tiny.packed(model).keys()
     assert_computes(model, reference)
     assert_computes(pickle.loads(pickle.dumps(model)), reference)
     prompt = tiny.IDS[:1]
@@ -249,7 +252,7 @@ def save_adapter(folder, base, name):
 def test_an_adapter_brings_its_base_model(tmp_path, hub, device):
     base, folder = tiny.saved(tmp_path / "base"), tmp_path / "adapter"
     hub.publish("owner/base", base)
-    adapted = save_adapter(folder, load(base, "int4"), "owner/base")
+    adapted = save_adapter(folder, load(base, "int4", device=device), "owner/base")
     hub.publish("owner/adapter", folder)
     for source in (folder, "owner/adapter"):
         model = load(source, "int4", device=device)
@@ -257,7 +260,7 @@ def test_an_adapter_brings_its_base_model(tmp_path, hub, device):
         assert_computes(model, adapted)
     assert tiny.distance(tiny.output(load(base, "int4")), tiny.output(adapted)) > 1e-2
     hub.failing = "."
-    assert_computes(load("owner/adapter", "int4"), adapted)
+    assert_computes(load("owner/adapter", "int4", device=device), adapted)
 
 
 def test_an_adapter_beside_its_base_model_applies(tmp_path):

@@ -55,7 +55,10 @@ def forecast(reader: Reader, names: Sequence[str], dtype: torch.dtype) -> Foreca
 
 
 def _compressed_scheme(reader: CompressedTensorsReader, names: Sequence[str]) -> Scheme | None:
-    if any(map(reader.ignores, names)):
+    older = [
+        name.replace("vision_tower.", "vision_tower.vision_model.") for name in names
+    ]  # as older towers are named
+    if any(map(reader.ignores, {*names, *older})):
         return None
     # Targets may also go by a subclass.
     named = [scheme for name in names for scheme in reader.schemes_for(name)]

@@ -15,7 +15,8 @@ CALIBRATION = (
     "gradient_accumulate_steps", "iters", "low_gpu_mem_usage", "lr", "minmax_lr", "model_seqlen", "mse",
     "module_name_preceding_first_block", "nsamples", "n_samples", "pad_token_id", "scale_dtype", "seqlen",
     "static_groups", "tokenizer", "train_bs", "true_sequential", "use_quant_input", "device",
-    "offload_to_disk", "offload_to_disk_path", "pack_impl",
+    "offload_to_disk", "offload_to_disk_path", "pack_impl", "smoothquant_val", "enable_full_range",
+    "disable_opt_rtn", "mock_quantization",
 )  # fmt: skip
 # Which layers are quantised. The tensors show that too.
 COVERAGE = (

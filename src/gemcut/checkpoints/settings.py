@@ -72,9 +72,7 @@ class Settings:
             if default is REQUIRED:
                 raise self.error(key, "is missing; add it, or use another checkpoint of this model")
             return default
-        value = found[0]
-        if kind is int and isinstance(value, float) and value.is_integer():
-            value = int(value)
+        value = _whole(found[0]) if kind is int else found[0]
         if type(value) is not kind:
             raise self.error(key, f"should be {_KINDS[kind]}, not {value!r:.80}; correct it")
         return value
@@ -139,7 +137,7 @@ class Settings:
         return size
 
     def block(self, key: str) -> tuple[int, int]:
-        block = self.get(key, list)
+        block = [_whole(size) for size in self.get(key, list)]
         if len(block) != 2 or not all(type(size) is int and 0 < size < 2**31 for size in block):
             raise self.error(key, f"should be two positive sizes such as [128, 128], not {block!r:.80}")
         return block[0], block[1]
@@ -154,6 +152,11 @@ class Settings:
             raise self.error(
                 key, f"has the unusable pattern {pattern!r:.80} ({error}); correct it"
             ) from error
+
+
+def _whole(value: Any) -> Any:
+    """Some tools write every number with a decimal point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_set(value: Any) -> bool:

@@ -21,6 +21,7 @@ from gemcut.formats.tiles import STRIP, ceil_div
 from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import Experts
 from gemcut.models.generation.switch import set_fast_generate
+from gemcut.models.llama4_experts import Llama4Experts, is_llama4_stack
 from gemcut.models.loading.architecture import Architecture
 from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
 from gemcut.models.loading.naming import as_stored
@@ -53,6 +54,8 @@ def outline(
 
     selection = request.select(model)
     chosen = list(replaceable(model) if reader else selection.packed)
+    if reader:  # gemcut reads these experts quantised, though it does not quantise them
+        chosen += [name for name, module in model.named_modules() if is_llama4_stack(module)]
     stored = _stored_names(model, chosen) if reader else {}
     scale_dtype = architecture.config.dtype if architecture.config.dtype in FLOATS else activations
 
@@ -95,7 +98,9 @@ def _pack(model: nn.Module, name: str, plan: Callable[[str], Forecast | Recipe |
         names = expert_names(model)
         if not plan(f"{name}.0.{names[-1]}"):
             return
-        model.set_submodule(name, experts := Experts(layers[name], names).eval())
+        stack = layers[name]
+        experts = Llama4Experts(stack) if is_llama4_stack(stack) else Experts(stack, names)
+        model.set_submodule(name, experts.eval())
         layers = {f"{name}.{part}": layer for part, layer in experts.named_modules() if is_linear(layer)}
     for path, layer in layers.items():
         if how := plan(path):

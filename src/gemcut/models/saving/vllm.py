@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from gemcut.checkpoints.writer import Written, is_expert
+from gemcut.formats.fp8 import BLOCK
 from gemcut.models.quantizing.siblings import fused_with
 
 _BY_ROW = 'quantise to "fp8" with group_size=-1'
@@ -18,7 +19,9 @@ def why_vllm_fails(
         if layer.act_order:
             yield f"{name} has act-order, which it does not read", "quantise the original model"
         if layer.strategy == "block":
-            if k % columns or (is_expert(name) and n % rows):
+            if (rows, columns) != (BLOCK, BLOCK):
+                yield f"{name} has blocks of {rows} x {columns}", "quantise the original model"
+            elif k % columns or (is_expert(name) and n % rows):
                 yield f"{name} is {n} x {k}, which is no whole number of blocks", _BY_ROW
         elif k % columns:
             yield f"{name} has {k} inputs, which is no whole number of groups of {columns}", _BY_ROW
