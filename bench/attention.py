@@ -1,21 +1,27 @@
 """The attention kernels alone: decoding in TB/s of cache read, and prefill in TFLOP/s beside torch's SDPA.
 
-With --sweep it times each split of the decode kernel, which is what `split_kv` in ops/attention.py is fitted to.
+With --sweep it times each split of the decode kernel, which is what `split_kv` in ops/attention.py is fitted
+to.
 """
 
 import argparse
 import itertools
 from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import torch
+from timing import capture, replay_us
 from torch.nn.functional import scaled_dot_product_attention
 
+from gemcut.backend.torch.dispatch import describe
 from gemcut.backend.torch.ops import attention
 from gemcut.backend.torch.ops.pages import E4M3
 from gemcut.engine.batch import BatchBuffer, shape_of
 from gemcut.engine.cache import KeysAndValues, PagedCache
+from gemcut.routing.attention import prefill_method
+from gemcut.routing.policy import Policy
 
 GPU = torch.device("cuda", 0)
 HEADS = {128: (32, 8), 64: (64, 8), 256: (16, 8), 512: (16, 2)}  # query and key heads, by head size
@@ -25,18 +31,13 @@ LAYERS = 8  # taken in turn, so that the cache is not read from L2
 def microseconds(call: Callable[[int], object]) -> float:
     """For one of LAYERS calls in a CUDA graph; the least of five replays."""
     call(0)
-    graph, times = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        for layer in range(LAYERS):
-            call(layer)
-    for _ in range(5):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay(), start.record(), graph.replay(), end.record(), end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / LAYERS)
-    return min(times)
+    graph = capture([lambda _, layer=layer: call(layer) for layer in range(LAYERS)], None)
+    return min(replay_us(graph) for _ in range(5)) / LAYERS
 
 
-def problem(size: int, cached: list[int], new: int, dtype: torch.dtype) -> Callable[[int], object]:
+def problem(
+    size: int, cached: list[int], new: int, dtype: torch.dtype, prefill: str = "prefill"
+) -> Callable[[int], object]:
     heads, key_heads = HEADS[size]
     cache = PagedCache([KeysAndValues(key_heads, size, None)] * LAYERS, dtype, GPU)
     cache.reserve([length + new for length in cached], 1, 0, 0)
@@ -53,7 +54,7 @@ def problem(size: int, cached: list[int], new: int, dtype: torch.dtype) -> Calla
     )
     rotation = attention.Rotation(1e4 ** -torch.linspace(0, 1, size // 2, device=GPU))
     variant = attention.Variant(heads, key_heads, size, size**-0.5, rotation=rotation)
-    return lambda layer: attention.attend(variant, qkv, batch.paged(layer))
+    return lambda layer: attention.attend(variant, qkv, batch.paged(layer), prefill)
 
 
 def decode(sweep: bool) -> None:
@@ -67,7 +68,9 @@ def decode(sweep: bool) -> None:
     for size, dtype, cached in cases:
         call, read = problem(size, cached, 1, dtype), sum(cached) * 2 * HEADS[size][1] * size * dtype.itemsize
         time = microseconds(call)
-        line = f"decode  head {size} {dtype.itemsize * 8:2}-bit {len(cached):3} x {sum(cached) // len(cached):5}: {time:7.1f} us {read / time / 1e6:5.2f} TB/s"
+        rows, bits = len(cached), dtype.itemsize * 8
+        line = f"decode  head {size:3} {bits:2}-bit {rows:3} x {sum(cached) // rows:5}:"
+        line += f" {time:7.1f} us {read / time / 1e6:5.2f} TB/s"
         for split in itertools.product([1, 2, 3, 4, 8, 16, 32], [4, 32]) if sweep else ():
             with mock.patch.object(attention, "split_kv", return_value=split):
                 line += f"  {split[0]}/{split[1]}: {microseconds(call):.1f}"
@@ -76,23 +79,24 @@ def decode(sweep: bool) -> None:
 
 def prefill() -> None:
     for size, length in [(128, 128), (128, 2048), (128, 4096), (64, 4096), (256, 4096), (512, 4096)]:
-        (heads, key_heads), ours = HEADS[size], microseconds(problem(size, [0], length, torch.bfloat16))
+        heads, key_heads = HEADS[size]
+        kernels = dict.fromkeys(["prefill", prefill_method(size, False, describe(GPU), Policy()).call])
+        times = {name: microseconds(problem(size, [0], length, torch.bfloat16, name)) for name in kernels}
         q, k, v = (
             torch.randn(1, count, length, size, device=GPU).bfloat16()
             for count in (heads, key_heads, key_heads)
         )
-        peer = microseconds(
-            lambda _, q=q, k=k, v=v: scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        )
+        attend = partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
+        times["SDPA"] = microseconds(lambda _, attend=attend: attend())
         work = 2 * heads * size * length**2 / 1e6
-        print(
-            f"prefill head {size} {length:5}: {ours:7.1f} us {work / ours:4.0f} TFLOP/s; SDPA {peer:7.1f} us"
-        )
+        shown = (f"{name} {time:7.1f} us {work / time:4.0f} TFLOP/s" for name, time in times.items())
+        print(f"prompt  head {size:3} {length:5}:", "; ".join(shown))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweep", action="store_true")
     print(torch.cuda.get_device_name())
+    torch.cuda.set_stream(torch.cuda.Stream())
     decode(parser.parse_args().sweep)
     prefill()

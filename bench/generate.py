@@ -7,13 +7,16 @@ cache and `torch.compile`. It compiles for about a minute.
 import argparse
 import gc
 import random
+import time
 from pathlib import Path
+from statistics import median
 
 import torch
 from scoreboard import tinygemm_buffers
 
 import gemcut
-from gemcut.cli.measure import Workload, measure
+from gemcut.cli.measure import Clock, Workload, measure
+from gemcut.models import compat
 
 CONFIG = Path(__file__).with_name("llama-3-8b")
 USUAL = Workload(batch=1, prompt_tokens=128, new_tokens=256)
@@ -34,7 +37,7 @@ def report(name: str, model: torch.nn.Module, work: Workload, repeats: int = 3, 
     timing = measure(model, work, repeats, **options)
     print(
         f"{name:28}{work.batch:6}{work.prompt_tokens:8}{timing.step_ms:10.3f}{timing.floor_ms:10.2f}"
-        f"{timing.first_token_ms:10.0f}{timing.call_ms:10.0f}{timing.warm_up_ms:12.0f}"
+        f"{timing.first_token_ms:10.1f}{timing.call_ms:10.0f}{timing.warm_up_ms:12.0f}"
         f"{timing.peak_bytes / 1e9:9.2f}",
         flush=True,
     )
@@ -56,17 +59,53 @@ def mixed_calls(model: torch.nn.Module, calls: int = 200) -> None:
         print(f"mixed calls to {quarter * len(sizes):3}: peak {peak:.3f} GB, reserved {reserved:.3f} GB")
 
 
+def second_turn(model: torch.nn.Module, history: int = 4000, steps: int = 23) -> None:
+    """A conversation whose cache is handed back with 30 more tokens. The median of three, after a first."""
+    options, firsts, laters = {"eos_token_id": None, "pad_token_id": 0}, [], []
+    for _ in range(4):
+        ids = torch.randint(1, 1000, (1, history + 38), device="cuda")
+        first = model.generate(ids[:, :history], max_new_tokens=8, return_dict_in_generate=True, **options)
+        ids[:, : history + 8], clock, name = first.sequences, Clock(), compat.cache_output()
+        mask = torch.ones_like(ids)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        model.generate(
+            ids,
+            attention_mask=mask,
+            max_new_tokens=steps + 1,
+            streamer=clock,
+            **{name: first[name]},
+            **options,
+        )
+        firsts.append((clock.times[1] - start) * 1e3)
+        laters.append((clock.times[-1] - clock.times[1]) * 1e3 / steps)
+    print(f"{'a second turn':28}{1:6}{history:8}{median(laters[1:]):10.3f}{'':10}{median(firsts[1:]):10.1f}")
+
+
+def other_uses(model: torch.nn.Module) -> None:
+    from peft import LoraConfig, get_peft_model
+
+    mixed_calls(model)
+    for length in (2048, 8192):
+        report("a long prompt", model, Workload(1, length, 64))
+    qwen = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
+    report("sampled", model, USUAL, do_sample=True, **qwen)
+    report("top-p", model, Workload(64, 128, 64), 1, do_sample=True, temperature=0.6, top_p=0.9, top_k=0)
+    report("long rows", model, Workload(32, 4096, 24), 1)
+    second_turn(model)
+    get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))  # in place
+    for batch in (1, 64):
+        report("LoRA", model.eval(), Workload(batch, 128, 64))
+
+
 def run_gemcut(format: str) -> None:
     model = gemcut.load(CONFIG, format, weights="random")
     report(f"gemcut {format}", model, USUAL)
     assert gemcut.explain(model).last_loop.kind == "fused"
-    report(f"gemcut {format}", model, Workload(8, 128, 256), 1)
-    if format == "int4":
-        gemcut.release_cache(model)
-        mixed_calls(model)
-        report(f"gemcut {format}", model, Workload(1, 8192, 256), 1)
-    for batch in (16, 17, 32, 128, 512) if format == "int4" else (128,):
+    for batch in (8, 16, 17, 32, 64, 128, 512) if format == "int4" else (8, 128):
         report(f"gemcut {format}", model, Workload(batch, 128, 64), 1)
+    if format == "int4":
+        other_uses(model)
 
 
 def run_peer() -> None:

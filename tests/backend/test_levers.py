@@ -199,5 +199,14 @@ def test_the_engine_follows_the_levers(levers, kernels):
     generate()
     explanation = gemcut.explain(model)
     assert explanation.loop.kind == explanation.last_loop.kind == "fused", explanation
-    between = {"gather", "append", "prefill", "attention", "add_and_normalize", "gate", "sample"}
+    between = {
+        "gather",
+        "append",
+        "prefill",
+        "prefill_wgmma",
+        "attention",
+        "add_and_normalize",
+        "gate",
+        "sample",
+    }
     assert launched(generate)[0] - {f"{name}_kernel" for name in between} == kernels

@@ -24,7 +24,7 @@ def test_right_kernels_pass(head_size, dtype):
 
 @pytest.mark.parametrize(
     ("module", "skipped"),
-    [(attention, "prefill"), (attention, "attend"), (lora, "lora_up"), (sampling, "sample")],
+    [(attention, "append"), (attention, "attend"), (lora, "lora_up"), (sampling, "sample")],
 )
 def test_a_kernel_that_does_nothing_is_caught(module, skipped, monkeypatch):
     launch = module.launch

@@ -3,7 +3,7 @@
 import itertools
 
 import torch
-from engine_ops import check_attention, check_epilogues, check_sampling, variant
+from engine_ops import check_attention, check_epilogues, check_sampling, has_wgmma, variant
 from reference import BF16, FP16, KINDS, assert_matches
 from tilings import W8A8, WGMMA, tilings
 
@@ -61,12 +61,12 @@ def hopper_kernels():
 
 
 def epilogues():
-    for sizes in [(1, 576, 1552, 0), (13, 576, 208, 16), (21, 1024, 512, 8), (41, 64, 48, 24)]:
+    for sizes in [(1, 576, 1552, 0), (13, 576, 208, 16), (21, 1024, 512, 8), (261, 64, 48, 24)]:
         check_epilogues("cuda", BF16, "int4-g64-zeros", *sizes)
 
 
 def attention():
-    steps = [(150, 1, 15), (1, 1, 1), (20, 1, 1)]
+    steps = [(300, 1, 15), (1, 1, 1), (20, 1, 1)]
     for dtype, settings, fp8 in [
         (BF16, variant(20, 2, 128, normed=True), False),
         (FP16, variant(3, 1, 40, rotary=20, window=70, sinks=True), False),
@@ -76,6 +76,8 @@ def attention():
         (BF16, variant(2, 1, 512), True),
     ]:
         check_attention("cuda", dtype, settings, steps, fp8)
+        if has_wgmma() and not fp8 and settings.head_size <= 256:
+            check_attention("cuda", dtype, settings, steps, prefill="prefill_wgmma")
 
 
 def sampler():

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from engine_ops import check_attention, variant
+from engine_ops import check_attention, has_wgmma, variant
 from reference import BF16, FP16
 
 from gemcut.backend.torch.ops import attention
+from gemcut.routing.attention import WGMMA_HEAD_SIZE, prefill_method
+from gemcut.routing.devices import named_gpu
+from gemcut.routing.policy import Policy
 
 # Prompts, decoding, and both at once, across the edges of pages, tiles and spans.
 STEPS = [(200, 1, 15, 64), (1, 1, 1, 1), (140, 1, 1, 0), (1, 31, 1, 2), (1, 1, 1, 1)]
@@ -32,11 +35,32 @@ def test_every_variant(device, dtype, name):
     check_attention(device, dtype, VARIANTS[name](), STEPS)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(
+    "name", [name for name, make in VARIANTS.items() if make().head_size <= WGMMA_HEAD_SIZE]
+)
+def test_every_variant_by_wgmma(dtype, name):
+    if not has_wgmma():
+        pytest.skip("needs Hopper's own code")
+    check_attention("cuda", dtype, VARIANTS[name](), [*STEPS, (700, 0, 0, 0)], prefill="prefill_wgmma")
+
+
+def test_wgmma_is_chosen_where_it_can_run():
+    def chosen(gpu, size=128, fp8=False):
+        return prefill_method(size, fp8, named_gpu(gpu), Policy()).call
+
+    assert chosen("h100") == chosen("h100", 256) == "prefill_wgmma"
+    assert chosen("a100") == chosen("h100", 512) == chosen("h100", fp8=True) == "prefill"
+
+
 @pytest.mark.parametrize(
     ("dtype", "size"), [(BF16, 64), (BF16, 128), (FP16, 128), (FP16, 256), (BF16, 512)], ids=str
 )
 def test_an_fp8_cache(device, dtype, size):
-    settings = variant(4, 2, size, key_scale=0.02, value_scale=0.03, sinks=True, soft_cap=20.0 * (size > 128))
+    settings = variant(
+        4, 2, size, key_scale=2**-6, value_scale=2**-5, sinks=True, soft_cap=20.0 * (size > 128)
+    )
     check_attention(device, dtype, settings, STEPS, fp8=True)
 
 

@@ -1,7 +1,6 @@
 """The fused sampler takes the tokens that transformers' processors and torch.multinomial take."""
 
 import itertools
-from functools import partial
 
 import pytest
 import torch
@@ -28,9 +27,7 @@ def test_every_mix_of_settings(device, dtype, size, spread):
     check_sampling(device, dtype, size, SETTINGS, spread)
 
 
-def test_equal_scores_are_cut_as_a_stable_sort_cuts_them(device, monkeypatch):
-    if device == "cpu":  # on a GPU, a sort of this length is stable unasked
-        monkeypatch.setattr(torch, "sort", partial(torch.sort, stable=True))
+def test_equal_scores_are_cut_as_a_stable_sort_cuts_them(device):
     check_sampling(
         device, BF16, 5000, [Sampling(top_k=10, top_p=p) for p in (0.01001, 0.10001, 0.50001)] * 8, 0
     )

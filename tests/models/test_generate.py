@@ -46,11 +46,22 @@ def test_logits_agree_at_each_step(device, name):
 @pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_every_format_and_batch_size_in_bfloat16(name, format):
+    """The engine is as near to float32 as the stock loop, whose FP8 layers round their activations too."""
     model = build(name, format=format, dtype=torch.bfloat16)
+    exact, twin = stock(model).cpu().float(), stock(model)
     for rows in (1, 8, FUSED_ROWS, FUSED_ROWS + 1, W8A16_ROWS, 100, 300):
-        # FP8 activations, as these prompts get, turn the loops' small differences into other roundings.
-        limit = 0.15 if format == "fp8" and rows > 1 else None
-        assert_same_logits(model, prompt(model, *(4 + row % 90 for row in range(rows))), 4, limit)
+        inputs, options = (
+            prompt(model, *(4 + row % 30 for row in range(rows))),
+            {"max_new_tokens": 4} | OUTPUTS,
+        )
+        fast = model.generate(**inputs, **options)
+        slow = twin.generate(**inputs, **options, logits_processor=[Follow(fast.sequences)])
+        on_cpu = {name: value.cpu() for name, value in inputs.items()}
+        truth = exact.generate(**on_cpu, **options, logits_processor=[Follow(fast.sequences.cpu())])
+        ours, theirs = (
+            (torch.stack(one.logits).cpu() - torch.stack(truth.logits)).norm(dim=2) for one in (fast, slow)
+        )
+        assert ours.mean() <= 1.4 * theirs.mean() and ours.max() <= 2 * theirs.max()
         assert last_loop(model).kind == "fused", last_loop(model).reason
 
 
@@ -302,6 +313,9 @@ def test_changes_to_the_model_reach_the_next_call(device):
         lambda: model.model.rotary_emb.inv_freq.mul_(0.3),
         lambda: setattr(model.model.norm.weight, "data", model.model.norm.weight.data * 2),
         lambda: setattr(block.self_attn, "scaling", 0.02),
+        lambda: setattr(block.mlp.up_proj, "bias", None),
+        lambda: setattr(block.mlp.up_proj, "bias", block.mlp.gate_proj.bias),
+        lambda: setattr(block.mlp, "act_fn", transformers.activations.GELUTanh().eval()),
         lambda: model.load_state_dict(other.state_dict()),
         lambda: setattr(block, "mlp", other.model.layers[0].mlp),
         lambda: setattr(model.model, "layers", model.model.layers[::-1]),

@@ -104,7 +104,11 @@ def test_a_failed_call_leaves_the_callers_cache_as_it_was(device):
     keys = first[KEY].layers[0].keys.clone()
     with pytest.raises(ZeroDivisionError):
         model.generate(
-            first.sequences, **{KEY: first[KEY]}, max_new_tokens=3, logits_processor=[lambda *given: 1 / 0]
+            first.sequences,
+            attention_mask=torch.ones_like(first.sequences),
+            **{KEY: first[KEY]},
+            max_new_tokens=3,
+            logits_processor=[lambda *given: 1 / 0],
         )
     assert torch.equal(first[KEY].layers[0].keys, keys)
 
@@ -115,7 +119,11 @@ def test_a_cache_with_no_room_for_its_copy_takes_the_stock_loop(device, monkeypa
 
     model = build(device=device)
     fast, _ = assert_same_logits(model, prompt(model, 12), 2)
-    options = {"max_new_tokens": 3, "input_ids": fast.sequences}
+    options = {
+        "max_new_tokens": 3,
+        "input_ids": fast.sequences,
+        "attention_mask": torch.ones_like(fast.sequences),
+    }
     expected = stock(model).generate(**options, **{KEY: copy.deepcopy(fast[KEY])})
     monkeypatch.setattr(caches, "copy_in", full)
     assert torch.equal(model.generate(**options, **{KEY: fast[KEY]}), expected)

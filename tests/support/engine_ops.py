@@ -1,16 +1,21 @@
 """Checks of the engine's ops against float64, which serve the references, the kernels and the sanitizer."""
 
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
+import transformers as t
 from reference import BF16, E4M3, FP16, KINDS
 
 import gemcut
+from gemcut.backend.torch.dispatch import describe
 from gemcut.backend.torch.matmul import Matmul
 from gemcut.backend.torch.ops import attention, elementwise, fused, joining, lora, sampling
 from gemcut.engine.batch import BatchBuffer, shape_of
 from gemcut.engine.cache import KeysAndValues, PagedCache
+from gemcut.routing import methods
 
 LIMIT = {BF16: 6e-3, FP16: 1e-3}  # two roundings: of an input or the weights, and of the result
 
@@ -50,6 +55,7 @@ def weights_and_matrix(kind, outputs, k, rank, dtype, device):
 
 
 def check_epilogues(device, dtype, kind, rows, width, inner, rank):
+    activation = "gelu_tanh" if rank else "silu"
     first, first_exact = weights_and_matrix(kind, [width], 1104, rank, dtype, device)
     second, second_exact = weights_and_matrix(kind, [inner, inner], width, rank, dtype, device)
     gain = torch.randn(width)
@@ -59,12 +65,12 @@ def check_epilogues(device, dtype, kind, rows, width, inner, rank):
 
     if rows <= 16:
         half = fused.multiply_and_add(first, x, residual, norm)
-        plain, gated = fused.multiply(second, half), fused.multiply(second, half, gated=True)
+        plain, gated = fused.multiply(second, half), fused.multiply(second, half, activation)
     else:
         normed = torch.empty_like(residual)
         elementwise.add_and_normalize(fused.multiply_by_route(first, x), residual, norm, normed)
         plain = fused.multiply_by_route(second, normed)
-        gated = elementwise.gate(plain)
+        gated = elementwise.gate(plain, activation)
 
     roundings = 2 if rank and rows > 16 else 1  # the up-projection is added to a rounded result
     assert_close(residual, expected, roundings)
@@ -74,12 +80,23 @@ def check_epilogues(device, dtype, kind, rows, width, inner, rank):
     # The gate is held to its own inputs, since it magnifies their rounding.
     inputs = second_exact(half.gained.cpu() * inverse * 4) if rows <= 16 else plain.cpu().double()
     gates, ups = inputs.chunk(2, 1)
-    assert_close(gated, torch.nn.functional.silu(gates) * ups)
+    gates = torch.nn.functional.gelu(gates, approximate="tanh") if rank else torch.nn.functional.silu(gates)
+    assert_close(gated, gates * ups)
     elementwise.add_and_normalize(None, residual, norm, residual)
     assert_close(residual, stream * inverse * gain)
 
+    added, before = torch.randn(rows, width).to(dtype), residual.cpu().double()
+    elementwise.add_and_normalize(added.to(device), residual, norm, torch.empty_like(residual), through=norm)
+    assert_close(
+        residual, before + torch.nn.functional.rms_norm(added.double(), (width,), gain.double(), 0.5)
+    )
+
 
 # ---- Attention
+
+
+def has_wgmma():
+    return methods.PREFILL_WGMMA.unavailable(describe(torch.device("cuda", 0))) is None
 
 
 def variant(heads, key_heads, size, rotary=None, interleaved=False, normed=False, sinks=False, **settings):
@@ -143,7 +160,7 @@ def dense_attention(v, queries, keys, values):
     return (weights / (weights.sum(2, keepdim=True) + sink) @ values).transpose(0, 1).flatten(1)
 
 
-def check_attention(device, dtype, v, steps, fp8=False):
+def check_attention(device, dtype, v, steps, fp8=False, prefill="prefill"):
     """`steps` lists how many tokens each sequence gets in each. Returns the outputs."""
     device, stored = torch.device(device), E4M3 if fp8 else dtype
     cache = PagedCache([KeysAndValues(v.key_heads, v.head_size, v.window)], stored, device)
@@ -166,7 +183,7 @@ def check_attention(device, dtype, v, steps, fp8=False):
         qkv = torch.randn(shape.rows, (v.heads + 2 * v.key_heads) * v.head_size).to(dtype)
         qkv[len(positions) :] = torch.nan
         paged = buffer.view(shape, cache).paged(0)
-        out = attention.attend(moved(v, device), qkv.to(device, copy=True), paged)[: len(positions)]
+        out = attention.attend(moved(v, device), qkv.to(device, copy=True), paged, prefill)[: len(positions)]
 
         heads, expected = prepared_heads(v, qkv[: len(positions)], torch.from_numpy(positions)), []
         for index, (queries, *new) in enumerate(
@@ -190,8 +207,6 @@ def check_attention(device, dtype, v, steps, fp8=False):
 
 def check_sampling(device, dtype, size, settings, spread=3.0):
     """Against transformers' own processors and the way torch.multinomial draws, given the same noise."""
-    import transformers as t
-
     logits = (torch.randn(len(settings), size) * spread).to(device, dtype)
     logits[:, 1::7] = -torch.inf
     ids, noise = (
@@ -205,7 +220,9 @@ def check_sampling(device, dtype, size, settings, spread=3.0):
         steps += [t.TopPLogitsWarper(one.top_p)] if one.top_p < 1 else []
         scores = logits[row, None].float()
         greatest.append(steps[0](ids[row, None], scores).argmax())
-        scores = t.LogitsProcessorList([*steps, t.MinPLogitsWarper(one.min_p)])(ids[row, None], scores)
+        # On a GPU, torch's sort of a vocabulary is stable unasked.
+        with mock.patch.object(torch, "sort", partial(torch.sort, stable=device == "cpu" or size < 4096)):
+            scores = t.LogitsProcessorList([*steps, t.MinPLogitsWarper(one.min_p)])(ids[row, None], scores)
         drawn.append((scores.softmax(1) / noise[row]).argmax())
 
     packed, failed = sampling.pack(settings, logits.device), torch.zeros(1, dtype=torch.long, device=device)

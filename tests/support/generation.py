@@ -38,6 +38,7 @@ MODELS = {
     "llama-small-heads": ("llama", {"head_dim": 24}, "fused"),
     "llama-large-heads": ("llama", {"head_dim": 256, "hidden_size": 224}, "fused"),
     "helium-interleaved-rope": ("helium", {}, "fused"),
+    "gemma3": ("gemma3_text", {"sliding_window": 8, "layer_types": MIXED_LAYERS["layer_types"]}, "fused"),
     "unknown-name": ("granite", {"attention_multiplier": 0.125}, "fused"),
     # Built like Llama, and computing something else.
     "llama-gelu": ("llama", {"hidden_act": "gelu"}, "graph"),

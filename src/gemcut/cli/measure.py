@@ -30,7 +30,7 @@ class Timing:
     peak_bytes: int | None  # of torch's allocator on the GPU
 
 
-class _Clock:
+class Clock:
     """A streamer, which is how a caller learns of the first token."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ def measure(model: Any, work: Workload, repeats: int = 3, **options: Any) -> Tim
     ids = torch.randint(vocabulary, (work.batch, work.prompt_tokens), generator=generator).to(device)
 
     def call() -> tuple[float, float, float]:
-        clock, start = _Clock(), time.perf_counter()
+        clock, start = Clock(), time.perf_counter()
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
         end, (_, first, *rest) = time.perf_counter(), clock.times
         return (first - start) * 1e3, (rest[-1] - first) * 1e3 / len(rest), (end - start) * 1e3

@@ -12,6 +12,7 @@ PAGE_TOKENS = 16
 SPAN_TOKENS = 128
 PART_TAIL = 4
 FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2}
+ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1}
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
 
 
@@ -48,8 +49,12 @@ class Fusion(Structure):
         *_fields(c_void_p, "residual gain y_squares x_squares x_factor"),
         ("lora", Lora),
         ("epsilon", c_float),
-        *_fields(c_int32, "x_width gated"),
+        *_fields(c_int32, "x_width gated activation"),
     ]
+
+
+class Norm(Structure):
+    _fields_ = _fields(c_void_p, "gain factor") + _fields(c_float, "epsilon")
 
 
 class Matmul(Structure):
@@ -91,18 +96,19 @@ class Sampling(Structure):
 
 
 _ARGUMENTS = {
-    "add_and_normalize": (Queue, *(c_void_p,) * 4, c_float, c_void_p, c_int, c_int, c_int),
+    "add_and_normalize": (Queue, c_void_p, Norm, c_void_p, Norm, c_void_p, c_int, c_int, c_int),
     "append": (Queue, POINTER(Attention)),
     "attend": (Queue, POINTER(Attention)),
     "code_architecture": (c_int, POINTER(c_int)),
     "decode": (c_void_p,) * 4,  # plain integers are the quickest to pass
     "decode_schedule": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Schedule)),
     "dequantize": (Queue, POINTER(Weight), c_int, c_int, c_int, c_void_p),
-    "gate": (Queue, c_void_p, c_void_p, c_int, c_int, c_int),
+    "gate": (Queue, c_void_p, c_void_p, *(c_int,) * 4),
     "hopper_tiling": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Tiling)),
     "lora_down": (Queue, *(c_void_p,) * 4, *(c_int,) * 4),
     "lora_up": (Queue, POINTER(Lora), c_void_p, c_int, c_int, c_int),
     "prefill": (Queue, POINTER(Attention)),
+    "prefill_wgmma": (Queue, POINTER(Attention)),
     "record": (c_void_p,),
     "sample": (Queue, c_void_p, c_int, *(c_void_p,) * 5, c_int, c_int),
     "quantize_rows": (Queue, c_void_p, c_int, c_int64, c_int64, c_int, c_int, c_void_p, c_void_p),

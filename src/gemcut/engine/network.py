@@ -26,15 +26,16 @@ class Network(Part):
     def __init__(self, embedding: nn.Module, blocks: Sequence[Block], norm: RmsNorm, head: nn.Module) -> None:
         self.embedding, self.blocks, self.norm, self.head = embedding, list(blocks), norm, head
         self.width = norm.width
+        if any(other.width != norm.width for other in self.find(RmsNorm)):
+            raise Unsupported("its norms differ in width")
         self.rotaries = self.find(Rotary)
         attentions = sorted(self.find(Attention), key=lambda attention: attention.layer)
         if [attention.layer for attention in attentions] != list(range(len(self.blocks))) or not attentions:
             raise Unsupported("its blocks do not each have one layer of the cache")
         self.cached: list[KeysAndValues] = [attention.cached for attention in attentions]
 
-    def bind(self, dtype: torch.dtype, device: torch.device, autocast: bool = False) -> None:
-        """With `autocast`, modules that are called as they are may hold weights of another type."""
-        self.dtype, self._binding = dtype, Binding(dtype, device, autocast)
+    def bind(self, binding: Binding) -> None:
+        self.dtype, self._binding = binding.dtype, binding
         self._gains = Gains(self.find(RmsNorm), self._binding)
         for part in self.find(Part):
             part.attach(self._binding)

@@ -13,7 +13,7 @@ from gemcut.engine.architectures.llama import LlamaBlock
 from gemcut.engine.cache import PagedCache
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
-from gemcut.engine.parts import RmsNorm, Rotary
+from gemcut.engine.parts import Binding, RmsNorm, Rotary
 from gemcut.engine.runner import Runner
 from gemcut.errors import CoreError
 
@@ -81,11 +81,12 @@ def _run_block(device: torch.device, dtype: torch.dtype, head_size: int) -> Tens
     mlp = SimpleNamespace(
         **{name: random.layer(_WIDTH, _WIDTH) for name in ("gate_proj", "up_proj", "down_proj")}
     )
+    mlp.act_fn = nn.SiLU()
     norms = {name: random.norm(_WIDTH) for name in ("input_layernorm", "post_attention_layernorm")}
     rotary = Rotary(SimpleNamespace(inv_freq=random(head_size // 4 * 2) / 8, attention_scaling=1.0))
     block = LlamaBlock(SimpleNamespace(self_attn=attention, mlp=mlp, **norms), rotary, None)
     network = Network(nn.Identity(), [block], RmsNorm(random.norm(_WIDTH)), nn.Identity())
-    network.bind(dtype, device)
+    network.bind(Binding(dtype, device))
     network.refresh()
 
     runner, cache, results = Runner(network, Graphs(device)), PagedCache(network.cached, dtype, device), []

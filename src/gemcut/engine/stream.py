@@ -23,14 +23,20 @@ class Product(NamedTuple):
     x: Tensor
 
 
+class _Addition(NamedTuple):
+    product: Product
+    through: elementwise.Norm | None
+
+
 class Stream:
     def __init__(self, residual: Tensor) -> None:
         self._residual = residual
-        self._held: Product | None = None
+        self._held: _Addition | None = None
 
-    def add(self, product: Product) -> None:
+    def add(self, product: Product, through: "RmsNorm | None" = None) -> None:
+        """`through` is a norm of the product itself, before it is added."""
         assert self._held is None, "a norm comes between two additions"
-        self._held = product
+        self._held = _Addition(product, through.op if through else None)
 
     def norm(self, norm: "RmsNorm") -> "Normed":
         """The result must be used before the next `norm`."""
@@ -41,23 +47,24 @@ class Stream:
 class Normed:
     """The stream after a norm, which is computed in whichever form its user can take."""
 
-    def __init__(self, residual: Tensor, held: Product | None, norm: elementwise.Norm) -> None:
+    def __init__(self, residual: Tensor, held: _Addition | None, norm: elementwise.Norm) -> None:
         self._residual, self._held, self._norm = residual, held, norm
 
-    def feed(self, projection: "Projection", gated: bool = False) -> Tensor:
-        """The projection of it. If `gated`, then SiLU of the first half of that times the second half."""
+    def feed(self, projection: "Projection", gate: elementwise.Activation | None = None) -> Tensor:
+        """The projection of it. With `gate`, that activation of its first half times its second half."""
         (rows, width), held = self._residual.shape, self._held
-        if held and width % fused.WIDTH_MULTIPLE == 0:
-            before, after = held.projection.fusable(rows), projection.fusable(rows, gated)
+        # A norm of the product needs its whole row, which no block of a matmul has.
+        if held and not held.through and width % fused.WIDTH_MULTIPLE == 0:
+            before, after = held.product.projection.fusable(rows), projection.fusable(rows, bool(gate))
             if before and after:
                 self._held = None
-                return fused.multiply(
-                    after, fused.multiply_and_add(before, held.x, self._residual, self._norm), gated
-                )
-        return projection(self.values(), gated)
+                half = fused.multiply_and_add(before, held.product.x, self._residual, self._norm)
+                return fused.multiply(after, half, gate)
+        return projection(self.values(), gate)
 
     def values(self, out: Tensor | None = None) -> Tensor:
-        added = self._held.projection(self._held.x) if self._held else None
-        self._held, out = None, torch.empty_like(self._residual) if out is None else out
-        elementwise.add_and_normalize(added, self._residual, self._norm, out)
+        held, self._held = self._held, None
+        added, through = (held.product.projection(held.product.x), held.through) if held else (None, None)
+        out = torch.empty_like(self._residual) if out is None else out
+        elementwise.add_and_normalize(added, self._residual, self._norm, out, through)
         return out

@@ -13,6 +13,7 @@
 enum { GEMCUT_BAD_ARGUMENT = -1, GEMCUT_UNSUPPORTED_DEVICE = -2 };
 enum { GEMCUT_FLOAT16, GEMCUT_BFLOAT16, GEMCUT_FLOAT32 };
 enum { GEMCUT_INT4, GEMCUT_FP8, GEMCUT_NVFP4 };
+enum { GEMCUT_SILU, GEMCUT_GELU_TANH };
 
 struct gemcut_queue {
   void* stream;
@@ -86,7 +87,15 @@ struct gemcut_fusion {
   gemcut_lora lora;
   float epsilon;
   int32_t x_width;  // a multiple of 64
-  int32_t gated;    // 1: y[m, n / 2] = silu(first half of the result) * second half
+  int32_t gated;    // 1: y[m, n / 2] = activation(first half of the result) * second half
+  int32_t activation;
+};
+
+// An RMS norm: x * gain * *factor / sqrt(mean(x^2) + epsilon). A null gain stands for no norm.
+struct gemcut_norm {
+  const float* gain;
+  const float* factor;
+  float epsilon;
 };
 
 // y[m, n] = x[m, x_columns] W^T + bias, but for the three things that change with every call.
@@ -204,13 +213,13 @@ GEMCUT_API int gemcut_gather(gemcut_queue queue, const void* x, int64_t row_stri
                              int k, const int32_t* order, void* out, int64_t m, int columns);
 
 // The steps of gemcut_fusion as kernels of their own, on contiguous 16-bit matrices whose width is a
-// multiple of 8. residual += x unless x is null, and out = residual * gain * *factor / sqrt(mean(residual^2)
-// + epsilon).
-GEMCUT_API int gemcut_add_and_normalize(gemcut_queue queue, const void* x, void* residual, const float* gain,
-                                        const float* factor, float epsilon, void* out, int type, int m,
+// multiple of 8. residual += through(x) unless x is null, and out = norm(residual).
+GEMCUT_API int gemcut_add_and_normalize(gemcut_queue queue, const void* x, gemcut_norm through,
+                                        void* residual, gemcut_norm norm, void* out, int type, int m,
                                         int width);
-// out[m, width] = silu(first half of x's columns) * second half.
-GEMCUT_API int gemcut_gate(gemcut_queue queue, const void* x, void* out, int type, int m, int width);
+// out[m, width] = activation(first half of x's columns) * second half.
+GEMCUT_API int gemcut_gate(gemcut_queue queue, const void* x, void* out, int activation, int type, int m,
+                           int width);
 
 // The first half of LoRA: inner[m, ranks] = x[m, k] down[ranks, k]^T * scales[ranks]. x and down are
 // contiguous and 16-bit, and k and ranks are multiples of 8.
@@ -225,6 +234,8 @@ GEMCUT_API int gemcut_attend(gemcut_queue queue, const gemcut_attention* attenti
 // cache. The second attends.
 GEMCUT_API int gemcut_append(gemcut_queue queue, const gemcut_attention* attention);
 GEMCUT_API int gemcut_prefill(gemcut_queue queue, const gemcut_attention* attention);
+// The second launch on Hopper, for a 16-bit cache and heads of at most 256.
+GEMCUT_API int gemcut_prefill_wgmma(gemcut_queue queue, const gemcut_attention* attention);
 
 // Draws a token for each row of logits[m, vocabulary], as the greatest probability / noise, where noise is
 // exponential and of the same shape. With null noise it takes the greatest score. seen[m, vocabulary] marks

@@ -159,4 +159,6 @@ FUSED_STEP = _method(
     "attention.attention_kernel append.append_kernel prefill.prefill_kernel "
     "between.add_and_normalize_kernel between.gate_kernel lora.lora_down_kernel lora.lora_up_kernel",
 )
+PREFILL = _method("prefill", "prefill", (), "prefill.prefill_kernel")
+PREFILL_WGMMA = _method("prefill_wgmma", "prefill_wgmma", (), "prefill_wgmma.prefill_wgmma_kernel")
 SAMPLE = _method("sample", "sample", (), "sample.sample_kernel")

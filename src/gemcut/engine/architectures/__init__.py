@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from gemcut.engine.architectures import llama
+from gemcut.engine.architectures import gemma3, llama
 from gemcut.engine.architectures.registry import READERS
 from gemcut.engine.network import Network
 from gemcut.engine.parts import Unsupported
+
+__all__ = ["gemma3", "llama", "read"]
 
 
 def read(model: Any) -> Network:
@@ -17,4 +19,4 @@ def read(model: Any) -> Network:
     try:
         return reader(model)
     except AttributeError as error:
-        raise Unsupported(f"it is not built like Llama ({error})") from None
+        raise Unsupported(f"it is not built like an architecture that the engine has ({error})") from None

@@ -22,7 +22,7 @@ class LlamaBlock(Block):
             window=getattr(a, "sliding_window", window),
             head_norms=(a.q_norm, a.k_norm) if hasattr(a, "q_norm") else None,
         )
-        self.mlp = GatedMlp((m.gate_proj, m.up_proj), m.down_proj)
+        self.mlp = GatedMlp((m.gate_proj, m.up_proj), m.down_proj, m.act_fn)
         self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
 
     def __call__(self, h: Stream, batch: Batch) -> None:

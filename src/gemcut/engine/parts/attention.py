@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemcut.backend.torch.dispatch import device_for
 from gemcut.backend.torch.ops.attention import HeadNorms, Rotation, Variant, attend
-from gemcut.backend.torch.ops.pages import WIDTHS
+from gemcut.backend.torch.ops.pages import E4M3, WIDTHS
 from gemcut.engine.batch import Batch
 from gemcut.engine.cache import KeysAndValues
 from gemcut.engine.parts.base import Binding, Part, Unsupported
 from gemcut.engine.parts.norm import read_norm
 from gemcut.engine.parts.projection import Projection
 from gemcut.engine.stream import Normed, Product
+from gemcut.routing.attention import prefill_method
 
 
 def fixed_rotary_length(module: Any) -> float:
@@ -27,9 +29,14 @@ def fixed_rotary_length(module: Any) -> float:
 
 
 class Rotary(Part):
-    def __init__(self, module: Any, interleaved: bool = False) -> None:
-        self._module, self._interleaved = module, interleaved
-        self.size, self._scale = 2 * len(module.inv_freq), float(module.attention_scaling)
+    def __init__(self, module: Any, interleaved: bool = False, layer_type: str | None = None) -> None:
+        """A module that serves several types of layer has a set of frequencies for each."""
+        prefix = f"{layer_type}_" if layer_type else ""
+        if layer_type and module.rope_type[layer_type] in ("dynamic", "longrope"):
+            raise Unsupported(f"the rotary embedding of its {layer_type} layers rescales itself")
+        self._module, self._interleaved, self._buffer = module, interleaved, f"{prefix}inv_freq"
+        self.size = 2 * len(getattr(module, self._buffer))
+        self._scale = float(getattr(module, f"{prefix}attention_scaling"))
         self.fixed_length = fixed_rotary_length(module)
         if self.size % 4:
             raise Unsupported(
@@ -37,13 +44,15 @@ class Rotary(Part):
             )
 
     def attach(self, binding: Binding) -> None:
-        self.op = Rotation(binding.mirror(self._module.inv_freq), self._scale, self._interleaved)
+        self.op = Rotation(
+            binding.mirror(getattr(self._module, self._buffer)), self._scale, self._interleaved
+        )
 
     def follow(self, position: int) -> None:
         """Lets the module rescale itself for a step's greatest position, and takes its frequencies."""
         frequencies = self.op.frequencies
         self._module(frequencies, torch.tensor([[position]], device=frequencies.device))
-        frequencies.copy_(self._module.inv_freq)
+        frequencies.copy_(getattr(self._module, self._buffer))
 
 
 class Attention(Part):
@@ -60,6 +69,7 @@ class Attention(Part):
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
         head_norms: tuple[nn.Module, nn.Module] | None = None,
+        gain_offset: float = 0,
     ) -> None:
         """`layer` is its place in the cache, and `head_norms` are the RMS norms of each query and key."""
         self.qkv, self.out, self.rotary, self.layer = Projection(*qkv), Projection(out), rotary, layer
@@ -78,7 +88,7 @@ class Attention(Part):
         ):
             raise Unsupported("its attention is not made of equal heads of queries, keys and values")
         self._norms = [read_norm(norm, head_size) for norm in head_norms or ()]
-        self._sinks = sinks
+        self._sinks, self._gain_offset = sinks, gain_offset
         self._variant = Variant(heads, key_heads, head_size, scale, window, soft_cap)
         self.cached = KeysAndValues(key_heads, head_size, window)
 
@@ -86,10 +96,15 @@ class Attention(Part):
         norms = None
         if self._norms:
             (query_gain, epsilon), (key_gain, _) = self._norms
-            norms = HeadNorms(binding.mirror(query_gain), binding.mirror(key_gain), epsilon)
+            norms = HeadNorms(
+                binding.mirror(query_gain), binding.mirror(key_gain), epsilon, self._gain_offset
+            )
         sinks = None if self._sinks is None else binding.mirror(self._sinks)
         rotation = self.rotary.op if self.rotary else None
         self._variant = replace(self._variant, norms=norms, sinks=sinks, rotation=rotation)
+        self._device, self._policy = device_for(binding.device, binding.policy), binding.policy
 
     def __call__(self, x: Normed, batch: Batch) -> Product:
-        return Product(self.out, attend(self._variant, x.feed(self.qkv), batch.paged(self.layer)))
+        paged = batch.paged(self.layer)
+        prefill = prefill_method(self.cached.head_size, paged.pages.dtype == E4M3, self._device, self._policy)
+        return Product(self.out, attend(self._variant, x.feed(self.qkv), paged, prefill.call))

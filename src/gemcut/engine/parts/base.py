@@ -7,6 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from gemcut.routing.policy import Policy
+
 Kind = TypeVar("Kind")
 
 
@@ -17,8 +19,11 @@ class Unsupported(Exception):
 class Binding:
     """A device and a type for activations, and the copies of small weights that kernels read there."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, autocast: bool) -> None:
-        self.dtype, self.device, self._autocast = dtype, device, autocast
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, policy: Policy | None = None, autocast: bool = False
+    ) -> None:
+        """With `autocast`, modules that are called as they are may hold weights of another type."""
+        self.dtype, self.device, self.policy, self._autocast = dtype, device, policy or Policy(), autocast
         self._copies: defaultdict[tuple, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

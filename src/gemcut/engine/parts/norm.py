@@ -22,8 +22,9 @@ def read_norm(module: Any, width: int | None = None) -> tuple[Tensor, float]:
 class RmsNorm(Part):
     op: Norm  # from `Gains`
 
-    def __init__(self, module: Any) -> None:
-        self.weight, self.epsilon = read_norm(module)
+    def __init__(self, module: Any, offset: float = 0) -> None:
+        """The gain is the module's weight plus `offset`."""
+        (self.weight, self.epsilon), self.offset = read_norm(module), offset
         self.width = len(self.weight)
         if self.width % WIDTH_MULTIPLE:
             raise Unsupported(f"its hidden size is not a multiple of {WIDTH_MULTIPLE}")
@@ -33,12 +34,16 @@ class Gains:
     """Every norm's gain in one table, so that a few launches bring them all up to date."""
 
     def __init__(self, norms: list[RmsNorm], binding: Binding) -> None:
-        self._table = binding.zeros(len(norms), max(norm.width for norm in norms))
+        self._table = binding.zeros(len(norms), norms[0].width)
         self._factors = binding.zeros(len(norms), 1)
+        offsets = [[norm.offset] for norm in norms]
+        self._offsets = self._table.new_tensor(offsets) if any(norm.offset for norm in norms) else None
         for norm, gain, factor in zip(norms, self._table, self._factors, strict=True):
-            norm.op = Norm(binding.mirror(norm.weight, gain[: norm.width]), factor, norm.epsilon)
+            norm.op = Norm(binding.mirror(norm.weight, gain), factor, norm.epsilon)
 
     def rescale(self) -> None:
         """Follows the binding's `refresh`. The factors are powers of two, so dividing rounds nothing."""
+        if self._offsets is not None:
+            self._table += self._offsets
         peaks = self._table.abs().amax(1, keepdim=True).clamp_(min=2**-20)
         self._table /= self._factors.copy_(peaks.log2_().ceil_().exp2_())

@@ -60,16 +60,16 @@ class Projection(Part):
         """Whether it launches the core's kernels alone."""
         return self._weights is not None and self._method(rows) in _OWN_METHODS
 
-    def __call__(self, x: Tensor, gated: bool = False) -> Tensor:
-        if weights := self.fusable(len(x), gated):
-            return fused.multiply(weights, x, gated)
+    def __call__(self, x: Tensor, gate: elementwise.Activation | None = None) -> Tensor:
+        if weights := self.fusable(len(x), bool(gate)):
+            return fused.multiply(weights, x, gate)
         if self._weights:
             y = fused.multiply_by_route(self._weights, x)
         elif self._apart:
             y = torch.cat([part(x) for part in self._apart], 1)
         else:
             y = self._binding.call(self._modules[0], x).to(x.dtype).contiguous()
-        return elementwise.gate(y) if gated else y
+        return elementwise.gate(y, gate) if gate else y
 
     def _method(self, rows: int) -> methods.Method | None:
         assert self._weights is not None

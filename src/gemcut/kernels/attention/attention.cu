@@ -20,6 +20,7 @@ namespace {
 constexpr int kHeads = 8;  // the columns of an MMA
 // Three blocks fit an SM of Hopper's, and one fits beside a block of the decode matmul.
 constexpr int kRingBytes = 64 * 1024;
+constexpr int kUnsplitPages = 16;  // a block walks these in the time that merging shares would take
 
 // Attention over some of the tokens, not yet divided by its total.
 template <int kDim>
@@ -226,7 +227,8 @@ class Block {
 
   GEMCUT_DEVICE void run() {
     const int begin = window_start(a_, span_.cached), pages = ceil_div(span_.cached, kPage) - begin / kPage;
-    const int share_pages = max(a_.least_pages, ceil_div(pages, kWarps * gridDim.x) * kWarps);
+    const int least_pages = pages <= kUnsplitPages ? kUnsplitPages : a_.least_pages;
+    const int share_pages = max(least_pages, ceil_div(pages, kWarps * gridDim.x) * kWarps);
     const int shares = max(1, ceil_div(pages, share_pages)), first = begin / kPage + share() * share_pages;
     if (span_.tokens == 0 || share() >= shares) {
       // A grid that ended without any block waiting would let the next kernel overtake the previous one.

@@ -27,25 +27,26 @@ struct Rows {
   static constexpr int kBytes = kPage * kRowBytes;
   static constexpr int kChunks = kRowBytes / 16;  // of 16 bytes, in a row
 
-  // An XOR swizzle, so that ldmatrix finds its eight rows in different banks.
+  // wgmma's 128-byte swizzle, in which ldmatrix too finds its eight rows in different banks: eight rows of
+  // 128 bytes lie together, each with its chunks XORed by its number.
   static GEMCUT_DEVICE int offset(int row, int chunk) {
-    const int turn = kChunks >= 8 ? row % 8 : row / 2 % 4;
-    return row * kRowBytes + chunk / 8 * 128 + (chunk % 8 ^ turn) * 16;
+    if constexpr (kChunks < 8) return row * kRowBytes + (chunk ^ row / 2 % 4) * 16;
+    return row / 8 * 8 * kRowBytes + chunk / 8 * 1024 + row % 8 * 128 + (chunk % 8 ^ row % 8) * 16;
   }
 
   static GEMCUT_DEVICE uint8_t* page_of(void* pages, int page, int key_head, int key_heads) {
     return static_cast<uint8_t*>(pages) + (int64_t(page) * key_heads + key_head) * (2 * kBytes);
   }
 
-  // One warp starts to copy kCount of a page's 32 rows, the first of them that of `first_token`. Tokens
-  // outside [begin, end) become zero: they may be anything, and a weight of 0 would not cancel a NaN.
+  // One warp starts to copy kCount rows, the first of them that of `first_token`. Tokens outside [begin, end)
+  // become zero: they may be anything, and a weight of 0 would not cancel a NaN.
   template <int kCount>
   static GEMCUT_DEVICE void copy(uint8_t* to, const uint8_t* from, int first_token, int begin, int end,
                                  int lane) {
 #pragma unroll
     for (int i = 0; i < kCount * kChunks / kWarp; ++i) {
       const unsigned chunk = i * kWarp + unsigned(lane) % kWarp, row = chunk / kChunks;
-      const int token = first_token + row % kPage;
+      const int token = first_token + row;
       copy_16_bytes(to + offset(row, chunk % kChunks), from + chunk * 16, token >= begin && token < end);
     }
   }
@@ -62,7 +63,7 @@ struct Rows {
               widen_e4m3<T>(codes.y, kOdd)};
     } else {
       const int row = lane % 8 + lane / 16 % 2 * 8;
-      return load_four_matrices<kTransposed>(rows + step / 4 * 128 +
+      return load_four_matrices<kTransposed>(rows + step / 4 * 1024 +
                                              offset(row, step % 4 * 2 + lane / 8 % 2));
     }
   }
@@ -110,10 +111,10 @@ int launch(const gemcut_queue& queue, const gemcut_attention& a, Body body) {
       constexpr int kDim = decltype(width)::value;
       return a.fp8 ? body(launcher, Tag<Rows<T, kDim, true>>()) : body(launcher, Tag<Rows<T, kDim, false>>());
     };
-    if (a.head_size <= 64) return with_width(std::integral_constant<int, 64>());
-    if (a.head_size <= 128) return with_width(std::integral_constant<int, 128>());
-    if (a.head_size <= 256) return with_width(std::integral_constant<int, 256>());
-    return with_width(std::integral_constant<int, 512>());
+    if (a.head_size <= 64) return with_width(Constant<64>());
+    if (a.head_size <= 128) return with_width(Constant<128>());
+    if (a.head_size <= 256) return with_width(Constant<256>());
+    return with_width(Constant<512>());
   });
 }
 

@@ -1,144 +1,42 @@
-// Prefill attention over the paged KV cache, in the manner of FlashAttention-2. gemcut_append has already put
-// the new tokens into the cache, so a prompt, a piece of one and a second turn are all the same here.
-//
-// A span's queries for one key head form a matrix whose rows are (token, head of the group), so that GQA
-// reads each key once. A block takes up to 128 of those rows, and walks over the keys that they see in tiles
-// of up to four pages, the next of which is copied while this one is multiplied. Needs sm_80.
+// Prefill attention by mma.sync, for every head size and cache. prefill.cuh has the rest. Needs sm_80.
 #include "../common/launch.cuh"
 
 #ifndef GEMCUT_NO_WARP_BF16_MMA
 
-#include "page.cuh"
-#include "softmax.cuh"
+#include "prefill.cuh"
 
 namespace gemcut::attention {
 namespace {
 
-constexpr int kWarps = 4;
-
 // Whatever the head size, a thread has at most 128 sums, and a block 96 KB of shared memory.
-template <typename Cache>
-struct Shape {
-  static constexpr int kDim = Cache::kDim;
-  static constexpr int kWarpTiles = kDim <= 128 ? 2 : 1;      // of 16 rows
-  static constexpr int kWarpsAlongDim = kDim == 512 ? 2 : 1;  // they compute the same scores
-  static constexpr int kRows = 16 * kWarpTiles * kWarps / kWarpsAlongDim;
-  static constexpr int kPages = at_most(4, 512 / kDim);  // in a tile of keys
-  static constexpr int kBlocksPerHead = GEMCUT_SPAN_TOKENS / kRows;
-  using Queries = Rows<typename Cache::Value, kDim, false>;
-
-  struct Shared {
-    uint8_t queries[kRows / 16][Queries::kBytes];
-    uint8_t stages[2][kPages][2][Cache::kBytes];
-  };
-};
-
-template <typename Cache>
-class Block : Shape<Cache> {
+template <typename Rows>
+struct WarpMath {
+  using Cache = Rows;
   using T = typename Cache::Value;
-  using S = Shape<Cache>;
-  using S::kPages, S::kRows, S::kWarpTiles, S::kWarpsAlongDim;
-  using Queries = typename S::Queries;
-  static constexpr int kSteps = Cache::kDim / 16, kOwnSteps = kSteps / kWarpsAlongDim;
-  static constexpr int kTileTokens = kPages * kPage;
-  using Scores = float[kWarpTiles][2 * kPages][4];
+  using Queries = attention::Rows<T, Cache::kDim, false>;
+  static constexpr int kDim = Cache::kDim, kWarps = 4;
+  static constexpr int kWarpTiles = kDim <= 128 ? 2 : 1;
+  static constexpr int kWarpsAlongDim = kDim == 512 ? 2 : 1;
+  static constexpr int kPages = at_most(4, 512 / kDim);
+  static constexpr int kOwnSteps = kDim / 16 / kWarpsAlongDim;
 
- public:
-  // The grid is walked backwards, so that the longest walks start first.
-  GEMCUT_DEVICE Block(const gemcut_attention& a, typename S::Shared& shared)
-      : a_(a),
-        shared_(shared),
-        scoring_(a),
-        span_(load_span(a, gridDim.z - 1 - blockIdx.z)),
-        group_(a.heads / a.key_heads),
-        first_row_((gridDim.y - 1 - blockIdx.y) * kRows),
-        end_row_(min(first_row_ + kRows, span_.tokens * group_)),
-        pages_(*a.pages) {}
+  static GEMCUT_DEVICE void publish_copies() {}
 
-  GEMCUT_DEVICE void run() {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-    if (first_row_ >= end_row_) return;
-    const int first = token_of(first_row_), last = token_of(end_row_ - 1);
-    begin_ = window_start(a_, first), end_ = last + 1;
-    const int seen_by_all = window_start(a_, last);  // up to `first`
-
-    int token = begin_ / kPage * kPage;
-    load_queries();
-    load_tile(0, token, look_up(token));
-    int next_page = look_up(token + kTileTokens);
-    start_softmax();
-#pragma unroll 1
-    for (int stage = 0; token < end_; token += kTileTokens, stage ^= 1) {
-      wait_for_copies();
-      __syncthreads();  // this tile has landed, and everyone is done with the other stage
-      if (token + kTileTokens < end_) load_tile(stage ^ 1, token + kTileTokens, next_page);
-      next_page = look_up(token + 2 * kTileTokens);
-
-      Scores scores = {};
-      multiply_keys(scores, stage);
-      if (scoring_.is_capped()) each(scores, [&](float& score, int, int) { score = scoring_.capped(score); });
-      if (token < seen_by_all || token + kTileTokens > first + 1) mask(scores, token);
-      soften(scores);
-      multiply_values(scores, stage);
-    }
-    write();
-  }
-
- private:
-  GEMCUT_DEVICE void load_queries() const {
-    // A pair of lanes to a row, so that each asks for a whole 32-byte sector and divides only once.
+  static GEMCUT_DEVICE void multiply_keys(float (&scores)[kWarpTiles][2 * kPages][4],
+                                          const uint8_t (*queries)[Queries::kBytes], int first_tile,
+                                          const uint8_t (*keys)[Cache::kBytes]) {
 #pragma unroll
-    for (int row = threadIdx.x / 2; row < kRows; row += kWarps * kWarp / 2) {
-      const T* from =
-          static_cast<const T*>(a_.qkv) +
-          head_index(min(first_row_ + row, end_row_ - 1), a_.heads + 2 * a_.key_heads) * a_.head_size;
-#pragma unroll 4
-      for (int chunk = threadIdx.x % 2; chunk < Queries::kChunks; chunk += 2) {
-        const bool present = chunk * 8 < a_.head_size;
-        copy_16_bytes(shared_.queries[0] + Queries::offset(row, chunk), from + (present ? chunk * 8 : 0),
-                      present);
-      }
-    }
-  }
-
-  // The warps share the 32 rows of each of a tile's pages. This is the page of this warp's.
-  GEMCUT_DEVICE int own_page() const { return warp_ * kPages / kWarps; }
-
-  GEMCUT_DEVICE int look_up(int tile_token) const {
-    const int page = tile_token / kPage + own_page();
-    return page * kPage < end_ ? a_.tables[span_.table + page] : 0;
-  }
-
-  GEMCUT_DEVICE void load_tile(int stage, int token, int page) const {
-    constexpr int kCount = 2 * kPage * kPages / kWarps;
-    const int row = warp_ * kCount % (2 * kPage), at = row * Cache::kRowBytes;
-    const uint8_t* from = Cache::page_of(pages_, page, blockIdx.x, a_.key_heads) + at;
-    const int first_token = token + own_page() * kPage + row % kPage;
-    Cache::template copy<kCount>(shared_.stages[stage][own_page()][0] + at, from, first_token, begin_, end_,
-                                 lane_);
-  }
-
-  // A sink is a first score with no value. A quad's totals are added up at the end, so one lane counts it.
-  GEMCUT_DEVICE void start_softmax() {
+    for (int i = 0; i < kWarpTiles * kPages * 8; ++i)
+      scores[i / (kPages * 8)][i / 4 % (2 * kPages)][i % 4] = 0;
 #pragma unroll
-    for (int i = 0; i < 2 * kWarpTiles; ++i) {
-      const bool has_sink = a_.sinks != nullptr;
-      peaks_[i] = has_sink ? a_.sinks[blockIdx.x * group_ + own_row(i) % group_] * kLog2E : kNoScore;
-      totals_[i] = has_sink && lane_ % 4 == 0;
-    }
-  }
-
-  GEMCUT_DEVICE void multiply_keys(Scores& scores, int stage) const {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < kDim / 16; ++step) {
       uint4 q[kWarpTiles];
 #pragma unroll
       for (int t = 0; t < kWarpTiles; ++t)
-        q[t] = Queries::template square<false>(shared_.queries[first_tile() + t], step, lane_);
+        q[t] = Queries::template square<false>(queries[first_tile + t], step, lane());
 #pragma unroll
       for (int page = 0; page < kPages; ++page) {
-        const uint4 k = Cache::template square<false>(shared_.stages[stage][page][0], step, lane_);
+        const uint4 k = Cache::template square<false>(keys[page], step, lane());
 #pragma unroll
         for (int t = 0; t < kWarpTiles; ++t) {
           const uint4 a = {q[t].x, q[t].z, q[t].y, q[t].w};
@@ -149,113 +47,31 @@ class Block : Shape<Cache> {
     }
   }
 
-  GEMCUT_DEVICE void mask(Scores& scores, int token) const {
-    int newest[2 * kWarpTiles];  // that each row sees, counted from this lane's first column
-#pragma unroll
-    for (int i = 0; i < 2 * kWarpTiles; ++i) newest[i] = token_of(own_row(i)) - token - lane_ % 4 * 2;
-    // As unsigned, the age of a token in the future is too great as well.
-    const unsigned window = a_.window != 0 ? a_.window : INT32_MAX;
-    each(scores, [&](float& score, int i, int column) {
-      if (unsigned(newest[i] - column) >= window) score = -INFINITY;
-    });
-  }
-
-  // Turns products into weights, and rescales what has been summed to the new peaks.
-  GEMCUT_DEVICE void soften(Scores& scores) {
-    float tops[2 * kWarpTiles];
-#pragma unroll
-    for (float& top : tops) top = -INFINITY;
-    each(scores, [&](float score, int i, int) { tops[i] = fmaxf(tops[i], score); });
-#pragma unroll
-    for (int i = 0; i < 2 * kWarpTiles; ++i) {
-      const float top = fmaxf(peaks_[i], max_over_quad(tops[i]) * scoring_.factor());
-      const float shrink = fast_exp2(peaks_[i] - top);
-      peaks_[i] = top;
-      totals_[i] *= shrink;
-#pragma unroll
-      for (auto& sums : sums_[i / 2]) sums[i % 2 * 2] *= shrink, sums[i % 2 * 2 + 1] *= shrink;
-    }
-    each(scores, [&](float& score, int i, int) {
-      totals_[i] += score = fast_exp2(fmaf(score, scoring_.factor(), -peaks_[i]));
-    });
-  }
-
-  GEMCUT_DEVICE void multiply_values(const Scores& weights, int stage) {
+  static GEMCUT_DEVICE void multiply_values(float (&sums)[kWarpTiles][2 * kOwnSteps][4],
+                                            const uint4 (&weights)[kWarpTiles][kPages],
+                                            const uint8_t* values) {
 #pragma unroll
     for (int page = 0; page < kPages; ++page) {
-      uint4 a[kWarpTiles];
-#pragma unroll
-      for (int t = 0; t < kWarpTiles; ++t) {
-        const float *low = weights[t][2 * page], *high = weights[t][2 * page + 1];
-        a[t] = {Pair<T>::round(low[0], low[1]), Pair<T>::round(low[2], low[3]),
-                Pair<T>::round(high[0], high[1]), Pair<T>::round(high[2], high[3])};
-      }
-      const uint8_t* values = shared_.stages[stage][page][1] + first_step() * (Cache::kRowBytes / kSteps);
 #pragma unroll
       for (int step = 0; step < kOwnSteps; ++step) {
-        const uint4 v = Cache::template square<true>(values, step, lane_);
+        const uint4 v = Cache::template square<true>(values + page * Cache::kBytes, step, lane());
 #pragma unroll
         for (int t = 0; t < kWarpTiles; ++t) {
-          mma<T>(sums_[t][2 * step], a[t], {v.x, v.z});
-          mma<T>(sums_[t][2 * step + 1], a[t], {v.y, v.w});
+          mma<T>(sums[t][2 * step], weights[t][page], {v.x, v.z});
+          mma<T>(sums[t][2 * step + 1], weights[t][page], {v.y, v.w});
         }
       }
     }
   }
 
-  GEMCUT_DEVICE void write() const {
-#pragma unroll
-    for (int i = 0; i < 2 * kWarpTiles; ++i) {
-      const float factor = __fdividef(a_.value_scale, sum_over_lanes<4>(totals_[i]));
-      if (own_row(i) >= end_row_) continue;
-      T* row = static_cast<T*>(a_.out) + head_index(own_row(i), a_.heads) * a_.head_size;
-#pragma unroll
-      for (int j = 0; j < 2 * kOwnSteps; ++j) {
-        const int dimension = first_step() * 16 + j * 8 + lane_ % 4 * 2;
-        const float* sums = sums_[i / 2][j] + i % 2 * 2;
-        const uint32_t pair = Pair<T>::round(sums[0] * factor, sums[1] * factor);
-        if (dimension < a_.head_size) *reinterpret_cast<uint32_t*>(row + dimension) = pair;
-      }
-    }
-  }
-
-  // Calls visit(score, i, column) for the scores of this lane's rows i. Columns count from the lane's first.
-  template <typename Visit>
-  static GEMCUT_DEVICE void each(Scores& scores, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < 2 * kWarpTiles; ++i) {
-#pragma unroll
-      for (int j = 0; j < 4 * kPages; ++j)
-        visit(scores[i / 2][j / 2][i % 2 * 2 + j % 2], i, j / 2 * 8 + j % 2);
-    }
-  }
-
-  GEMCUT_DEVICE int first_tile() const { return warp_ / kWarpsAlongDim * kWarpTiles; }
-  GEMCUT_DEVICE int first_step() const { return warp_ % kWarpsAlongDim * kOwnSteps; }
-  GEMCUT_DEVICE unsigned own_row(int i) const { return first_row_ + first_tile() * 16 + i * 8 + lane_ / 4; }
-  GEMCUT_DEVICE int token_of(unsigned row) const { return span_.cached + row / group_; }  // in its sequence
-
-  // Of a row's head, in a matrix with this many heads to a token.
-  GEMCUT_DEVICE int64_t head_index(unsigned row, int heads) const {
-    return int64_t(span_.first + row / group_) * heads + blockIdx.x * group_ + row % group_;
-  }
-
-  const unsigned lane_ = threadIdx.x % kWarp, warp_ = threadIdx.x / kWarp;
-  const gemcut_attention& a_;
-  typename S::Shared& shared_;
-  const Scoring scoring_;
-  const gemcut_span span_;
-  const int group_, first_row_, end_row_;
-  void* const pages_;
-  int begin_, end_;  // the tokens that any of the rows sees
-  float sums_[kWarpTiles][2 * kOwnSteps][4] = {}, peaks_[2 * kWarpTiles], totals_[2 * kWarpTiles];
+  static GEMCUT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
 };
 
-template <typename Cache>
-__global__ void __launch_bounds__(kWarps* kWarp, 2)
+template <typename Math>
+__global__ void __launch_bounds__(Math::kWarps* kWarp, 2)
     prefill_kernel(const __grid_constant__ gemcut_attention a) {
   extern __shared__ __align__(128) uint8_t shared[];
-  Block<Cache>(a, *reinterpret_cast<typename Shape<Cache>::Shared*>(shared)).run();
+  Prefill<Math>(a, shared).run();
 }
 
 }  // namespace
@@ -264,12 +80,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 int gemcut_prefill(gemcut_queue queue, const gemcut_attention* a) {
   using namespace gemcut;
   using namespace gemcut::attention;
-  if (a->span_count < 1 || a->span_count > 65535) return GEMCUT_BAD_ARGUMENT;
   return launch(queue, *a, [&](const Launcher& launcher, auto tag) {
-    using Cache = typename decltype(tag)::Type;
-    const dim3 grid(a->key_heads, a->heads / a->key_heads * Shape<Cache>::kBlocksPerHead, a->span_count);
-    return launcher.run<prefill_kernel<Cache>>(grid, kWarps * kWarp, sizeof(typename Shape<Cache>::Shared), 1,
-                                               *a);
+    using Math = WarpMath<typename decltype(tag)::Type>;
+    return run_prefill<Math, prefill_kernel<Math>>(launcher, *a);
   });
 }
 

@@ -22,6 +22,9 @@ struct Tag {
   using Type = T;
 };
 
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
 // Makes a queue's device current for as long as it lives.
 class Launcher {
  public:

@@ -111,7 +111,11 @@ GEMCUT_DEVICE float4 operator+(const float4& a, const float4& b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
-GEMCUT_DEVICE float silu(float value) { return __fdividef(value, 1 + __expf(-value)); }
+// Both are x * sigmoid(z): SiLU with z = x, and tanh GELU with z = sqrt(8 / pi) * (x + 0.044715 x^3).
+GEMCUT_DEVICE float activate(float x, int activation) {
+  const float z = activation == GEMCUT_SILU ? x : x * (1.5957691f + 0.07135481f * x * x);
+  return __fdividef(x, 1 + __expf(-z));
+}
 
 // Rounds four values into a row of n, from `at` on, a multiple of 4. Drops those past its end.
 template <typename T>

@@ -8,51 +8,80 @@ namespace {
 constexpr int kNormThreads = 512;
 constexpr int kGateThreads = 256;
 
+// One row's RMS norm, computed by a whole block.
+class RowNorm {
+ public:
+  GEMCUT_DEVICE explicit RowNorm(const gemcut_norm& norm)
+      : norm_(norm), factor_(norm.gain ? *norm.factor : 0) {}
+
+  template <typename T>
+  GEMCUT_DEVICE void count(const Eight<T>& eight) {
+#pragma unroll
+    for (float value : eight.values) squares_ += value * value;
+  }
+
+  // Once every thread has counted its share of the row.
+  GEMCUT_DEVICE void finish(float (&warp_squares)[kNormThreads / kWarp], int eights) {
+    const float own = sum_over_lanes<kWarp>(squares_);
+    if (threadIdx.x % kWarp == 0) warp_squares[threadIdx.x / kWarp] = own;
+    __syncthreads();
+    const float all =
+        sum_over_lanes<kNormThreads / kWarp>(warp_squares[threadIdx.x % (kNormThreads / kWarp)]);
+    factor_ *= rsqrtf(all / (8 * eights) + norm_.epsilon);
+  }
+
+  template <typename T>
+  GEMCUT_DEVICE uint4 apply(const Eight<T>& eight, int at) const {
+    const float4* gain = reinterpret_cast<const float4*>(norm_.gain) + 2 * at;
+    const float4 low = gain[0], high = gain[1];
+    const float gains[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    return Eight<T>::rounded([&](int i) { return eight[i] * gains[i] * factor_; });
+  }
+
+ private:
+  const gemcut_norm& norm_;
+  float factor_, squares_ = 0;
+};
+
 // A block to a row.
 template <typename T>
-__global__ void __launch_bounds__(kNormThreads)
-    add_and_normalize_kernel(const uint4* x, uint4* residual, const float4* gain, const float* gain_factor,
-                             float epsilon, uint4* out, int eights) {
-  __shared__ float warp_squares[kNormThreads / kWarp];
+__global__ void __launch_bounds__(kNormThreads, 4)
+    add_and_normalize_kernel(const uint4* x, const __grid_constant__ gemcut_norm through, uint4* residual,
+                             const __grid_constant__ gemcut_norm norm, uint4* out, int eights) {
+  __shared__ float warp_squares[2][kNormThreads / kWarp];
   const int64_t row = int64_t(blockIdx.x) * eights;
-  float factor = *gain_factor;
+  RowNorm first(through), second(norm);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  float squares = 0;
+  if (through.gain != nullptr) {
+    for (int at = threadIdx.x; at < eights; at += kNormThreads) first.count(Eight<T>(x[row + at]));
+    first.finish(warp_squares[0], eights);
+  }
   for (int at = threadIdx.x; at < eights; at += kNormThreads) {
     uint4 sums = residual[row + at];
     if (x != nullptr) {
-      const Eight<T> added(x[row + at]), old(sums);
+      const uint4 plain = x[row + at];
+      const Eight<T> added(through.gain != nullptr ? first.apply(Eight<T>(plain), at) : plain), old(sums);
       residual[row + at] = sums = Eight<T>::rounded([&](int i) { return old[i] + added[i]; });
     }
-    const Eight<T> kept(sums);
-#pragma unroll
-    for (float value : kept.values) squares += value * value;
+    second.count(Eight<T>(sums));
   }
-  squares = sum_over_lanes<kWarp>(squares);
-  if (threadIdx.x % kWarp == 0) warp_squares[threadIdx.x / kWarp] = squares;
-  __syncthreads();
-  squares = sum_over_lanes<kNormThreads / kWarp>(warp_squares[threadIdx.x % (kNormThreads / kWarp)]);
-  factor *= rsqrtf(squares / (8 * eights) + epsilon);
-
-  for (int at = threadIdx.x; at < eights; at += kNormThreads) {
-    const Eight<T> kept(residual[row + at]);
-    const float4 low = gain[2 * at], high = gain[2 * at + 1];
-    const float gains[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    out[row + at] = Eight<T>::rounded([&](int i) { return kept[i] * gains[i] * factor; });
-  }
+  second.finish(warp_squares[1], eights);
+  for (int at = threadIdx.x; at < eights; at += kNormThreads)
+    out[row + at] = second.apply(Eight<T>(residual[row + at]), at);
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kGateThreads) gate_kernel(const uint4* x, uint4* out, int eights) {
+__global__ void __launch_bounds__(kGateThreads)
+    gate_kernel(const uint4* x, uint4* out, int activation, int eights) {
   const int64_t row = int64_t(blockIdx.x) * eights;
   const int at = blockIdx.y * kGateThreads + threadIdx.x;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (at >= eights) return;
   const Eight<T> gate(x[2 * row + at]), up(x[2 * row + eights + at]);
-  out[row + at] = Eight<T>::rounded([&](int i) { return silu(gate[i]) * up[i]; });
+  out[row + at] = Eight<T>::rounded([&](int i) { return activate(gate[i], activation) * up[i]; });
 }
 
 template <typename... Pointers>
@@ -63,23 +92,25 @@ bool are_valid(int m, int width, const Pointers*... pointers) {
 }  // namespace
 }  // namespace gemcut
 
-int gemcut_add_and_normalize(gemcut_queue queue, const void* x, void* residual, const float* gain,
-                             const float* factor, float epsilon, void* out, int type, int m, int width) {
+int gemcut_add_and_normalize(gemcut_queue queue, const void* x, gemcut_norm through, void* residual,
+                             gemcut_norm norm, void* out, int type, int m, int width) {
   using namespace gemcut;
-  if (!are_valid(m, width, x, residual, gain, out)) return GEMCUT_BAD_ARGUMENT;
+  if (!are_valid(m, width, x, through.gain, residual, norm.gain, out) || !norm.gain || (through.gain && !x))
+    return GEMCUT_BAD_ARGUMENT;
   return with_type(type, [&](auto tag) {
     return Launcher(queue).run<add_and_normalize_kernel<typename decltype(tag)::Type>>(
-        m, kNormThreads, 0, 1, static_cast<const uint4*>(x), static_cast<uint4*>(residual),
-        reinterpret_cast<const float4*>(gain), factor, epsilon, static_cast<uint4*>(out), width / 8);
+        m, kNormThreads, 0, 1, static_cast<const uint4*>(x), through, static_cast<uint4*>(residual), norm,
+        static_cast<uint4*>(out), width / 8);
   });
 }
 
-int gemcut_gate(gemcut_queue queue, const void* x, void* out, int type, int m, int width) {
+int gemcut_gate(gemcut_queue queue, const void* x, void* out, int activation, int type, int m, int width) {
   using namespace gemcut;
   if (!are_valid(m, width, x, out)) return GEMCUT_BAD_ARGUMENT;
   return with_type(type, [&](auto tag) {
     const dim3 grid(m, ceil_div(width / 8, kGateThreads));
     return Launcher(queue).run<gate_kernel<typename decltype(tag)::Type>>(
-        grid, kGateThreads, 0, 1, static_cast<const uint4*>(x), static_cast<uint4*>(out), width / 8);
+        grid, kGateThreads, 0, 1, static_cast<const uint4*>(x), static_cast<uint4*>(out), activation,
+        width / 8);
   });
 }

@@ -91,7 +91,8 @@ class Epilogue {
 
     if (fusion_.gated) {
 #pragma unroll
-      for (float& value : values) value = silu(value) * __shfl_down_sync(kAllLanes, value, 4);
+      for (float& value : values)
+        value = activate(value, fusion_.activation) * __shfl_down_sync(kAllLanes, value, 4);
     } else if (fusion_.residual != nullptr) {
       const uint2 old = residuals_[row * kWarp + lane_];
       const float2 first = Pair<T>::widen(old.x), second = Pair<T>::widen(old.y);

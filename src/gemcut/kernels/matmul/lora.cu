@@ -21,15 +21,15 @@ __global__ void __launch_bounds__(kThreads)
   const int first_row = blockIdx.x * kDownRows, first_rank = blockIdx.y * kRanks;
   const int rows = min(kDownRows, m - first_row);
   x += int64_t(first_row) * eights, down += first_rank * eights;
-  if (kRanks == 1) {
-    for (int at = threadIdx.x * 4; at < eights; at += kThreads * 4) prefetch_to_l2(down + at);
+  if (blockIdx.x == 0) {
+    for (int at = threadIdx.x * 4; at < kRanks * eights; at += kThreads * 4) prefetch_to_l2(down + at);
   }
   const float scale = scales[first_rank + threadIdx.x % kRanks];
   let_next_kernel_start();  // the matmul reads its weights meanwhile
   wait_for_previous_kernel();
 
   float sums[kDownRows][kRanks] = {};
-#pragma unroll(kRanks == 1 ? 2 : 1)
+#pragma unroll(kRanks <= 2 ? 2 : 1)
   for (int at = threadIdx.x; at < eights; at += kThreads) {
     uint4 inputs[kDownRows];
 #pragma unroll
@@ -97,14 +97,15 @@ int gemcut_lora_down(gemcut_queue queue, const void* x, const void* down, const 
   }
   const Launcher launcher(queue);
   const uint4 *inputs = static_cast<const uint4*>(x), *weights = static_cast<const uint4*>(down);
-  const int row_blocks = ceil_div(m, kDownRows);
   return with_type(type, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
+    auto run = [&](auto block_ranks, auto threads) {
+      const dim3 grid(ceil_div(m, kDownRows), ranks / block_ranks);
+      return launcher.run<lora_down_kernel<typename decltype(tag)::Type, block_ranks, threads>>(
+          grid, threads, 0, 1, inputs, weights, scales, inner, m, k / 8);
+    };
     // Few rows are bound by latency, and want many blocks. Many are bound by reading x again for each block.
-    return m <= 32 ? launcher.run<lora_down_kernel<T, 1, 512>>(dim3(row_blocks, ranks), 512, 0, 1, inputs,
-                                                               weights, scales, inner, m, k / 8)
-                   : launcher.run<lora_down_kernel<T, 8, 256>>(dim3(row_blocks, ranks / 8), 256, 0, 1, inputs,
-                                                               weights, scales, inner, m, k / 8);
+    if (m <= 16) return run(Constant<1>(), Constant<512>());
+    return m <= 256 ? run(Constant<2>(), Constant<512>()) : run(Constant<8>(), Constant<128>());
   });
 }
 

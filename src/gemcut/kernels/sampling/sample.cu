@@ -20,6 +20,7 @@ namespace {
 
 constexpr int kThreads = 1024;
 constexpr int kBins = 256;  // a byte of the key in each round of the select
+constexpr int kListed = 4;  // tokens on a thread's short list
 constexpr int kAtOnce = 8;  // loads that a thread has in flight
 
 // An integer that is ordered as the floats are, with NaN above all, where torch.argmax has it.
@@ -53,6 +54,7 @@ struct Tally {
 struct Shared {
   Tally warps[kThreads / kWarp];
   int bins[kBins];
+  int short_lists[kListed][kThreads];
 };
 
 template <typename T>
@@ -85,7 +87,7 @@ class Row {
     if (settings_.top_p >= 1) return all.best.token();
     const float outside = (1 - settings_.top_p) * all.mass;
     for (int token = all.best.token();;) {
-      const Tally round = split(key_of(score(logits_[token], seen_ != nullptr && seen_[token])), token);
+      const Tally round = split(key_of(score(token)), token);
       if (all.mass - round.mass > outside || !round.best.exists()) return token;
       token = round.best.token();
     }
@@ -106,13 +108,14 @@ class Row {
   }
 
   // The k-th greatest key.
-  GEMCUT_DEVICE uint32_t select(int k) const {
+  GEMCUT_DEVICE uint32_t select(int k) {
     // It is at least the k-th greatest of the threads' own greatest. Few lie above that, so the bins see few
     // atomics.
     uint32_t bound = 0, found = 0;
     for (uint32_t bit = 1u << 31; bit != 0; bit >>= 1) {
       if (__syncthreads_count(own_greatest_ >= (bound | bit)) >= k) bound |= bit;
     }
+    list_from(bound);
     for (int shift = 24; shift >= 0; shift -= 8) {
       if (threadIdx.x < kBins) shared_.bins[threadIdx.x] = 0;
       __syncthreads();
@@ -126,6 +129,16 @@ class Row {
       __syncthreads();
     }
     return found;
+  }
+
+  // Notes this thread's tokens whose keys are at least `least`. If they are few, later passes visit them
+  // alone.
+  GEMCUT_DEVICE void list_from(uint32_t least) {
+    int count = 0;
+    each<false>(least, [&](int token, float score, float) {
+      if (key_of(score) >= least && count++ < kListed) shared_.short_lists[count - 1][threadIdx.x] = token;
+    });
+    if (count <= kListed) listed_ = count;
   }
 
   // The bin that holds the k-th greatest, whose rank within that bin k becomes. Every warp works it out.
@@ -152,6 +165,12 @@ class Row {
   GEMCUT_DEVICE void each(uint32_t least, Visit visit) const {
     if (own_greatest_ < least) return;
 #pragma unroll 1
+    for (int i = 0; i < listed_; ++i) {
+      const int token = shared_.short_lists[i][threadIdx.x];
+      visit(token, score(token), kWithNoise ? noise_[token] : 0);
+    }
+    if (listed_ >= 0) return;
+#pragma unroll 1
     for (int first = threadIdx.x; first < size_; first += kAtOnce * kThreads) {
       T logits[kAtOnce];
       uint8_t seen[kAtOnce];
@@ -168,6 +187,10 @@ class Row {
         if (first + i * kThreads < size_) visit(first + i * kThreads, score(logits[i], seen[i]), noise[i]);
       }
     }
+  }
+
+  GEMCUT_DEVICE float score(int token) const {
+    return score(logits_[token], seen_ != nullptr && seen_[token]);
   }
 
   GEMCUT_DEVICE float score(float logit, bool seen) const {
@@ -200,6 +223,7 @@ class Row {
   uint32_t own_greatest_ = UINT32_MAX,
            floor_;  // keys: of this thread's tokens, and the least that top-k keeps
   float peak_;
+  int listed_ = -1;  // the length of this thread's short list, if it has one
 };
 
 template <typename T>

@@ -1,12 +1,13 @@
 """Between transformers' cache, whose rows are padded to one length, and the engine's pages."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gemcut.backend.torch.ops import pages as paging
+from gemcut.backend.torch.ops.native import upload
 from gemcut.core.abi import PAGE_TOKENS
 from gemcut.engine.cache import KeysAndValues, PagedCache, Sequence
 from gemcut.engine.parts import Unsupported
@@ -39,34 +40,37 @@ def wants_all_tokens(theirs: Any, layers: list[KeysAndValues]) -> bool:
 def copy_in(theirs: Any, ours: PagedCache, sequences: list[Sequence], mask: np.ndarray) -> None:
     """The sequences have been opened with the tokens that `mask` marks in the cache's columns."""
     past, device = mask.shape[1], ours.pages(0).device
+    for sequence in sequences:
+        ours.make_room(sequence, 1)
+    # Padding goes to the place of the next token, which will overwrite it.
+    tokens = np.where(mask, mask.cumsum(1) - 1, mask.sum(1, keepdims=True))
     for group, pool in enumerate(ours.pools):
         window = ours.layers[next(iter(pool.layers))].window
         count = min(past, window - 1) if window else past
-        at = _locate(sequences, group, mask, past - count, device)
+        page, place = _locate(sequences, group, tokens[:, past - count :], device)
         for index, pages in pool.layers.items():
             for half, heads in enumerate((theirs.layers[index].keys, theirs.layers[index].values)):
-                last = heads[:, :, heads.shape[2] - count :].to(device)
-                paging.write(pages, at.page, at.place, half, last[at.row, :, at.column])
+                last = heads.narrow(2, heads.shape[2] - count, count)
+                paging.write(pages, page, place, half, last.transpose(1, 2).to(device))
 
 
 def copy_out(ours: PagedCache, theirs: Any, sequences: list[Sequence], mask: np.ndarray, past: int) -> None:
     """Appends the columns from `past` on. It empties `ours` as it goes, so the two are never both whole."""
-    (rows, total), located = mask.shape, {}
+    total, located = mask.shape[1], {}
+    tokens = (
+        np.where(mask, mask.cumsum(1), mask.sum(1, keepdims=True)) - 1
+    )  # padding gets the last one's values
     for index, (layer, group) in enumerate(zip(ours.layers, ours.groups, strict=True)):
         pages = ours.pools[group].layers.pop(index)
         kept = _columns_kept(theirs.layers[index]) if index < len(theirs.layers) else None
         first = past if kept is None else max(past, total - kept)
         if (group, first) not in located:
-            located[group, first] = _locate(sequences, group, mask, first, pages.device)
-        at, halves = located[group, first], []
-        for half in (paging.KEYS, paging.VALUES):
-            heads = pages.new_zeros(rows, layer.key_heads, total - first, layer.head_size)
-            heads[at.row, :, at.column] = paging.read(
-                pages, at.page, at.place, half, layer.head_size, heads.dtype
-            )
-            halves.append(heads)
-        del pages
-        theirs.update(*halves, index)
+            located[group, first] = _locate(sequences, group, tokens[:, first:], pages.device)
+        keys, values = (
+            paging.read(pages, *located[group, first], half, layer.head_size, pages.dtype).transpose(1, 2)
+            for half in (paging.KEYS, paging.VALUES)
+        )
+        theirs.update(keys, values, index)
         if first > past:  # a sliding layer counts the tokens that it does not keep
             theirs.layers[index].cumulative_length += first - past
 
@@ -76,23 +80,14 @@ def _columns_kept(layer: Any) -> int | None:
     return layer.sliding_window - 1 if slides and layer.sliding_window > 1 else None
 
 
-class _Places(NamedTuple):
-    """Each token's row and column in a padded cache, and its page and place in the engine's."""
-
-    row: Tensor
-    column: Tensor
-    page: Tensor
-    place: Tensor
-
-
 def _locate(
-    sequences: list[Sequence], group: int, mask: np.ndarray, first: int, device: torch.device
-) -> _Places:
-    """Of the tokens in the columns from `first` on, which is also where the result's columns count from."""
-    row, column = np.nonzero(mask[:, first:])
-    page, place = np.divmod(mask.cumsum(1)[row, first + column] - 1, PAGE_TOKENS)
+    sequences: list[Sequence], group: int, tokens: np.ndarray, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The page and place of each token, given a row of tokens' numbers for each sequence."""
+    page, place = np.divmod(tokens, PAGE_TOKENS)
     tables = [sequence.tables[group] for sequence in sequences]
     sizes = np.array([len(table.pages) for table in tables])
     offsets = sizes.cumsum() - sizes - [table.first for table in tables]
-    numbers = np.concatenate([np.array(table.pages, np.int64) for table in tables])[offsets[row] + page]
-    return _Places(*torch.from_numpy(np.stack((row, column, numbers, place))).to(device))
+    numbers = np.concatenate([np.array(table.pages, np.int64) for table in tables])[offsets[:, None] + page]
+    found = upload(torch.from_numpy(np.stack((numbers, place))), device)
+    return found[0], found[1]

@@ -1,11 +1,11 @@
 """Noticing that a model has changed between two calls.
 
-A `Snapshot` tells in well under a millisecond that nothing at all has. If something has, the slower
+A `Snapshot` tells quickly that nothing at all has. If something has, the slower
 `fingerprint` tells whether it is anything that a graph has frozen.
 """
 
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,61 +13,64 @@ from torch import Tensor, nn
 _SCALARS = (bool, int, float, str, type(None))
 _MODES = ("training", "gradient_checkpointing")  # which the obstacles judge
 _ADAPTER_SETTINGS = ("_active_adapter", "merged_adapters", "scaling")
-# Every module has these, and only the first five can change what it computes.
-_WATCHED = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-_IGNORED = frozenset(vars(nn.Module())) - set(_WATCHED)
+_TENSORS = ("_parameters", "_buffers")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_BASE = frozenset(vars(nn.Module()))  # every module's attributes
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
 
 class Snapshot:
-    """The identity of every value in the model's modules. It holds the model's parts, but not the model."""
+    """A shallow copy of every dict and list in a model's modules. It does not hold the model itself.
+
+    Python compares containers by their values' identity first, so an unchanged one costs next to nothing.
+    """
 
     def __init__(self, model: Any, own_attribute: str) -> None:
         self._own_attribute = own_attribute
         _, *self._modules = modules = list(model.modules())
         configs = {
-            id(config): config for module in modules if (config := vars(module).get("config")) is not None
+            id(config): config
+            for module in modules
+            if hasattr(config := vars(module).get("config"), "__dict__")
         }
-        attributes = [
-            *map(vars, self._modules),
-            *(vars(config) for config in configs.values() if hasattr(config, "__dict__")),
-        ]
+        attributes = [*map(vars, self._modules), *map(vars, configs.values())]
         held = [
             value
             for values in (vars(model), *attributes)
             for name, value in values.items()
-            if name not in _IGNORED
+            if isinstance(value, dict | list) and (name not in _BASE or name == "_modules")
         ]
-        self._views = [values.values() for values in (*attributes, *_GLOBAL_HOOKS)]
-        self._views += [
-            value.values() if isinstance(value, dict) else value
-            for value in held
-            if isinstance(value, dict | list)
+        self._containers = [*attributes, *held]
+        self._copies = [container.copy() for container in self._containers]
+        self._keyed = [
+            *_GLOBAL_HOOKS,
+            *(vars(module)[name] for module in modules for name in _HOOKS + _TENSORS),
         ]
-        self._tensors = _tensors(modules)
-        self._classes = list({type(module) for module in modules})
-        self._values, self._addresses = self._read(model)
+        self._holders = [
+            vars(module)[name].values() for module in modules for name in _TENSORS if vars(module)[name]
+        ]
+        self._tensors, self._classes = _tensors(modules), list(set(map(type, modules)))
+        self._rest = self._read_rest(model)
 
     def holds(self, model: Any) -> bool:
-        values, addresses = self._read(model)
-        return (
-            len(values) == len(self._values)
-            and all(map(is_, values, self._values))
-            and addresses == self._addresses
-        )
+        try:
+            return self._containers == self._copies and self._read_rest(model) == self._rest
+        except (RuntimeError, ValueError):  # an array has been replaced, and `==` gave no one answer
+            return False
 
-    def _read(self, model: Any) -> tuple[list, list]:
-        # A method set on the model refers to it, so that is kept by id. A cycle would keep a deleted model's
+    def _read_rest(self, model: Any) -> list[list]:
+        # A method set on the model refers to it, so that is kept by id: a cycle would keep a deleted model's
         # memory.
-        own = [value for name, value in vars(model).items() if name != self._own_attribute]
-        methods, settings = (
-            [id(one) for one in own if callable(one)],
-            [one for one in own if not callable(one)],
-        )
-        kinds = chain(map(type, self._modules), map(attrgetter("forward"), self._classes))
-        return [*chain.from_iterable(self._views), *kinds, *settings], [
-            *methods,
-            *map(Tensor.data_ptr, self._tensors),
+        own = [
+            id(value) if callable(value) else value
+            for name, value in vars(model).items()
+            if name != self._own_attribute
+        ]
+        return [
+            own,
+            list(chain.from_iterable(filter(None, self._keyed))),
+            [*map(type, self._modules), *map(attrgetter("forward"), self._classes)],
+            [*map(id, chain.from_iterable(self._holders)), *map(Tensor.data_ptr, self._tensors)],
         ]
 
 

@@ -14,7 +14,7 @@ from gemcut.backend.torch.dispatch import device_for
 from gemcut.engine import architectures, selfcheck
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
-from gemcut.engine.parts import Unsupported
+from gemcut.engine.parts import Binding, Unsupported
 from gemcut.engine.runner import Runner
 from gemcut.models.generation import changes, choice, loop, obstacles
 from gemcut.models.generation.choice import Loop
@@ -188,14 +188,15 @@ class Decoder:
     @torch.no_grad()
     def _prepare(self, model: Any, modes: tuple, autocast: torch.dtype | None, device: Device) -> _Prepared:
         place, dtype, network = model.device, autocast or model.dtype, None
-        has_sampler = methods.SAMPLE.unavailable(device, obstacles.policy_of(model).absent) is None
+        policy = obstacles.policy_of(model)
+        has_sampler = methods.SAMPLE.unavailable(device, policy.absent) is None
         if has_sampler and not device.tested:
             selfcheck.check_sampler(place)
         if (unfused := choice.why_not_fused(model, self.stock_class, dtype, device)) is None:
             network = architectures.read(model)
             for head_size in set() if device.tested else {layer.head_size for layer in network.cached}:
                 selfcheck.check_step(place, dtype, head_size)
-            network.bind(dtype, place, autocast is not None)
+            network.bind(Binding(dtype, place, policy, autocast is not None))
         # Only now, since binding joins layers and so moves their weights.
         fingerprint = [changes.fingerprint(model), modes]
         return _Prepared(fingerprint, changes.storages(model), network, unfused, has_sampler)

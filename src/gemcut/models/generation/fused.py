@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gemcut.backend.torch.ops.native import upload
 from gemcut.engine import scheduler
 from gemcut.engine.cache import PagedCache, Sequence
 from gemcut.engine.parts import Unsupported
@@ -51,7 +52,7 @@ class FusedDecoding:
         sequences = self._open(mask, copies, budget)
         tokens = tokens.flatten(0, 1)
         if not new.all():
-            tokens = tokens[torch.from_numpy(np.flatnonzero(new)).to(tokens.device)]
+            tokens = tokens[upload(torch.from_numpy(np.flatnonzero(new)), tokens.device)]
         logits = self._run(sequences, new.sum(1).tolist(), tokens, positions[new], budget)
         if copies == 1:
             self._sequences = sequences
@@ -118,6 +119,4 @@ def _last_rows(hidden: Tensor, counts: list[int]) -> Tensor:
     """The last row of each of the first chunks, which have so many rows."""
     if len(set(counts)) == 1:
         return hidden[counts[0] - 1 : sum(counts) : counts[0]]
-    # Not by indexing with a list, whose copy to the GPU would wait for the step.
-    ends = torch.tensor(np.cumsum(counts) - 1, dtype=torch.long, device="cpu")
-    return hidden[(ends.pin_memory() if hidden.is_cuda else ends).to(hidden.device, non_blocking=True)]
+    return hidden[upload(torch.from_numpy(np.cumsum(counts, dtype=np.int64) - 1), hidden.device)]

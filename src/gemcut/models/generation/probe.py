@@ -18,7 +18,7 @@ from gemcut.engine import architectures
 from gemcut.engine.cache import PagedCache
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
-from gemcut.engine.parts import Unsupported
+from gemcut.engine.parts import Binding, Unsupported
 from gemcut.engine.parts.projection import linear_layer
 from gemcut.engine.runner import Runner
 from gemcut.models import compat
@@ -33,7 +33,7 @@ _CPU = torch.device("cpu")
 # may change only values larger than the probe's, so comparing numbers would not show it.
 _ARITHMETIC = {
     *("add", "mul", "div", "neg", "clone", "where", "masked_fill"),
-    *("pow", "rsqrt", "silu", "cos", "sin"),
+    *("pow", "rsqrt", "silu", "gelu", "cos", "sin"),
 }
 
 
@@ -80,7 +80,7 @@ def _compare(twin: Any, network: Network) -> None:
     if others := arithmetic.names - _ARITHMETIC:
         raise Unsupported(f"it computes {', '.join(sorted(others))}, which the fused kernels do not")
 
-    network.bind(torch.float32, _CPU)
+    network.bind(Binding(torch.float32, _CPU))
     network.refresh()
     pages = PagedCache(network.cached, torch.float32, _CPU)
     hidden = Runner(network, Graphs(_CPU)).run(pages, [(pages.open(), TOKENS)], network.embed(ids), positions)

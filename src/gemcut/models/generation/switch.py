@@ -14,7 +14,7 @@ from transformers import GenerationMixin
 from gemcut.errors import ArgumentError
 from gemcut.models import compat
 from gemcut.models.generation.choice import Loop
-from gemcut.models.generation.decoder import ATTRIBUTE, BUSY, Decoder, on_gpu
+from gemcut.models.generation.decoder import ATTRIBUTE, BUSY, Decoder
 from gemcut.models.generation.request import Request
 from gemcut.models.quantizing.selection import is_peft
 from gemcut.models.recovery import freeing_on_failure
@@ -31,9 +31,9 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
     if enabled:
         stock: Any = type(model)
         vars(model)[ATTRIBUTE], model.__class__ = Decoder(stock), _fast_class(stock)
-        # Now, so that the first answer does not wait, and layers are joined before anyone's own graph
+        # Now, so that the first answer does not wait, and so that layers are joined before anyone's own graph
         # knows where their weights were.
-        if on_gpu(model):
+        if model.device.type == "cuda":
             loops(model, None)
 
 

@@ -89,7 +89,7 @@ def load(
         strict: Raise `SlowPathError` if a layer would be slow, expanded or left plain unasked.
         dispatch: The levers that choose kernels. By default the `GEMCUT_*` variables, read now.
         impl: "c" raises where no compiled kernel can run, and "eager" uses none.
-        fast_generate: Let `generate` decode through a static cache and CUDA graphs where it can.
+        fast_generate: Let `generate` run on gemcut's engine, or through CUDA graphs, where it can.
         revision: A branch, tag or commit on Hugging Face.
         trust_remote_code: Run the Python code that comes with the checkpoint.
         device_map: "auto", or devices by module name, to place the layers across devices.

@@ -63,8 +63,11 @@ class Paged:
     counters: Tensor  # [COUNTERS] zeros
 
 
-def attend(variant: Variant, qkv: Tensor, paged: Paged) -> Tensor:
-    """Also writes the new keys and values to the cache. qkv, and rows in no span, end up undefined."""
+def attend(variant: Variant, qkv: Tensor, paged: Paged, prefill: str = "prefill") -> Tensor:
+    """Also writes the new keys and values to the cache. qkv, and rows in no span, end up undefined.
+
+    `prefill` names the kernel for prompts.
+    """
     if not qkv.is_cuda:
         return attend_reference(variant, qkv, paged)
     out = qkv.new_empty(len(qkv), variant.heads * variant.head_size)
@@ -72,7 +75,7 @@ def attend(variant: Variant, qkv: Tensor, paged: Paged) -> Tensor:
     if count := len(paged.prompts):
         call.spans, call.span_count = address(paged.prompts), count
         launch("append", qkv, call)
-        launch("prefill", qkv, call)
+        launch(prefill, qkv, call)
     if count := len(paged.decodes):
         bundles = variant.key_heads * ceil_div(variant.heads // variant.key_heads, BUNDLE)
         call.shares, call.least_pages = split_kv(count * bundles, _multiprocessors(qkv.device))
@@ -85,8 +88,10 @@ def attend(variant: Variant, qkv: Tensor, paged: Paged) -> Tensor:
 
 def split_kv(blocks: int, multiprocessors: int) -> tuple[int, int]:
     """The most shares of a sequence's pages, and the fewest pages in one, given the unsplit blocks."""
-    if blocks <= multiprocessors // 2:  # latency counts: a block to an SM, and a page to a warp
-        return min(MOST_SHARES, multiprocessors // blocks), 4
+    # Latency counts: one block to an SM, or for a few more sequences all three, and a page to a warp.
+    if blocks <= multiprocessors:
+        room = multiprocessors * (1 if blocks <= multiprocessors // 4 else 3)
+        return min(MOST_SHARES, room // blocks), 4
     # Bandwidth counts: enough blocks to even out ragged lengths, each with enough pages to be worth a merge.
     return (ceil_div(6 * multiprocessors, blocks) if blocks <= COUNTERS else 1), 32
 

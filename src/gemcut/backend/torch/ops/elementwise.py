@@ -1,14 +1,18 @@
-"""The residual add, RMS norm and SwiGLU gate as kernels of their own."""
+"""The residual add, RMS norm and gate (SwiGLU or GeGLU) as kernels of their own."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
-from gemcut.backend.torch.ops.native import TYPE_CODES, launch
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
+from gemcut.core import abi
 
 WIDTH_MULTIPLE = 8  # a thread loads 16 bytes
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -19,30 +23,42 @@ class Norm:
     factor: Tensor  # float32 [1]
     epsilon: float
 
+    def struct(self) -> abi.Norm:
+        return abi.Norm(address(self.gain), address(self.factor), self.epsilon)
 
-def add_and_normalize(x: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-    """residual += x, and out = norm(residual). `out` may be `residual` itself."""
+
+def add_and_normalize(
+    x: Tensor | None, residual: Tensor, norm: Norm, out: Tensor, through: Norm | None = None
+) -> None:
+    """residual += through(x), and out = norm(residual). `out` may be `residual` itself."""
     if not residual.is_cuda:
-        return add_and_normalize_reference(x, residual, norm, out)
-    arguments = x, residual, norm.gain, norm.factor, norm.epsilon, out
+        return add_and_normalize_reference(x, residual, norm, out, through)
+    arguments = x, through.struct() if through else abi.Norm(), residual, norm.struct(), out
     launch("add_and_normalize", out, *arguments, TYPE_CODES[out.dtype], *out.shape)
 
 
-def add_and_normalize_reference(x: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-    values = (residual if x is None else residual.add_(x)).float()
-    inverse = torch.rsqrt(values.square().mean(1, keepdim=True) + norm.epsilon)
-    out.copy_(values * inverse * norm.gain * norm.factor)
+def add_and_normalize_reference(
+    x: Tensor | None, residual: Tensor, norm: Norm, out: Tensor, through: Norm | None = None
+) -> None:
+    if x is not None:
+        residual += _normalized(x, through) if through else x
+    out.copy_(_normalized(residual, norm))
 
 
-def gate(x: Tensor) -> Tensor:
-    """SiLU of the first half of the columns, times the second half."""
+def _normalized(x: Tensor, norm: Norm) -> Tensor:
+    inverse = torch.rsqrt(x.float().square().mean(1, keepdim=True) + norm.epsilon)
+    return (x * inverse * norm.gain * norm.factor).to(x.dtype)
+
+
+def gate(x: Tensor, activation: Activation) -> Tensor:
+    """The activation of the first half of the columns, times the second half."""
     if not x.is_cuda:
-        return gate_reference(x)
+        return gate_reference(x, activation)
     out = x.new_empty(len(x), x.shape[1] // 2)
-    launch("gate", x, x, out, TYPE_CODES[x.dtype], *out.shape)
+    launch("gate", x, x, out, abi.ACTIVATION_CODES[activation], TYPE_CODES[x.dtype], *out.shape)
     return out
 
 
-def gate_reference(x: Tensor) -> Tensor:
+def gate_reference(x: Tensor, activation: Activation) -> Tensor:
     gates, ups = x.float().chunk(2, 1)
-    return (silu(gates) * ups).to(x.dtype)
+    return ((silu(gates) if activation == "silu" else gelu(gates, approximate="tanh")) * ups).to(x.dtype)

@@ -1,4 +1,4 @@
-"""The decode kernel with its fused epilogue: LoRA, the residual add, RMS norm and the SwiGLU gate.
+"""The decode kernel with its fused epilogue: LoRA, the residual add, RMS norm and the gate.
 
 An RMS norm is split between the matmuls on either side of it. The first applies the gain and sums the
 squares. The second divides by their root, which is one number a row and so can wait until its own epilogue.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemcut.backend.torch.matmul import Matmul
 from gemcut.backend.torch.ops import lora
-from gemcut.backend.torch.ops.elementwise import Norm, gate_reference
+from gemcut.backend.torch.ops.elementwise import Activation, Norm, gate_reference
 from gemcut.backend.torch.ops.native import address
 from gemcut.core import abi
 from gemcut.formats.tiles import STRIP
@@ -51,26 +51,26 @@ def multiply_by_route(weights: Weights, x: Tensor) -> Tensor:
     return y
 
 
-def multiply(weights: Weights, x: Tensor | HalfNormed, gated: bool = False) -> Tensor:
-    """W x + bias. If `gated`, then SiLU of its first half times its second half."""
+def multiply(weights: Weights, x: Tensor | HalfNormed, gate: Activation | None = None) -> Tensor:
+    """W x + bias. With `gate`, that activation of its first half times its second half."""
     values = x if isinstance(x, Tensor) else x.gained
     if not values.is_cuda:
-        return multiply_reference(weights, x, gated)
-    fusion = abi.Fusion(gated=gated)
+        return multiply_reference(weights, x, gate)
+    fusion = abi.Fusion(gated=True, activation=abi.ACTIVATION_CODES[gate]) if gate else abi.Fusion()
     if isinstance(x, HalfNormed):
         fusion.x_squares, fusion.x_factor = address(x.squares), address(x.norm.factor)
         fusion.x_width, fusion.epsilon = values.shape[1], x.norm.epsilon
     return _launch(weights, values, fusion)
 
 
-def multiply_reference(weights: Weights, x: Tensor | HalfNormed, gated: bool = False) -> Tensor:
+def multiply_reference(weights: Weights, x: Tensor | HalfNormed, gate: Activation | None = None) -> Tensor:
     if isinstance(x, Tensor):
         y, dtype = _product(weights, x), x.dtype
     else:
         mean = x.squares.sum(1, keepdim=True) / x.gained.shape[1]
         y = _product(weights, x.gained, x.norm.factor * torch.rsqrt(mean + x.norm.epsilon))
         dtype = x.gained.dtype
-    return (gate_reference(y) if gated else y).to(dtype)
+    return (gate_reference(y, gate) if gate else y).to(dtype)
 
 
 def multiply_and_add(weights: Weights, x: Tensor, residual: Tensor, norm: Norm) -> HalfNormed:

@@ -39,6 +39,11 @@ def launch(kernel: str, beside: Tensor, *arguments: object) -> None:
         core.fail(status, f"the {kernel} kernel")
 
 
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """By way of pinned memory, since a copy from any other waits for all the work that is queued."""
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+
+
 def weight_struct(packed: Packed) -> abi.Weight:
     layout = packed.layout
     return abi.Weight(

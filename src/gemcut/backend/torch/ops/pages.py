@@ -20,22 +20,26 @@ def page_shape(key_heads: int, head_size: int) -> tuple[int, ...]:
 
 
 def write(pages: Tensor, page: Tensor, place: Tensor, half: int, heads: Tensor) -> None:
-    """Stores heads [tokens, key heads, head size] as KEYS or VALUES, each token at its page and place."""
+    """Stores heads [..., key heads, head size] as KEYS or VALUES, each token at its page and place."""
     if missing := pages.shape[-1] - heads.shape[-1]:
         heads = pad(heads, (0, missing))
     if pages.dtype == E4M3:
         largest = torch.finfo(E4M3).max
-        codes = heads.clamp(-largest, largest).to(E4M3).view(torch.uint8)
-        pages.view(torch.uint8)[page, :, half, place] = codes.unflatten(2, (-1, 2, 8)).mT.flatten(2)
-    else:
-        pages[page, :, half, place] = heads.to(pages.dtype)
+        heads = heads.clamp(-largest, largest).unflatten(-1, (-1, 2, 8)).mT.flatten(-3)
+    _words(pages)[page, :, half, place] = _words(heads.to(pages.dtype))
 
 
 def read(pages: Tensor, page: Tensor, place: Tensor, half: int, head_size: int, dtype: torch.dtype) -> Tensor:
     """The inverse of `write`."""
+    heads = _words(pages)[page, :, half, place].view(pages.dtype)
     if pages.dtype == E4M3:
-        codes = pages.view(torch.uint8)[page, :, half, place]
-        heads = codes.unflatten(-1, (-1, 8, 2)).mT.flatten(-3).view(E4M3)
-    else:
-        heads = pages[page, :, half, place]
+        heads = heads.to(dtype).unflatten(-1, (-1, 8, 2)).mT.flatten(-3)
     return heads[..., :head_size].to(dtype)
+
+
+def _words(heads: Tensor) -> Tensor:
+    """Eight bytes at a time, since torch's indexing takes as long for an element of any size."""
+    is_aligned = heads.stride(-1) == 1 and all(
+        step % 8 == 0 for step in (heads.storage_offset(), *heads.stride()[:-1])
+    )
+    return (heads if is_aligned else heads.clone(memory_format=torch.contiguous_format)).view(torch.int64)

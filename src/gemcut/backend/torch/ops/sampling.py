@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemcut.backend.torch.ops.native import TYPE_CODES, launch
+from gemcut.backend.torch.ops.native import TYPE_CODES, launch, upload
 from gemcut.core import abi
 
 
@@ -23,7 +23,7 @@ class Sampling(NamedTuple):
 def pack(settings: Sequence[Sampling], device: torch.device) -> Tensor:
     """int32 [rows, 5], with the bits of a gemcut_sampling in each row."""
     records = bytearray().join(bytes(abi.Sampling(*row)) for row in settings)
-    return torch.frombuffer(records, dtype=torch.int32).view(len(settings), -1).to(device)
+    return upload(torch.frombuffer(records, dtype=torch.int32).view(len(settings), -1), device)
 
 
 def sample(

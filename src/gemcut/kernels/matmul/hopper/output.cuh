@@ -3,7 +3,7 @@
 // distributed shared memory and written from registers, and so is any whose rows no tensor copy can reach.
 #pragma once
 
-#include "instructions.cuh"
+#include "../../common/ptx_sm90.cuh"
 #include "problem.cuh"
 
 namespace gemcut::hopper {

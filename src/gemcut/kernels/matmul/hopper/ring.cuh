@@ -1,7 +1,7 @@
 // The ring of stages between a Hopper block's two loading warps and its math warps.
 #pragma once
 
-#include "instructions.cuh"
+#include "../../common/ptx_sm90.cuh"
 #include "problem.cuh"
 
 namespace gemcut::hopper {

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "../../common/numbers.cuh"
+#include "numbers.cuh"
 
 namespace gemcut::hopper {
 
@@ -107,6 +107,11 @@ struct Operand {
   static GEMCUT_DEVICE Operand swizzled(const void* start) {
     return {shared_address(start) / 16 % 0x4000, 1 << 30 | 1024 / 16};
   }
+  // The same for a matrix that is several such rows wide: each 8 x 128 bytes is contiguous, the next along a
+  // row follows it, and the next 8 rows start `group_bytes` later. It may also be read transposed.
+  static GEMCUT_DEVICE Operand swizzled(const void* start, int group_bytes) {
+    return {shared_address(start) / 16 % 0x4000 | 1024 / 16 << 16, uint32_t(1 << 30 | group_bytes / 16)};
+  }
   // Each core is contiguous, and so are the cores of one 16 bytes of K.
   static GEMCUT_DEVICE Operand cores(const void* start, int rows) {
     return {shared_address(start) / 16 % 0x4000 | rows << 16, 128 / 16};
@@ -194,6 +199,30 @@ GEMCUT_DEVICE void wgmma(float (&sums)[kCount], uint4 a, Operand b, int add) {
     GEMCUT_WGMMA("k16.f32.f16.f16", "{%0, %1, %2, %3}, %5, add, 1, 1, 0");
   } else {
     GEMCUT_WGMMA("k16.f32.bf16.bf16", "{%0, %1, %2, %3}, %5, add, 1, 1, 0");
+  }
+}
+
+// The same with b as it lies, and not transposed: sums += a b.
+template <typename T, int kCount>
+GEMCUT_DEVICE void wgmma_untransposed(float (&sums)[kCount], uint4 a, Operand b) {
+  uint64_t a_bits = 0, b_bits = b.bits();
+  int add = 1;
+  if constexpr (std::is_same_v<T, half>) {
+    GEMCUT_WGMMA("k16.f32.f16.f16", "{%0, %1, %2, %3}, %5, add, 1, 1, 1");
+  } else {
+    GEMCUT_WGMMA("k16.f32.bf16.bf16", "{%0, %1, %2, %3}, %5, add, 1, 1, 1");
+  }
+}
+
+// a b^T with a in shared memory too.
+template <typename T, int kCount>
+GEMCUT_DEVICE void wgmma_shared(float (&sums)[kCount], Operand first, Operand b, int add) {
+  uint4 a = {};
+  uint64_t a_bits = first.bits(), b_bits = b.bits();
+  if constexpr (std::is_same_v<T, half>) {
+    GEMCUT_WGMMA("k16.f32.f16.f16", "%4, %5, add, 1, 1, 0, 0");
+  } else {
+    GEMCUT_WGMMA("k16.f32.bf16.bf16", "%4, %5, add, 1, 1, 0, 0");
   }
 }
 

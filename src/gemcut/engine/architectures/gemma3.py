@@ -1,0 +1,46 @@
+"""Gemma 3's text model: a norm after each part too, gains that count from 1, and two rotary embeddings."""
+
+from typing import Any
+
+from gemcut.engine.architectures.registry import architecture
+from gemcut.engine.batch import Batch
+from gemcut.engine.network import Block, Network
+from gemcut.engine.parts import Attention, GatedMlp, RmsNorm, Rotary
+from gemcut.engine.stream import Stream
+
+_NORMS = (
+    "input_layernorm",
+    "post_attention_layernorm",
+    "pre_feedforward_layernorm",
+    "post_feedforward_layernorm",
+)
+
+
+class Gemma3Block(Block):
+    def __init__(self, layer: Any, rotaries: dict[str, Rotary]) -> None:
+        a, m = layer.self_attn, layer.mlp
+        self.attention = Attention(
+            (a.q_proj, a.k_proj, a.v_proj),
+            a.o_proj,
+            layer=a.layer_idx,
+            head_size=a.head_dim,
+            scale=a.scaling,
+            rotary=rotaries[a.layer_type],
+            window=a.sliding_window,
+            head_norms=(a.q_norm, a.k_norm),
+            gain_offset=1,
+        )
+        self.mlp = GatedMlp((m.gate_proj, m.up_proj), m.down_proj, m.act_fn)
+        self.norms = [RmsNorm(getattr(layer, name), offset=1) for name in _NORMS]
+
+    def __call__(self, h: Stream, batch: Batch) -> None:
+        h.add(self.attention(h.norm(self.norms[0]), batch), through=self.norms[1])
+        h.add(self.mlp(h.norm(self.norms[2])), through=self.norms[3])
+
+
+@architecture("gemma3_text")
+def read(model: Any) -> Network:
+    trunk = model.model
+    rotaries = {kind: Rotary(trunk.rotary_emb, layer_type=kind) for kind in trunk.rotary_emb.rope_type}
+    blocks = [Gemma3Block(layer, rotaries) for layer in trunk.layers]
+    return Network(trunk.embed_tokens, blocks, RmsNorm(trunk.norm, offset=1), model.lm_head)
