@@ -12,7 +12,7 @@ import torch
 import typer.main
 
 from gemcut import cli, controls
-from gemcut.routing.crossovers import FUSED_ROWS, W8A16_ROWS, decode_rows
+from gemcut.routing.crossovers import FUSED_ROWS, W8A16_INPUTS, W8A16_ROWS, decode_rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -78,7 +78,7 @@ def test_commands_and_their_options_exist(page):
 def test_the_row_limits_are_the_rules_own():
     routing = prose(ROOT / "docs/routing.md")
     assert f"Up to {decode_rows(True)} rows on Hopper, and {decode_rows(False)} " in routing
-    assert f"More than {W8A16_ROWS} rows; Hopper" in routing
+    assert f"More than {W8A16_ROWS} rows and {W8A16_INPUTS} inputs; Hopper" in routing
     assert f"Up to {FUSED_ROWS} rows" in prose(ROOT / "docs/generate.md")
 
 

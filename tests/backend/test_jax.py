@@ -277,8 +277,8 @@ def pretend(handler_library, forgetful, monkeypatch):
     ],
 )
 def test_the_handler_launches_what_the_rules_give_torch(pretend, kind, rows, dtype, bias, levers):
-    pretend.layer, weight, bias = make(kind, 41, 203, bias, **levers)
-    x = torch.randn(rows, 203).to(dtype)
+    pretend.layer, weight, bias = make(kind, 41, 603, bias, **levers)
+    x = torch.randn(rows, 603).to(dtype)
     assert_matches(
         to_torch(matmul(to_jax(x), weight, bias)), x, pretend.layer.dequantize(), pretend.layer.bias
     )

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
 
 OURS = {name for text in kernel_sources().modules.values() for name in kernels_in(text)}
 LIBRARY_ROUTES = ("torch", "cublaslt", "cublaslt-fp8", "dequantize+cublas")
-N, K = 384, 512
+N, K = 384, 640
 
 
 @pytest.fixture(autouse=True)

@@ -47,7 +47,7 @@ def test_logits_agree_at_each_step(device, name):
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_every_format_and_batch_size_in_bfloat16(name, format):
     """The engine is as near to float32 as the stock loop, whose FP8 layers round their activations too."""
-    model = build(name, format=format, dtype=torch.bfloat16)
+    model = build(name, format=format, dtype=torch.bfloat16, intermediate_size=640)
     exact, twin = stock(model).cpu().float(), stock(model)
     for rows in (1, 8, FUSED_ROWS, FUSED_ROWS + 1, W8A16_ROWS, 100, 300):
         inputs, options = (

@@ -13,7 +13,7 @@ from gemcut.availability import Kernel
 from gemcut.formats import FORMATS
 from gemcut.models.quantizing.selection import is_linear
 from gemcut.routing import CublasScope, GemmDispatch, parse_cublas_scope
-from gemcut.routing.crossovers import W8A16_ROWS, decode_rows
+from gemcut.routing.crossovers import W8A16_INPUTS, W8A16_ROWS, decode_rows
 from gemcut.routing.devices import (
     CPU,
     CUBLASLT,
@@ -237,6 +237,11 @@ EVERY_LEVER = {"cublas": ALL, "cublas_fp8": True, "cutlass_gemm": True, "cutlass
 def test_precedence(gpu, format, rows, levers, call):
     chosen = ask(gpu, format, rows, **levers)
     assert (chosen.method and chosen.method.call, chosen.slow, chosen.unhonoured) == (call, False, ())
+
+
+def test_a_layer_with_few_inputs_keeps_16_bit_activations():
+    short, longer = (ask("h100", "fp8", 999, k=k) for k in (W8A16_INPUTS, W8A16_INPUTS + 64))
+    assert (short.kernel, longer.kernel) == ("wgmma", "w8a8") and "w8a8" in dict(short.passed_over)
 
 
 def test_the_single_scale_lever():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gemcut.routing import methods
-from gemcut.routing.crossovers import W8A16_ROWS, decode_rows
+from gemcut.routing.crossovers import W8A16_INPUTS, W8A16_ROWS, decode_rows
 from gemcut.routing.devices import CPU, Device
 from gemcut.routing.methods import Method, Objection, Problem
 from gemcut.routing.policy import Policy
@@ -120,6 +120,12 @@ def _few_rows(problem: Problem, device: Device, policy: Policy) -> str | None:
     return None if problem.rows <= limit else f"there are more than {limit} rows"
 
 
+def _few_inputs(problem: Problem, device: Device, policy: Policy) -> str | None:
+    return (
+        f"with {W8A16_INPUTS} inputs or fewer it saves too little time" if problem.k <= W8A16_INPUTS else None
+    )
+
+
 _FP8_INPUTS = f"more than {W8A16_ROWS} rows, so activations become FP8"
 _DECODE, _TILED, _WGMMA, _W8A8 = (methods.DECODE,), (methods.TILED,), (methods.WGMMA,), (methods.W8A8,)
 
@@ -143,7 +149,7 @@ CPU_RULES = (
 )
 GPU_RULES = (
     TORCH,
-    Rule(_fp8_prefill, _W8A8, f"{_FP8_INPUTS}, with a scale per 128", (_varies,)),
+    Rule(_fp8_prefill, _W8A8, f"{_FP8_INPUTS}, with a scale per 128", (_varies, _few_inputs)),
     Rule(_quantized, _DECODE, "few rows, so reading the packed weights is the whole cost", (_few_rows,)),
     Rule(_quantized, _WGMMA, "unpacks each weight once for many rows, on its way into Hopper's tensor cores"),
     Rule(_quantized, _TILED, "unpacks each weight once for many rows, on its way into the tensor cores"),
