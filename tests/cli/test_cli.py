@@ -210,7 +210,7 @@ def test_bench_times_the_fast_loop_on_a_gpu(run, folder):
     status, out, _ = run("bench", folder, "--format", "int4", "--dtype", "bfloat16", *sizes)
     assert status == 0
     assert re.findall(r"^(\w+), (\w+) loop .* [MG]B$", out, re.M) == [
-        ("int4", "graph"),
+        ("int4", "fused"),
         ("int4", "stock"),
         ("bfloat16", "stock"),
     ]

@@ -155,12 +155,20 @@ def test_a_failed_load_holds_nothing_while_its_traceback_lives(tmp_path, monkeyp
 @pytest.fixture
 def allow():
     """Limits this process to so many more bytes of the GPU."""
+    hoard = []  # fills the gaps in what is reserved, which earlier tests may have left large
+
+    def cap(count):
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (torch.cuda.memory_reserved() + count) / total))
 
     def limit(count):
         gc.collect()
         torch.cuda.empty_cache()
-        total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, (torch.cuda.memory_reserved() + count) / total))
+        cap(0)
+        with pytest.raises(torch.OutOfMemoryError):
+            while True:
+                hoard.append(torch.empty(2 << 20, dtype=torch.uint8, device="cuda"))
+        cap(count)
 
     yield limit
     torch.cuda.set_per_process_memory_fraction(1.0)
@@ -183,10 +191,6 @@ def test_out_of_memory_during_a_load_and_a_save(tmp_path, allow):
     allow(64 << 20)
     exhausted(lambda: gemcut.load(folder))
     allow(0)
-    hoard = []  # the gaps in what is reserved would serve a save
-    with pytest.raises(torch.OutOfMemoryError):
-        while True:
-            hoard.append(torch.empty(2 << 20, dtype=torch.uint8, device="cuda"))
     exhausted(lambda: gemcut.save(model, tmp_path / "saved"))
     assert list(tmp_path.iterdir()) == [folder]
     allow(1 << 40)

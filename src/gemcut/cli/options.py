@@ -21,7 +21,12 @@ GroupSize = Annotated[
     Option(help="Inputs that share a scale; -1 is a whole row.", show_default="by format and layer"),
 ]
 Symmetric = Annotated[
-    bool, Option("--symmetric", help="int4 without zero points: faster, but less accurate.")
+    bool | None,
+    Option(
+        "--symmetric/--no-symmetric",
+        help="int4 without zero points: faster, but less accurate.",
+        show_default="in experts alone",
+    ),
 ]
 Head = Annotated[bool, Option("--head", help="Quantise the output head too.")]
 Skip = Annotated[list[str] | None, Option(help="Leave layers of this name plain. May be repeated.")]

@@ -49,7 +49,7 @@ class Snapshot:
         self._holders = [
             vars(module)[name].values() for module in modules for name in _TENSORS if vars(module)[name]
         ]
-        self._tensors, self._classes = _tensors(modules), list(set(map(type, modules)))
+        self._classes = list(set(map(type, modules)))
         self._rest = self._read_rest(model)
 
     def holds(self, model: Any) -> bool:
@@ -70,7 +70,7 @@ class Snapshot:
             own,
             list(chain.from_iterable(filter(None, self._keyed))),
             [*map(type, self._modules), *map(attrgetter("forward"), self._classes)],
-            [*map(id, chain.from_iterable(self._holders)), *map(Tensor.data_ptr, self._tensors)],
+            [tensor.data_ptr() for tensor in chain.from_iterable(self._holders) if tensor is not None],
         ]
 
 

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import cache
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -57,6 +58,7 @@ class RandomFiller:
 
     def __post_init__(self) -> None:
         self._generator = cache(lambda device: Generator(device).manual_seed(SEED))
+        self._expert_names = cache(partial(expert_names, self.model))  # it walks the whole model
 
     def run(self) -> None:
         packed: dict[nn.Module, list[str]] = defaultdict(list)  # a module may have several names
@@ -104,8 +106,30 @@ class RandomFiller:
         return replacement(layer, weight, name)
 
     def _experts(self, stack: nn.Module, name: str) -> Experts:
-        experts = Experts(stack, expert_names(self.model))
+        """The first expert's layers are drawn, and the others get their codes in another order.
+
+        Drawing and packing each would take a minute for the 18,000 layers of a 30B model.
+        """
+        experts = Experts(stack, self._expert_names())
+        firsts: dict[str, Linear] = {}
         for part, layer in list(experts.named_modules()):
             if is_linear(layer):
-                experts.set_submodule(part, self._linear(layer, f"{name}.{part}", is_expert=True))
+                if first := firsts.get(role := part.rpartition(".")[2]):
+                    made = self._shuffled(first, f"{name}.{part}")
+                else:
+                    made = firsts[role] = self._linear(layer, f"{name}.{part}", is_expert=True)
+                experts.set_submodule(part, made)
         return experts.eval()
+
+    def _shuffled(self, layer: Linear, name: str) -> Linear:
+        twin, packed = object.__new__(Linear), layer.packed
+        vars(twin).update(
+            {
+                key: copy(value) if isinstance(value, dict | set) else value
+                for key, value in vars(layer).items()
+            }
+        )
+        twin.name, device = name, packed.codes.device
+        order = torch.randperm(len(packed.codes), generator=self._generator(device), device=device)
+        twin.set_packed(replace(packed.map(Tensor.clone), codes=packed.codes[order]))
+        return twin

@@ -4,12 +4,12 @@ import re
 import shutil
 from collections import Counter
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData, metadata_load
 
+from gemcut import __version__
 from gemcut.checkpoints import Source
 from gemcut.checkpoints.writer import Written
 
@@ -42,7 +42,7 @@ def write_card(
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# Quantised {_text(architecture)}\n",
-        f"A compressed-tensors checkpoint{origin}, written by gemcut {version('gemcut')}.\n",
+        f"A compressed-tensors checkpoint{origin}, written by gemcut {__version__}.\n",
         "| Weights | Layers |\n|---|--:|",
         *(f"| {scheme} | {count} |" for scheme, count in schemes.most_common()),
         "\nAll other weights are unquantised. This card reports no measure of accuracy.\n",
