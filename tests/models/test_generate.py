@@ -26,7 +26,7 @@ from generation import device as device
 import gemcut
 from gemcut.engine import batch, scheduler
 from gemcut.engine.runner import Runner
-from gemcut.models.generation import forward, fused
+from gemcut.models.generation import engine_client, forward
 from gemcut.routing.crossovers import FUSED_ROWS, W8A16_ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
@@ -143,7 +143,7 @@ def test_pythia():
 def test_the_cache_grows_with_the_answer_and_serves_later_calls(device, name, monkeypatch):
     monkeypatch.setattr(forward, "CAPACITY_STEP", 8)
     monkeypatch.setattr(forward, "HEADROOM", 4)
-    monkeypatch.setattr(fused, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(engine_client, "SPARE_TOKENS", 0)
     model = build(name, device)
     for lengths, tokens in [((6, 2), 30), ((9, 4), 3), ((30,), 10), ((3,), 1), ((3,), 2), ((1,), 20)]:
         assert_same_logits(model, prompt(model, *lengths), tokens)

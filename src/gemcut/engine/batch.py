@@ -22,7 +22,7 @@ GRAPH_ROWS = 1024  # a larger step keeps the GPU busy for longer than the host t
 SPAN_WORDS = 4
 FIRST_CAPACITY = 1 << 16  # words
 
-Step = list[tuple[Sequence, int]]  # how many tokens of each sequence, in the order of the rows
+StepTokens = list[tuple[Sequence, int]]  # how many tokens of each sequence, in the order of the rows
 
 
 class Shape(NamedTuple):
@@ -39,7 +39,7 @@ def bucket(count: int) -> int:
     return ceil_div(count, multiple) * multiple
 
 
-def shape_of(step: Step) -> Shape:
+def shape_of(step: StepTokens) -> Shape:
     """Rounded up to its bucket, if it is small enough for a graph."""
     counts = [tokens for _, tokens in step]
     rows, decodes = sum(counts), counts.count(1)
@@ -89,7 +89,7 @@ class BatchBuffer:
         self.words = torch.empty(FIRST_CAPACITY, dtype=torch.int32, device=device)
         self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
 
-    def load(self, shape: Shape, cache: PagedCache, step: Step, positions: np.ndarray) -> None:
+    def load(self, shape: Shape, cache: PagedCache, step: StepTokens, positions: np.ndarray) -> None:
         """The sequences must have room for the step. If `words` is too small for it, it is replaced."""
         layout, tables = _Layout(shape, cache), array("i")
         head = np.zeros(layout.tables, np.int32)
@@ -121,7 +121,7 @@ class BatchBuffer:
 
 
 def _describe_group(
-    group: int, step: Step, tables: array, decodes: np.ndarray, prompts: np.ndarray, slots: np.ndarray
+    group: int, step: StepTokens, tables: array, decodes: np.ndarray, prompts: np.ndarray, slots: np.ndarray
 ) -> None:
     """Appends the group's page tables to `tables`, and fills in the other three."""
     single: list[int] = []

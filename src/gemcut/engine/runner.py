@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gemcut.engine.batch import GRAPH_ROWS, BatchBuffer, Step, shape_of
+from gemcut.engine.batch import GRAPH_ROWS, BatchBuffer, StepTokens, shape_of
 from gemcut.engine.cache import PagedCache
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
@@ -20,7 +20,7 @@ class Runner:
         self._hidden = torch.zeros(GRAPH_ROWS, network.width, dtype=network.dtype, device=graphs.device)
         self._layout: tuple | None = None  # what the graphs assume
 
-    def run(self, cache: PagedCache, step: Step, embeddings: Tensor, positions: np.ndarray) -> Tensor:
+    def run(self, cache: PagedCache, step: StepTokens, embeddings: Tensor, positions: np.ndarray) -> Tensor:
         """Queues the step, and returns its tokens' last hidden states. The next step overwrites them."""
         for sequence, tokens in step:
             cache.make_room(sequence, tokens)

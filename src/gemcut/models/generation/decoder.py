@@ -19,8 +19,8 @@ from gemcut.engine.runner import Runner
 from gemcut.models.generation import changes, choice, loop, obstacles
 from gemcut.models.generation.choice import Loop
 from gemcut.models.generation.forward import ForwardDecoding, ForwardRunner, try_capture
-from gemcut.models.generation.fused import FusedDecoding
-from gemcut.models.generation.request import Request, read_prompt
+from gemcut.models.generation.engine_client import FusedDecoding
+from gemcut.models.generation.call import Call, read_prompt
 from gemcut.models.generation.sampling import Chooser
 from gemcut.models.generation.trainers import unwrap_forward
 from gemcut.models.parallel.sharding import rank_count
@@ -105,8 +105,8 @@ class Decoder:
             self._review = changes.Snapshot(model, ATTRIBUTE), key, chosen
         return self._review[2]
 
-    def serve(self, model: Any, request: Request) -> Any:
-        """What `_sample` returns, or None if this is a request for the stock loop."""
+    def serve(self, model: Any, call: Call) -> Any:
+        """What `_sample` returns, or None if this is a call for the stock loop."""
         with self.claim() as free:
             if not on_gpu(model):
                 return self.decline(model, _NOT_ON_ONE_GPU.reason)
@@ -115,7 +115,7 @@ class Decoder:
                     chosen = self.choose(model) if free else BUSY
                     if chosen.kind == "stock":
                         return self.decline(model, chosen.reason)
-                    return self._generate(model, request.with_cache(model), chosen)
+                    return self._generate(model, call.with_cache(model), chosen)
             except torch.OutOfMemoryError:
                 self._wants_release = True
                 raise
@@ -130,25 +130,25 @@ class Decoder:
         if on_gpu(model):
             warn_once(f"generate() takes the stock loop, which is several times slower: {reason}")
 
-    def _generate(self, model: Any, request: Request, chosen: Loop) -> Any:
+    def _generate(self, model: Any, call: Call, chosen: Loop) -> Any:
         assert self._prepared is not None
         try:
-            decoding = self._start(model, request)
+            decoding = self._start(model, call)
         except Unsupported as reason:
             return self.decline(model, str(reason))
         self.last, logits = chosen, None
         # The engine copies a caller's cache into its pages, and the stock loop needs no room for a copy.
-        can_retreat = isinstance(decoding, FusedDecoding) and request.cache.get_seq_length() > 0
+        can_retreat = isinstance(decoding, FusedDecoding) and call.cache.get_seq_length() > 0
         with suppress(*[torch.OutOfMemoryError] * can_retreat):
             logits = decoding.prefill()
         if logits is None:
             self._wants_release = True
             return self.decline(model, "there is no memory for a copy of the call's cache")
-        return loop.generate(request, decoding, logits, Chooser(request, self._prepared.has_sampler))
+        return loop.generate(call, decoding, logits, Chooser(call, self._prepared.has_sampler))
 
-    def _start(self, model: Any, request: Request) -> loop.Decoding:
+    def _start(self, model: Any, call: Call) -> loop.Decoding:
         assert self._prepared is not None
-        prompt, network = read_prompt(request, model.device), self._prepared.network
+        prompt, network = read_prompt(call, model.device), self._prepared.network
         graphs = self._graphs_on(model.device)
         graphs.try_again()
         if self._runner is None:
@@ -156,8 +156,8 @@ class Decoder:
             with torch.inference_mode(False):
                 self._runner = Runner(network, graphs) if network else ForwardRunner(model, graphs)
         if isinstance(self._runner, Runner):
-            return FusedDecoding(self._runner, request, prompt)
-        return ForwardDecoding(model, self._runner, request, prompt)
+            return FusedDecoding(self._runner, call, prompt)
+        return ForwardDecoding(model, self._runner, call, prompt)
 
     def _choose_afresh(self, model: Any, modes: tuple, autocast: torch.dtype | None) -> Loop:
         if self._prepared and self._prepared.fingerprint != [changes.fingerprint(model), modes]:

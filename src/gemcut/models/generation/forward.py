@@ -14,10 +14,10 @@ from gemcut.engine.parts import Unsupported
 from gemcut.engine.parts.attention import fixed_rotary_length
 from gemcut.formats.tiles import ceil_div
 from gemcut.models import compat
-from gemcut.models.generation.request import Prompt, Request
+from gemcut.models.generation.call import Prompt, Call
 
 CAPACITY_STEP = 256  # tokens
-HEADROOM = 512  # tokens; a request's limit is often far beyond what it goes on to generate
+HEADROOM = 512  # tokens; a call's limit is often far beyond what it goes on to generate
 MOST_KEPT_BYTES = 1 << 28  # a larger cache costs more, in memory beside the next prompt's, than a new capture
 _TRIAL_TOKENS = 12
 
@@ -104,7 +104,7 @@ class StaticBatch:
 
 
 class ForwardRunner:
-    """Keeps one batch and its graph for as long as requests fit them. Holds no model."""
+    """Keeps one batch and its graph for as long as calls fit them. Holds no model."""
 
     def __init__(self, model: Any, graphs: Graphs) -> None:
         self.graphs = graphs
@@ -117,22 +117,22 @@ class ForwardRunner:
 
 
 class ForwardDecoding:
-    def __init__(self, model: Any, runner: ForwardRunner, request: Request, prompt: Prompt) -> None:
-        self._model, self._runner, self._request, self._prompt = model, runner, request, prompt
+    def __init__(self, model: Any, runner: ForwardRunner, call: Call, prompt: Prompt) -> None:
+        self._model, self._runner, self._call, self._prompt = model, runner, call, prompt
         self._length = prompt.mask.shape[1]  # of the cache
-        self._limit = self._length + request.new_tokens
+        self._limit = self._length + call.new_tokens
         self._position = int(prompt.positions[:, -1].max()) + 1  # the greatest of the next step
-        if self._position + request.new_tokens - 1 > runner.fixed_length:
+        if self._position + call.new_tokens - 1 > runner.fixed_length:
             raise Unsupported("the rotary embedding may rescale itself within the length asked for")
         self._learned_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
     def prefill(self) -> Tensor:
-        request, runner, (rows, _) = self._request, self._runner, self._prompt.mask.shape
+        call, runner, (rows, _) = self._call, self._runner, self._prompt.mask.shape
         capacity, kept = self._capacity(), runner.batch
         if kept and not (kept.rows == rows and capacity <= kept.capacity <= 4 * capacity):
             runner.replace(None)
         del kept
-        logits = compat.prefill(self._model, request.input_ids, request.config, request.inputs).logits[:, -1]
+        logits = compat.prefill(self._model, call.input_ids, call.config, call.inputs).logits[:, -1]
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -143,7 +143,7 @@ class ForwardDecoding:
             if batch is None:
                 runner.graphs.clear()
                 batch = StaticBatch(rows, capacity, logits.device)
-            batch.take(request.cache.layers, mask, positions, empties=not request.shows_cache)
+            batch.take(call.cache.layers, mask, positions, empties=not call.shows_cache)
         self._batch = batch
         runner.batch = batch if batch.nbytes <= MOST_KEPT_BYTES else None
         return logits
@@ -167,7 +167,7 @@ class ForwardDecoding:
     def fill_cache(self, steps: int) -> None:
         new = slice(first := self._prompt.mask.shape[1], first + steps)
         for index, layer in enumerate(self._batch.layers if steps else ()):
-            self._request.cache.update(layer.keys[:, :, new], layer.values[:, :, new], index)
+            self._call.cache.update(layer.keys[:, :, new], layer.values[:, :, new], index)
 
     def _capacity(self) -> int:
         wanted = self._length + max(HEADROOM, self._length // 4)

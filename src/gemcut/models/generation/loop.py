@@ -8,7 +8,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from gemcut.errors import SamplingError
 from gemcut.models import compat
-from gemcut.models.generation.request import Request
+from gemcut.models.generation.call import Call
 from gemcut.models.generation.sampling import Chooser
 
 
@@ -23,7 +23,7 @@ class Decoding(Protocol):
         """Whether the next `advance` would be harmless if it proved unneeded."""
 
     def fill_cache(self, steps: int) -> None:
-        """Leaves the request's cache as it would be after the prompt and that many steps."""
+        """Leaves the call's cache as it would be after the prompt and that many steps."""
 
 
 class _Readback:
@@ -53,10 +53,10 @@ class _Readback:
         return tokens.clone(), bool(finished.all())
 
 
-def generate(request: Request, decoding: Decoding, logits: Tensor, chooser: Chooser) -> Any:
+def generate(call: Call, decoding: Decoding, logits: Tensor, chooser: Chooser) -> Any:
     """Goes on from the prompt's logits, and returns what `_sample` would."""
-    input_ids, _, criteria, config, _, streamer, _ = request
-    rows, new_tokens = len(input_ids), request.new_tokens
+    input_ids, _, criteria, config, _, streamer, _ = call
+    rows, new_tokens = len(input_ids), call.new_tokens
     # A single row ends the loop when it finishes.
     pads_finished_rows = rows > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     finished = torch.zeros(rows, dtype=torch.long, device=input_ids.device)
@@ -82,11 +82,11 @@ def generate(request: Request, decoding: Decoding, logits: Tensor, chooser: Choo
 
     if streamer is not None:
         streamer.end()
-    if request.shows_cache:
+    if call.shows_cache:
         decoding.fill_cache(steps)
     if not config.return_dict_in_generate:
         return input_ids
-    cache = {compat.cache_output(): request.cache if request.shows_cache else None}
+    cache = {compat.cache_output(): call.cache if call.shows_cache else None}
     return GenerateDecoderOnlyOutput(
         sequences=input_ids, scores=chooser.scores, logits=chooser.logits, **cache
     )

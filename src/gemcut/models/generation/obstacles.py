@@ -13,7 +13,7 @@ from gemcut.engine.parts import Unsupported
 from gemcut.formats.base import dtype_name
 from gemcut.models import compat
 from gemcut.models.experts import Experts
-from gemcut.models.generation.request import CACHE_LAYERS
+from gemcut.models.generation.call import CACHE_LAYERS
 from gemcut.models.generation.trainers import drops_out, unwrap_forward
 from gemcut.routing import methods
 from gemcut.routing.devices import Device

@@ -1,4 +1,4 @@
-"""A request's logits processors. The usual ones are fused with the draw, and the others run as they are."""
+"""A call's logits processors. The usual ones are fused with the draw, and the others run as they are."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ from transformers import (
 
 from gemcut.backend.torch.ops.sampling import Sampling
 from gemcut.engine.sampler import Sampler
-from gemcut.models.generation.request import Request
+from gemcut.models.generation.call import Call
 
 # In the order in which the kernel applies them, each with its setting's name, which is transformers' too.
 _FUSED = {
@@ -31,15 +31,15 @@ _FUSED = {
 class Chooser:
     """Gives each step's tokens, and collects the scores and logits if the caller wants them."""
 
-    def __init__(self, request: Request, use_kernel: bool) -> None:
-        config = request.config
+    def __init__(self, call: Call, use_kernel: bool) -> None:
+        config = call.config
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self._draws, self._use_kernel = bool(config.do_sample), use_kernel
-        self._unfused = LogitsProcessorList(request.processors)
+        self._unfused = LogitsProcessorList(call.processors)
         # The kernel writes no scores, so where those are wanted it only draws.
         self._fused = (
-            {} if self.scores is not None else _take_fusable(self._unfused, request.input_ids.shape[1])
+            {} if self.scores is not None else _take_fusable(self._unfused, call.input_ids.shape[1])
         )
         self._sampler: Sampler | None = None
 

@@ -15,7 +15,7 @@ from gemcut.errors import ArgumentError
 from gemcut.models import compat
 from gemcut.models.generation.choice import Loop
 from gemcut.models.generation.decoder import ATTRIBUTE, BUSY, Decoder
-from gemcut.models.generation.request import Request
+from gemcut.models.generation.call import Call
 from gemcut.models.quantizing.selection import is_peft
 from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.devices import Device
@@ -74,13 +74,13 @@ def _fast_class(stock: Any) -> type:
         streamer: Any = None,
         **inputs: Any,
     ) -> Any:
-        request = Request(
+        call = Call(
             input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, inputs
         )
         decoder = vars(self).get(ATTRIBUTE)
-        if decoder and (result := decoder.serve(self, request)) is not None:
+        if decoder and (result := decoder.serve(self, call)) is not None:
             return result
-        return getattr(stock, compat.SAMPLE)(self, *request[:-1], **inputs)
+        return getattr(stock, compat.SAMPLE)(self, *call[:-1], **inputs)
 
     def stock_only(name: str, reason: str) -> Any:
         @wraps(getattr(stock, name))  # transformers reads the signature

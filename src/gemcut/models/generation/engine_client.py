@@ -10,15 +10,15 @@ from gemcut.engine.cache import PagedCache, Sequence
 from gemcut.engine.parts import Unsupported
 from gemcut.engine.runner import Runner
 from gemcut.models.generation import caches
-from gemcut.models.generation.request import Prompt, Request
+from gemcut.models.generation.call import Prompt, Call
 
-SPARE_TOKENS = 64  # the least that the cache has room for at first; a request's limit is often far off
+SPARE_TOKENS = 64  # the least that the cache has room for at first; a call's limit is often far off
 
 
 class FusedDecoding:
-    def __init__(self, runner: Runner, request: Request, prompt: Prompt) -> None:
+    def __init__(self, runner: Runner, call: Call, prompt: Prompt) -> None:
         """Raises `Unsupported` for a prompt that the engine would not compute as the model does."""
-        self._runner, self._network, self._request, self._prompt = runner, runner.network, request, prompt
+        self._runner, self._network, self._call, self._prompt = runner, runner.network, call, prompt
         mask, layers = prompt.mask, runner.network.cached
         if not mask[:, -1].all():
             raise Unsupported("the batch is padded on the right")
@@ -26,26 +26,26 @@ class FusedDecoding:
         windows = [layer.window for layer in layers if layer.window]
         if (
             windows
-            and min(windows) < mask.shape[1] + request.new_tokens
+            and min(windows) < mask.shape[1] + call.new_tokens
             and (mask[:, :-1] > mask[:, 1:]).any()
         ):
             raise Unsupported("the attention mask has gaps, and the model has sliding windows")
-        caches.check(request.cache, layers, len(mask), prompt.past)
+        caches.check(call.cache, layers, len(mask), prompt.past)
         self._positions = prompt.positions[:, -1] + 1  # of the next tokens
         self._fixed_length = min((rotary.fixed_length for rotary in self._network.rotaries), default=np.inf)
-        if not request.config.use_cache and self._positions.max() + request.new_tokens > self._fixed_length:
+        if not call.config.use_cache and self._positions.max() + call.new_tokens > self._fixed_length:
             raise Unsupported(
                 "use_cache is off, and cached keys would miss a rescaling of the rotary embedding"
             )
 
     def prefill(self) -> Tensor:
-        request, prompt, network = self._request, self._prompt, self._network
+        call, prompt, network = self._call, self._prompt, self._network
         # generate() has repeated each row for `num_return_sequences`, so one of them is run and then forked.
-        copies = 1 if prompt.past else request.config.num_return_sequences or 1
+        copies = 1 if prompt.past else call.config.num_return_sequences or 1
         mask, tokens, positions = prompt.mask[::copies], prompt.tokens[::copies], prompt.positions[::copies]
         new, budget = mask[:, prompt.past :], scheduler.STEP_TOKENS
-        if request.config.prefill_chunk_size:
-            budget = min(budget, request.config.prefill_chunk_size * len(mask))
+        if call.config.prefill_chunk_size:
+            budget = min(budget, call.config.prefill_chunk_size * len(mask))
 
         network.refresh()
         self._rescale(int(prompt.positions.max()), 0)
@@ -70,18 +70,18 @@ class FusedDecoding:
 
     def fill_cache(self, steps: int) -> None:
         mask = np.pad(self._prompt.mask, ((0, 0), (0, steps)), constant_values=True)
-        caches.copy_out(self._cache, self._request.cache, self._sequences, mask, self._prompt.past)
+        caches.copy_out(self._cache, self._call.cache, self._sequences, mask, self._prompt.past)
 
     def _open(self, mask: np.ndarray, copies: int, budget: int) -> list[Sequence]:
         """Makes the cache, with whatever the caller's own holds."""
-        request, past, layers = self._request, self._prompt.past, self._network.cached
-        keeps_all = request.shows_cache and caches.wants_all_tokens(request.cache, layers)
+        call, past, layers = self._call, self._prompt.past, self._network.cached
+        keeps_all = call.shows_cache and caches.wants_all_tokens(call.cache, layers)
         cache = self._cache = PagedCache(layers, self._network.dtype, self._runner.graphs.device, keeps_all)
-        spare = min(request.new_tokens - 1, max(SPARE_TOKENS, mask.shape[1] // 8))
+        spare = min(call.new_tokens - 1, max(SPARE_TOKENS, mask.shape[1] // 8))
         cache.reserve(mask.sum(1).tolist(), copies, spare, budget)
         sequences = [cache.open(length) for length in mask[:, :past].sum(1).tolist()]
         if past:
-            caches.copy_in(request.cache, cache, sequences, mask[:, :past])
+            caches.copy_in(call.cache, cache, sequences, mask[:, :past])
         return sequences
 
     @torch.inference_mode(False)  # what the runner keeps may be written by a later call outside that mode

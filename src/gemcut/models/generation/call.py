@@ -18,7 +18,7 @@ _SERVED_INPUTS = {
 }
 
 
-class Request(NamedTuple):
+class Call(NamedTuple):
     """The arguments of `_sample`, in its order."""
 
     input_ids: Tensor
@@ -44,7 +44,7 @@ class Request(NamedTuple):
         is_returned = self.config.return_dict_in_generate and self.config.use_cache
         return bool(is_returned) or compat.is_callers_cache(self.cache)
 
-    def with_cache(self, model: Any) -> "Request":
+    def with_cache(self, model: Any) -> "Call":
         """Many checkpoints and trainers leave `use_cache` off. An unseen cache gives the same tokens."""
         if self.config.use_cache or self.cache is not None:
             return self
@@ -54,7 +54,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    """What a request runs before its first token. Columns count from the start of its cache."""
+    """What a call runs before its first token. Columns count from the start of its cache."""
 
     tokens: Tensor  # [rows, new] ids, or [rows, new, hidden size] embeddings
     past: int  # columns that the cache already holds
@@ -62,19 +62,19 @@ class Prompt:
     positions: np.ndarray  # [rows, new]
 
 
-def read_prompt(request: Request, device: Any) -> Prompt:
-    """Raises `Unsupported` for a request that only the stock loop can serve."""
-    _check_settings(request)
-    inputs, past = request.inputs, int(request.cache.get_seq_length())
+def read_prompt(call: Call, device: Any) -> Prompt:
+    """Raises `Unsupported` for a call that only the stock loop can serve."""
+    _check_settings(call)
+    inputs, past = call.inputs, int(call.cache.get_seq_length())
     mask, positions, embeddings = map(inputs.get, ("attention_mask", "position_ids", "inputs_embeds"))
-    width = compat.dropped_mask_length(request.config) if mask is None else mask.shape[-1]
+    width = compat.dropped_mask_length(call.config) if mask is None else mask.shape[-1]
     # As in transformers: ids repeat what is cached if the mask is as long as they, and embeddings always.
-    if embeddings is not None and not request.config.is_assistant:
+    if embeddings is not None and not call.config.is_assistant:
         tokens = embeddings[:, past:]
     else:
-        tokens = request.input_ids[:, past:] if width == request.input_ids.shape[1] else request.input_ids
+        tokens = call.input_ids[:, past:] if width == call.input_ids.shape[1] else call.input_ids
     rows, new = tokens.shape[:2]
-    if tokens.numel() == 0 or tokens.device != device or request.input_ids.device != device:
+    if tokens.numel() == 0 or tokens.device != device or call.input_ids.device != device:
         raise Unsupported("the prompt has no new token, or is not on the model's device")
     if mask is not None and mask.shape != (rows, past + new):
         raise Unsupported("the attention mask does not have one value for each cached and new token")
@@ -93,17 +93,17 @@ def read_prompt(request: Request, device: Any) -> Prompt:
     )
 
 
-def _check_settings(request: Request) -> None:
-    config, cache = request.config, request.cache
-    if request.synced_gpus:
+def _check_settings(call: Call) -> None:
+    config, cache = call.config, call.cache
+    if call.synced_gpus:
         raise Unsupported("several GPUs run in step")
-    if not request.inputs.get("use_cache"):
+    if not call.inputs.get("use_cache"):
         raise Unsupported("the call brings a cache, and use_cache is off")
     is_plain = type(cache) is DynamicCache and all(type(layer) in CACHE_LAYERS for layer in cache.layers)
     if not is_plain or cache.offloading or config.cache_implementation not in (None, "dynamic"):
         raise Unsupported("another kind of cache was asked for")
     if config.output_attentions or config.output_hidden_states:
         raise Unsupported("attentions or hidden states were asked for")
-    given = {name for name, value in request.inputs.items() if value is not None}
+    given = {name for name, value in call.inputs.items() if value is not None}
     if others := sorted(given - _SERVED_INPUTS):
         raise Unsupported(f"the call passes {', '.join(others)}")
