@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from generation import assert_loop_is_predicted
 from safetensors.torch import load_file
 
 import gemcut
@@ -85,3 +86,9 @@ def test_script(script):
     with pytest.raises(SystemExit) as exit:
         runpy.run_path(str(script), run_name="__main__")
     assert exit.value.code == 0
+
+
+@READABLE
+@pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
+def test_explain_for_an_absent_gpu_names_the_loop_that_runs(device, folder, monkeypatch):
+    assert_loop_is_predicted(folder, device, monkeypatch)

@@ -15,6 +15,7 @@ from generation import (
     OUTPUTS,
     Follow,
     assert_close_logits,
+    assert_loop_is_predicted,
     assert_same_logits,
     build,
     last_loop,
@@ -104,6 +105,28 @@ def test_calls_that_no_fast_loop_can_serve(device):
         model, "gaps", attention_mask=mask.index_fill(1, torch.tensor(23, device=device), 0)
     )
     assert_same_logits(model, prompt(model, 26, 4), 2)
+
+
+def test_a_multimodal_model_is_fused_for_text_alone(device):
+    model = build("gemma3-with-tower", device)
+    inputs = prompt(model, 12, 9)
+    inputs["input_ids"].clamp_(max=198)
+    marks = torch.zeros_like(inputs["input_ids"])
+    assert_same_logits(model, inputs | {"token_type_ids": marks}, 3)
+    inputs["input_ids"][:, 5:9], marks[:, 5:9] = 199, 1
+    assert_takes_stock_loop(model, "token_type_ids", **inputs, token_type_ids=marks)
+    image = torch.randn(2, 3, 16, 16, device=device, dtype=model.dtype)
+    assert_takes_stock_loop(model, "the call passes", **inputs, pixel_values=image)
+
+
+def test_phi3_leaves_the_engine_only_for_a_call_that_may_cross_its_original_context(device):
+    factors = {"short_factor": [1.5] * 32, "long_factor": [4.0] * 32, "original_max_position_embeddings": 28}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors
+    settings = {"original_max_position_embeddings": 28, "partial_rotary_factor": 1.0, "sliding_window": None}
+    model = build("phi3", device, rope_parameters=rope, **settings)
+    for lengths in [(25, 4), (29, 4), (25, 4)]:
+        assert_same_logits(model, prompt(model, *lengths), 4)
+    assert_takes_stock_loop(model, "whole text again")
 
 
 def test_no_step_runs_ahead_past_a_table_of_learned_positions(device):
@@ -210,10 +233,5 @@ def test_only_known_wrappers_of_forward_are_seen_through(device):
 
 
 @pytest.mark.parametrize("folder", tiny.all_samples(), ids=lambda folder: folder.name)
-def test_explain_for_an_absent_gpu_names_the_loop_that_runs(device, folder):
-    absent = gemcut.explain(
-        gemcut.load(folder, device="cpu", dtype=torch.bfloat16, expand=True), gpu="h100"
-    ).loop
-    model = gemcut.load(folder, device=device, dtype=torch.bfloat16, expand=True)
-    model.generate(tiny.IDS.to(device), max_new_tokens=3, do_sample=False)
-    assert last_loop(model) == absent
+def test_explain_for_an_absent_gpu_names_the_loop_that_runs(device, folder, monkeypatch):
+    assert_loop_is_predicted(folder, device, monkeypatch)

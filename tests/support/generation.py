@@ -23,6 +23,10 @@ MIXED_LAYERS = {
     "layer_types": ["full_attention", "sliding_attention"],
 }
 
+GEMMA_LAYERS = {"sliding_window": 8, "layer_types": MIXED_LAYERS["layer_types"]}
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2,
+         "image_size": 16, "patch_size": 8}  # fmt: skip
+
 # name: model type, settings, and the loop that it takes on a GPU
 MODELS = {
     "llama": ("llama", {}, "fused"),
@@ -38,7 +42,10 @@ MODELS = {
     "llama-small-heads": ("llama", {"head_dim": 24}, "fused"),
     "llama-large-heads": ("llama", {"head_dim": 256, "hidden_size": 224}, "fused"),
     "helium-interleaved-rope": ("helium", {}, "fused"),
-    "gemma3": ("gemma3_text", {"sliding_window": 8, "layer_types": MIXED_LAYERS["layer_types"]}, "fused"),
+    "gemma3": ("gemma3_text", GEMMA_LAYERS, "fused"),
+    "phi3": ("phi3", {"sliding_window": 8, "partial_rotary_factor": 0.75}, "fused"),
+    "gemma3-with-tower": ("gemma3", GEMMA_LAYERS, "fused"),
+    "mistral3-with-tower": ("mistral3", {"sliding_window": None}, "fused"),
     "unknown-name": ("granite", {"attention_multiplier": 0.125}, "fused"),
     # Built like Llama, and computing something else.
     "llama-gelu": ("llama", {"hidden_act": "gelu"}, "graph"),
@@ -51,9 +58,12 @@ MODELS = {
 def build(name="llama", device="cuda", format="int4", dtype=None, skip=(), **changes):
     kind, settings, _ = MODELS[name]
     dtype = dtype or (torch.float16 if device == "cuda" else torch.float32)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(kind, **SIZES | copy.deepcopy(settings) | changes), dtype=dtype
-    )
+    settings, maker = SIZES | copy.deepcopy(settings) | changes, AutoModelForCausalLM
+    if name.endswith("with-tower"):
+        more = {"image_token_index": 199, "mm_tokens_per_image": 4, "tie_word_embeddings": True}
+        settings = {"text_config": settings, "vision_config": dict(TOWER), **more}
+        maker = transformers.AutoModelForImageTextToText
+    model = maker.from_config(AutoConfig.for_model(kind, **settings), dtype=dtype)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # gains of one and biases of zero would hide mistakes
             parameter.data += torch.randn_like(parameter) / 4
@@ -122,3 +132,12 @@ def with_lora(model, **options):
 
     options = {"target_modules": "all-linear", "r": 8, "init_lora_weights": False} | options
     return peft.get_peft_model(model, peft.LoraConfig(**options)).eval()
+
+
+def assert_loop_is_predicted(folder, device, monkeypatch):
+    options = {"dtype": torch.bfloat16, "expand": True}
+    predicted = gemcut.explain(gemcut.load(folder, device="cpu", **options), gpu="h100").loop
+    model = gemcut.load(folder, device=device, **options)
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
+    model.generate(torch.tensor([[5, 6, 7, 8]], device=device), max_new_tokens=3, do_sample=False)
+    assert last_loop(model) == predicted

@@ -190,7 +190,17 @@ def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
 
 CACHE_NAMES = ("cache", "past_key_values")  # the argument and the output, in 5.27 and in 5.17
 # What a model may override, to change what a step of `_sample` computes.
-_LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+_PREPARE = "prepare_inputs_for_generation"
+_LOOP_METHODS = (
+    _PREPARE,
+    "_prepare_position_ids_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_prefill",
+)
+# Two overrides of `_PREPARE` whose whole effect is known. Gemma 3's drops the image tokens' marks after the
+# prompt, and Phi-3's drops the cache when the text outgrows the original context.
+_GEMMA3 = "transformers.models.gemma3.modeling_gemma3", "Gemma3ForConditionalGeneration"
+_PHI3 = "transformers.models.phi3.modeling_phi3", "Phi3ForCausalLM"
 # The loops that `generate` looks up on the model's class.
 SAMPLE, BEAM_SEARCH, ASSISTED_DECODING = "_sample", "_beam_search", "_assisted_decoding"
 
@@ -214,7 +224,27 @@ def has_own_loop(model: Any, model_class: type) -> bool:
 
     methods = {name: getattr(getattr(model, name, None), "__func__", None) for name in _LOOP_METHODS}
     methods[SAMPLE] = getattr(model_class, SAMPLE, None)
+    if _preparer(model) in (_GEMMA3, _PHI3):
+        del methods[_PREPARE]
     return any(method is not getattr(GenerationMixin, name, 0) for name, method in methods.items())
+
+
+def image_marks(model: Any) -> tuple[str, ...]:
+    """The inputs that mark image tokens, and so change nothing while they are all zero."""
+    return ("token_type_ids",) if _preparer(model) == _GEMMA3 else ()
+
+
+def restart_length(model: Any) -> int | None:
+    """A length past which the model drops any cache that is no longer, and runs the whole text again."""
+    return (
+        getattr(model.config, "original_max_position_embeddings", None) if _preparer(model) == _PHI3 else None
+    )
+
+
+def _preparer(model: Any) -> tuple[str | None, str]:
+    """The module and class of the model's `prepare_inputs_for_generation`."""
+    method = getattr(getattr(model, _PREPARE, None), "__func__", None)
+    return getattr(method, "__module__", None), getattr(method, "__qualname__", "").partition(".")[0]
 
 
 def prefill(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> Any:

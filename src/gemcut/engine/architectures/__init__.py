@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from gemcut.engine.architectures import gemma3, llama
+from gemcut.engine.architectures import gemma3, llama, phi3
 from gemcut.engine.architectures.registry import READERS
 from gemcut.engine.network import Network
 from gemcut.engine.parts import Unsupported
 
-__all__ = ["gemma3", "llama", "read"]
+__all__ = ["gemma3", "llama", "phi3", "read"]
 
 
 def read(model: Any) -> Network:
@@ -15,7 +15,7 @@ def read(model: Any) -> Network:
 
     Names only say where to look. Whether the model computes the same is for a probe to find out.
     """
-    reader = READERS.get(model.config.model_type, llama.read)
+    reader = READERS.get(model.config.get_text_config(decoder=True).model_type, llama.read)
     try:
         return reader(model)
     except AttributeError as error:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gemcut.engine.architectures.registry import architecture
+from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Block, Network
 from gemcut.engine.parts import Attention, GatedMlp, RmsNorm, Rotary
@@ -40,7 +40,7 @@ class Gemma3Block(Block):
 
 @architecture("gemma3_text")
 def read(model: Any) -> Network:
-    trunk = model.model
+    trunk = text_model(model)
     rotaries = {kind: Rotary(trunk.rotary_emb, layer_type=kind) for kind in trunk.rotary_emb.rope_type}
     blocks = [Gemma3Block(layer, rotaries) for layer in trunk.layers]
     return Network(trunk.embed_tokens, blocks, RmsNorm(trunk.norm, offset=1), model.lm_head)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gemcut.engine.architectures.registry import architecture
+from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Block, Network
 from gemcut.engine.parts import Attention, GatedMlp, RmsNorm, Rotary
@@ -10,10 +10,14 @@ from gemcut.engine.stream import Stream
 
 
 class LlamaBlock(Block):
+    QKV: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    GATE_UP: tuple[str, ...] = ("gate_proj", "up_proj")
+    ACTIVATION = "act_fn"
+
     def __init__(self, layer: Any, rotary: Rotary, window: int | None) -> None:
         a, m = layer.self_attn, layer.mlp
         self.attention = Attention(
-            (a.q_proj, a.k_proj, a.v_proj),
+            [getattr(a, name) for name in self.QKV],
             a.o_proj,
             layer=a.layer_idx,
             head_size=a.head_dim,
@@ -22,7 +26,9 @@ class LlamaBlock(Block):
             window=getattr(a, "sliding_window", window),
             head_norms=(a.q_norm, a.k_norm) if hasattr(a, "q_norm") else None,
         )
-        self.mlp = GatedMlp((m.gate_proj, m.up_proj), m.down_proj, m.act_fn)
+        self.mlp = GatedMlp(
+            [getattr(m, name) for name in self.GATE_UP], m.down_proj, getattr(m, self.ACTIVATION)
+        )
         self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
 
     def __call__(self, h: Stream, batch: Batch) -> None:
@@ -31,10 +37,10 @@ class LlamaBlock(Block):
 
 
 @architecture("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
-def read(model: Any, interleaved: bool = False) -> Network:
-    trunk, window = model.model, getattr(model.config, "sliding_window", None)
-    rotary = Rotary(trunk.rotary_emb, interleaved)
-    blocks = [LlamaBlock(layer, rotary, window) for layer in trunk.layers]
+def read(model: Any, block: type[LlamaBlock] = LlamaBlock, interleaved: bool = False) -> Network:
+    trunk = text_model(model)
+    window, rotary = getattr(trunk.config, "sliding_window", None), Rotary(trunk.rotary_emb, interleaved)
+    blocks = [block(layer, rotary, window) for layer in trunk.layers]
     return Network(trunk.embed_tokens, blocks, RmsNorm(trunk.norm), model.lm_head)
 
 

@@ -62,9 +62,10 @@ class Prompt:
     positions: np.ndarray  # [rows, new]
 
 
-def read_prompt(call: Call, device: Any) -> Prompt:
+def read_prompt(call: Call, model: Any) -> Prompt:
     """Raises `Unsupported` for a call that only the stock loop can serve."""
-    _check_settings(call)
+    _check_settings(call, model)
+    device = model.device
     inputs, past = call.inputs, int(call.cache.get_seq_length())
     mask, positions, embeddings = map(inputs.get, ("attention_mask", "position_ids", "inputs_embeds"))
     width = compat.dropped_mask_length(call.config) if mask is None else mask.shape[-1]
@@ -93,7 +94,22 @@ def read_prompt(call: Call, device: Any) -> Prompt:
     )
 
 
-def _check_settings(call: Call) -> None:
+def check_no_restart(call: Call, prompt: Prompt, model: Any, is_fused: bool) -> None:
+    """Raises `Unsupported` if the model may throw its cache away during the call."""
+    length = compat.restart_length(model)
+    if length is None or prompt.past > length or prompt.mask.shape[1] + call.new_tokens - 1 <= length:
+        return
+    # A prompt that is already longer restarts from nothing, which only a caller's own cache would show.
+    if not (is_fused and call.input_ids.shape[1] > length and not compat.is_callers_cache(call.cache)):
+        raise Unsupported(f"the model runs the whole text again once it has {length:,} tokens")
+
+
+def _is_absent(value: Any) -> bool:
+    """transformers 5.27 gives a multimodal model a dict of its towers' outputs even when there are none."""
+    return all(map(_is_absent, value.values())) if type(value) is dict else value is None
+
+
+def _check_settings(call: Call, model: Any) -> None:
     config, cache = call.config, call.cache
     if call.synced_gpus:
         raise Unsupported("several GPUs run in step")
@@ -104,6 +120,7 @@ def _check_settings(call: Call) -> None:
         raise Unsupported("another kind of cache was asked for")
     if config.output_attentions or config.output_hidden_states:
         raise Unsupported("attentions or hidden states were asked for")
-    given = {name for name, value in call.inputs.items() if value is not None}
+    given = {name for name, value in call.inputs.items() if not _is_absent(value)}
+    given -= {name for name in compat.image_marks(model) if name in given and not call.inputs[name].any()}
     if others := sorted(given - _SERVED_INPUTS):
         raise Unsupported(f"the call passes {', '.join(others)}")

@@ -17,10 +17,10 @@ from gemcut.engine.network import Network
 from gemcut.engine.parts import Binding, Unsupported
 from gemcut.engine.runner import Runner
 from gemcut.models.generation import changes, choice, loop, obstacles
+from gemcut.models.generation.call import Call, check_no_restart, read_prompt
 from gemcut.models.generation.choice import Loop
-from gemcut.models.generation.forward import ForwardDecoding, ForwardRunner, try_capture
 from gemcut.models.generation.engine_client import FusedDecoding
-from gemcut.models.generation.call import Call, read_prompt
+from gemcut.models.generation.forward import ForwardDecoding, ForwardRunner, try_capture
 from gemcut.models.generation.sampling import Chooser
 from gemcut.models.generation.trainers import unwrap_forward
 from gemcut.models.parallel.sharding import rank_count
@@ -148,7 +148,8 @@ class Decoder:
 
     def _start(self, model: Any, call: Call) -> loop.Decoding:
         assert self._prepared is not None
-        prompt, network = read_prompt(call, model.device), self._prepared.network
+        prompt, network = read_prompt(call, model), self._prepared.network
+        check_no_restart(call, prompt, model, network is not None)
         graphs = self._graphs_on(model.device)
         graphs.try_again()
         if self._runner is None:

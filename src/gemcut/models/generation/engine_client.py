@@ -10,7 +10,7 @@ from gemcut.engine.cache import PagedCache, Sequence
 from gemcut.engine.parts import Unsupported
 from gemcut.engine.runner import Runner
 from gemcut.models.generation import caches
-from gemcut.models.generation.call import Prompt, Call
+from gemcut.models.generation.call import Call, Prompt
 
 SPARE_TOKENS = 64  # the least that the cache has room for at first; a call's limit is often far off
 
@@ -24,11 +24,7 @@ class FusedDecoding:
             raise Unsupported("the batch is padded on the right")
         # transformers counts the masked tokens in a window too.
         windows = [layer.window for layer in layers if layer.window]
-        if (
-            windows
-            and min(windows) < mask.shape[1] + call.new_tokens
-            and (mask[:, :-1] > mask[:, 1:]).any()
-        ):
+        if windows and min(windows) < mask.shape[1] + call.new_tokens and (mask[:, :-1] > mask[:, 1:]).any():
             raise Unsupported("the attention mask has gaps, and the model has sliding windows")
         caches.check(call.cache, layers, len(mask), prompt.past)
         self._positions = prompt.positions[:, -1] + 1  # of the next tokens

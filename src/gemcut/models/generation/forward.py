@@ -14,7 +14,7 @@ from gemcut.engine.parts import Unsupported
 from gemcut.engine.parts.attention import fixed_rotary_length
 from gemcut.formats.tiles import ceil_div
 from gemcut.models import compat
-from gemcut.models.generation.call import Prompt, Call
+from gemcut.models.generation.call import Call, Prompt
 
 CAPACITY_STEP = 256  # tokens
 HEADROOM = 512  # tokens; a call's limit is often far beyond what it goes on to generate

@@ -59,6 +59,9 @@ def check_for_any_graph(model: Any, stock_class: type, dtype: torch.dtype, devic
 
 
 def check_for_engine(model: Any, dtype: torch.dtype, device: Device) -> None:
+    image_token = getattr(model.config, "image_token_id", None) or 0
+    if image_token >= model.config.get_text_config(decoder=True).vocab_size:
+        raise Unsupported("its image token has no embedding, so its forward must replace that first")
     if device.capability is None:
         return  # the references serve every type
     if dtype not in (torch.bfloat16, torch.float16):

@@ -53,14 +53,15 @@ def check(model: Any, stock_class: type) -> None:
 
 
 def _compare(twin: Any, network: Network) -> None:
-    cache = DynamicCache(config=twin.config.get_text_config(decoder=True))
+    config = twin.config.get_text_config(decoder=True)
+    cache = DynamicCache(config=config)
     if [getattr(layer, "sliding_window", None) for layer in cache.layers] != [
         c.window for c in network.cached
     ]:
         raise Unsupported("its cache and its attention differ in their windows")
     # Late positions, where code that depends on the position would show.
     end = min(
-        getattr(twin.config, "max_position_embeddings", TOKENS),
+        getattr(config, "max_position_embeddings", TOKENS),
         *(r.fixed_length for r in network.rotaries),
         1 << 16,
     )
@@ -109,6 +110,7 @@ class _Twins:
         self._factors, self._layers = self._random(_RANK, 0), 0
         self._windows: dict[int, int] = {}
         self._configs: dict[int, Any] = {}
+        self._copies: dict[int, Any] = {}  # deepcopy's, so that a config and its parts stay one
 
     def of(self, module: nn.Module, kind: type | None = None) -> nn.Module:
         """Stand-ins serve for the embedding and linear layers, which the engine computes as they do."""
@@ -133,7 +135,7 @@ class _Twins:
 
     def _config(self, config: Any) -> Any:
         if id(config) not in self._configs:
-            twin = self._configs[id(config)] = deepcopy(config)
+            twin = self._configs[id(config)] = deepcopy(config, self._copies)
             self._shorten_windows(twin)
             if compat.attention_name(twin) != "sdpa":  # the others may need a GPU
                 compat.set_attention_name(twin, "eager")

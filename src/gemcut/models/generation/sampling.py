@@ -38,9 +38,7 @@ class Chooser:
         self._draws, self._use_kernel = bool(config.do_sample), use_kernel
         self._unfused = LogitsProcessorList(call.processors)
         # The kernel writes no scores, so where those are wanted it only draws.
-        self._fused = (
-            {} if self.scores is not None else _take_fusable(self._unfused, call.input_ids.shape[1])
-        )
+        self._fused = {} if self.scores is not None else _take_fusable(self._unfused, call.input_ids.shape[1])
         self._sampler: Sampler | None = None
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,9 +13,9 @@ from transformers import GenerationMixin
 
 from gemcut.errors import ArgumentError
 from gemcut.models import compat
+from gemcut.models.generation.call import Call
 from gemcut.models.generation.choice import Loop
 from gemcut.models.generation.decoder import ATTRIBUTE, BUSY, Decoder
-from gemcut.models.generation.call import Call
 from gemcut.models.quantizing.selection import is_peft
 from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.devices import Device
