@@ -154,11 +154,11 @@ def test_a_failed_build_shows_why_and_leaves_nothing(toolkit):
 
 
 def test_every_build_that_has_slow_code_says_so(toolkit, capsys):
-    toolkit.file(".slows").write_text("wgmma.cu")
+    toolkit.file(".slows").write_text("matmul-wgmma.cu")
     for _ in range(2):
         assert build._main(["--core", "--archs", "9.0"]) == 0
         (warning,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
-        assert "slow code of wgmma.cu" in warning and "Loss: planted" in warning
+        assert "slow code of matmul/wgmma.cu" in warning and "Loss: planted" in warning
 
 
 def test_the_core_is_resolved_once_and_precompile_tries_again(toolkit, monkeypatch):

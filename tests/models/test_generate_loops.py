@@ -192,6 +192,7 @@ def test_a_model_that_a_trainer_has_prepared(device, name, dtype):
     """Trainer's mixed precision, over plain weights in either type."""
     model = build(name, device, dtype=dtype)
     model.enable_input_require_grads()
+    AcceleratorState._reset_state(True)  # another test's trainer may have set it
     try:
         model = Accelerator(mixed_precision="bf16", cpu=device == "cpu").prepare(model).train()
     finally:

@@ -7,6 +7,7 @@ of its shape.
 
 from array import array
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from gemcut.formats.tiles import ceil_div
 GRAPH_ROWS = 1024  # a larger step keeps the GPU busy for longer than the host takes to launch it
 SPAN_WORDS = 4
 FIRST_CAPACITY = 1 << 16  # words
+INLINE_BYTES = 1 << 16  # CUDA copies this much from pageable memory without waiting for the stream
 
 StepTokens = list[tuple[Sequence, int]]  # how many tokens of each sequence, in the order of the rows
 
@@ -73,15 +75,18 @@ class Batch:
 class _Layout:
     """Where each array lies in the buffer. Each starts on 16 bytes."""
 
-    def __init__(self, shape: Shape, cache: PagedCache) -> None:
+    def __init__(self, shape: Shape, layers: int, groups: int) -> None:
         self.tables = 0
-        self.addresses, self.positions = self._next(2 * len(cache.layers)), self._next(shape.rows)
+        self.addresses, self.positions = self._next(2 * layers), self._next(shape.rows)
         sizes = SPAN_WORDS * shape.decodes, SPAN_WORDS * shape.prompts, shape.rows * (shape.prompts > 0)
-        self.groups = [[self._next(size) for size in sizes] for _ in cache.pools]
+        self.groups = [[self._next(size) for size in sizes] for _ in range(groups)]
 
     def _next(self, words: int) -> slice:
         start, self.tables = self.tables, self.tables + ceil_div(words, 4) * 4
         return slice(start, start + words)
+
+
+_layout = lru_cache(256)(_Layout)
 
 
 class BatchBuffer:
@@ -91,25 +96,23 @@ class BatchBuffer:
 
     def load(self, shape: Shape, cache: PagedCache, step: StepTokens, positions: np.ndarray) -> None:
         """The sequences must have room for the step. If `words` is too small for it, it is replaced."""
-        layout, tables = _Layout(shape, cache), array("i")
-        head = np.zeros(layout.tables, np.int32)
-        head[layout.addresses].view(np.int64)[:] = [
-            cache.pages(i).data_ptr() for i in range(len(cache.layers))
-        ]
-        head[layout.positions][: len(positions)] = positions
+        layout = _layout(shape, len(cache.layers), len(cache.pools))
+        words = array("i", cache.addresses().ljust(4 * layout.tables, b"\0"))
+        _put(words, layout.positions, array("i", positions.astype(np.int32).tobytes()))
         for group, places in enumerate(layout.groups):
-            _describe_group(group, step, tables, *(head[place] for place in places))
+            _describe_group(words, group, step, places, layout.tables)
 
-        size = layout.tables + len(tables)
-        if size > len(self.words):
-            self.words = self.words.new_empty(2 * size)
-        # torch's pinned allocator keeps this until the copy has run, so the host can be a step ahead.
-        staged = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=self.words.is_cuda)
-        np.concatenate((head, np.frombuffer(tables, np.int32)), out=staged.numpy())
-        self.words[:size].copy_(staged, non_blocking=True)
+        if len(words) > len(self.words):
+            with torch.inference_mode(False):
+                self.words = self.words.new_empty(2 * len(words))
+        # Either way the copy is only queued, so the host can be a step ahead.
+        staged = torch.frombuffer(words, dtype=torch.int32)
+        if self.words.is_cuda and staged.nbytes > INLINE_BYTES:
+            staged = staged.pin_memory()
+        self.words[: len(words)].copy_(staged, non_blocking=True)
 
     def view(self, shape: Shape, cache: PagedCache) -> Batch:
-        layout, words = _Layout(shape, cache), self.words
+        layout, words = _layout(shape, len(cache.layers), len(cache.pools)), self.words
         groups = [
             (words[decodes].view(-1, SPAN_WORDS), words[prompts].view(-1, SPAN_WORDS), words[slots])
             for decodes, prompts, slots in layout.groups
@@ -120,24 +123,25 @@ class BatchBuffer:
         )
 
 
-def _describe_group(
-    group: int, step: StepTokens, tables: array, decodes: np.ndarray, prompts: np.ndarray, slots: np.ndarray
-) -> None:
-    """Appends the group's page tables to `tables`, and fills in the other three."""
-    single: list[int] = []
-    longer: list[int] = []
-    slots.fill(-1)
-    row = 0
+def _describe_group(words: array, group: int, step: StepTokens, places: list[slice], tables: int) -> None:
+    """Fills in the group's spans and slots, and appends its page tables. Those start at word `tables`."""
+    decodes, prompts, row = array("i"), array("i"), 0
+    slots = np.full(places[2].stop - places[2].start, -1, np.int32)
     for sequence, tokens in step:
         table, cached = sequence.tables[group], sequence.length
-        offset = len(tables) - table.first
-        tables.extend(table.pages)
+        offset = len(words) - tables - table.first
+        words.extend(table.pages)
         if tokens == 1:
-            single += row, 1, cached, offset
+            decodes.extend((row, 1, cached, offset))
         else:
             for start in range(0, tokens, SPAN_TOKENS):
-                longer += row + start, min(SPAN_TOKENS, tokens - start), cached + start, offset
+                prompts.extend((row + start, min(SPAN_TOKENS, tokens - start), cached + start, offset))
             page, place = np.divmod(np.arange(cached, cached + tokens), PAGE_TOKENS)
             slots[row : row + tokens] = np.array(table.pages)[page - table.first] * PAGE_TOKENS + place
         row += tokens
-    decodes[: len(single)], prompts[: len(longer)] = single, longer
+    for where, values in zip(places, (decodes, prompts, array("i", slots.tobytes())), strict=True):
+        _put(words, where, values)
+
+
+def _put(words: array, where: slice, values: array) -> None:
+    words[where.start : where.start + len(values)] = values

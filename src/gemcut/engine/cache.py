@@ -45,6 +45,7 @@ class Pool:
         self.layers: dict[int, Tensor] = {}
         self.users: list[int] = []  # how many sequences hold each page
         self.free: list[int] = []
+        self.resizes = 0
 
     def first_page(self, length: int) -> int:
         """The first page that a token after `length` others can see."""
@@ -83,7 +84,7 @@ class Pool:
     @torch.inference_mode(False)  # steps write the pages outside that mode
     def _resize(self, count: int) -> None:
         """A layer at a time, so that the old pool and the new are never both whole."""
-        used = len(self.users)
+        used, self.resizes = len(self.users), self.resizes + 1
         for index, old in self.layers.items():
             if len(old) != count:
                 new = old.new_empty(count, *old.shape[1:])
@@ -97,6 +98,7 @@ class PagedCache:
         self, layers: list[KeysAndValues], dtype: torch.dtype, device: torch.device, keeps_all: bool = False
     ) -> None:
         """`dtype` may be E4M3. With `keeps_all`, pages stay after they have left a layer's window."""
+        self.dtype = dtype
         windows = list(dict.fromkeys(layer.window for layer in layers))
         self.layers, self.groups = layers, [windows.index(layer.window) for layer in layers]
         self.pools = [Pool(None if keeps_all else window) for window in windows]
@@ -106,9 +108,19 @@ class PagedCache:
         }
         for index, (layer, group) in enumerate(zip(layers, self.groups, strict=True)):
             self.pools[group].layers[index] = empty[layer]
+        self._addresses: tuple[int, bytes] = -1, b""
 
     def pages(self, layer: int) -> Tensor:
         return self.pools[self.groups[layer]].layers[layer]
+
+    def addresses(self) -> bytes:
+        """Of each layer's pages, as int64."""
+        if (resizes := sum(pool.resizes for pool in self.pools)) != self._addresses[0]:
+            self._addresses = (
+                resizes,
+                array("q", [self.pages(i).data_ptr() for i in range(len(self.layers))]).tobytes(),
+            )
+        return self._addresses[1]
 
     def reserve(self, lengths: list[int], copies: int, spare: int, step_tokens: int) -> None:
         """Makes room for prompts of these lengths, each forked into `copies` that grow by `spare` tokens."""

@@ -49,8 +49,19 @@ class Network(Part):
         """Whether `forward` launches the core's kernels alone."""
         return all(projection.is_own(rows) for projection in self.find(Projection))
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self._binding.call(self.embedding, tokens)
+    def embed(self, tokens: Tensor, out: Tensor) -> None:
+        """`tokens` are ids, or embeddings already."""
+        embedding = self.embedding
+        if tokens.is_floating_point():
+            out.copy_(tokens)
+        elif (
+            type(embedding) is nn.Embedding
+            and embedding.max_norm is None
+            and embedding.weight.dtype == out.dtype
+        ):
+            torch.index_select(embedding.weight, 0, tokens, out=out)  # one launch, where the module takes two
+        else:
+            out.copy_(self._binding.call(embedding, tokens))
 
     def forward(self, hidden: Tensor, batch: Batch) -> None:
         """From embeddings to the last hidden states, in place."""

@@ -13,6 +13,7 @@ from gemcut.engine.network import Network
 class Runner:
     """Its graphs hold the address of no cache, so they serve whichever a step brings."""
 
+    @torch.inference_mode(False)  # a later step may write what it keeps outside that mode
     def __init__(self, network: Network, graphs: Graphs) -> None:
         """`network` has been bound to the graphs' device."""
         self.network, self.graphs = network, graphs
@@ -20,26 +21,26 @@ class Runner:
         self._hidden = torch.zeros(GRAPH_ROWS, network.width, dtype=network.dtype, device=graphs.device)
         self._layout: tuple | None = None  # what the graphs assume
 
-    def run(self, cache: PagedCache, step: StepTokens, embeddings: Tensor, positions: np.ndarray) -> Tensor:
-        """Queues the step, and returns its tokens' last hidden states. The next step overwrites them."""
-        for sequence, tokens in step:
-            cache.make_room(sequence, tokens)
-        shape, rows = shape_of(step), len(embeddings)
+    def run(self, cache: PagedCache, step: StepTokens, tokens: Tensor, positions: np.ndarray) -> Tensor:
+        """Queues a step of token ids or embeddings, and returns its hidden states, valid until the next."""
+        for sequence, count in step:
+            cache.make_room(sequence, count)
+        shape, rows = shape_of(step), len(tokens)
         self._buffer.load(shape, cache, step, positions)
-        if (layout := (self._buffer.words.data_ptr(), cache.pages(0).dtype)) != self._layout:
+        if (layout := (self._buffer.words.data_ptr(), cache.dtype)) != self._layout:
             self.graphs.clear()
             self._layout = layout
 
         def forward() -> None:
-            self.network.forward(hidden, self._buffer.view(shape, cache))
+            # Rows past the step's hold anything, and touch no other row.
+            self.network.forward(hidden[: shape.rows], self._buffer.view(shape, cache))
 
-        if rows > GRAPH_ROWS:
-            hidden = embeddings.to(self._hidden, copy=True, memory_format=torch.contiguous_format)
-            forward()
-        else:
-            hidden = self._hidden[: shape.rows]  # rows past the step's hold anything, and touch no other row
-            hidden[:rows].copy_(embeddings)
+        hidden = self._hidden if rows <= GRAPH_ROWS else self._hidden.new_empty(rows, self.network.width)
+        self.network.embed(tokens, out=(result := hidden[:rows]))
+        if rows <= GRAPH_ROWS:
             self.graphs.run(shape, forward, lambda: self.network.is_own(shape.rows))
-        for sequence, tokens in step:
-            sequence.length += tokens
-        return hidden[:rows]
+        else:
+            forward()
+        for sequence, count in step:
+            sequence.length += count
+        return result

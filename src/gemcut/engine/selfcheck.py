@@ -68,6 +68,7 @@ class _Random:
         return SimpleNamespace(weight=1 + self(width) / 4, eps=1e-5)
 
 
+@torch.no_grad()
 def _run_block(device: torch.device, dtype: torch.dtype, head_size: int) -> Tensor:
     random, heads = _Random(device), {"q_proj": 4, "k_proj": 2, "v_proj": 2}
     attention = SimpleNamespace(

@@ -5,7 +5,7 @@ decoder.py         one model's loop, and what it keeps between calls
 choice.py          which loop a model takes, from obstacles.py, trainers.py and probe.py
 changes.py         notices that a model has changed
 call.py            a call's arguments, and its prompt
-loop.py            the token loop, which gets each token from sampling.py and its logits from one of:
+loop.py            the token loop, over sampling.py and stopping.py. Its logits come from one of:
 engine_client.py   the engine, with caches.py between its pages and transformers' cache
 forward.py         the model's own forward, captured
 """

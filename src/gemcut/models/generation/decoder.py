@@ -154,8 +154,7 @@ class Decoder:
         graphs.try_again()
         if self._runner is None:
             graphs.clear()
-            with torch.inference_mode(False):
-                self._runner = Runner(network, graphs) if network else ForwardRunner(model, graphs)
+            self._runner = Runner(network, graphs) if network else ForwardRunner(model, graphs)
         if isinstance(self._runner, Runner):
             return FusedDecoding(self._runner, call, prompt)
         return ForwardDecoding(model, self._runner, call, prompt)

@@ -28,8 +28,9 @@ class FusedDecoding:
             raise Unsupported("the attention mask has gaps, and the model has sliding windows")
         caches.check(call.cache, layers, len(mask), prompt.past)
         self._positions = prompt.positions[:, -1] + 1  # of the next tokens
+        self._greatest = int(self._positions.max())
         self._fixed_length = min((rotary.fixed_length for rotary in self._network.rotaries), default=np.inf)
-        if not call.config.use_cache and self._positions.max() + call.new_tokens > self._fixed_length:
+        if not call.config.use_cache and self._greatest + call.new_tokens > self._fixed_length:
             raise Unsupported(
                 "use_cache is off, and cached keys would miss a rescaling of the rotary embedding"
             )
@@ -58,11 +59,12 @@ class FusedDecoding:
 
     def advance(self, tokens: Tensor) -> Tensor:
         positions, self._positions = self._positions, self._positions + 1
-        self._rescale(int(positions.max()), self._fixed_length)
+        self._rescale(self._greatest, self._fixed_length)
+        self._greatest += 1
         return self._run(self._sequences, [1] * len(tokens), tokens, positions, scheduler.STEP_TOKENS)
 
     def can_run_ahead(self) -> bool:
-        return self._positions.max() < self._fixed_length  # rescaling changes the rotary module
+        return self._greatest < self._fixed_length  # rescaling changes the rotary module
 
     def fill_cache(self, steps: int) -> None:
         mask = np.pad(self._prompt.mask, ((0, 0), (0, steps)), constant_values=True)
@@ -80,8 +82,6 @@ class FusedDecoding:
             caches.copy_in(call.cache, cache, sequences, mask[:, :past])
         return sequences
 
-    @torch.inference_mode(False)  # what the runner keeps may be written by a later call outside that mode
-    @torch.no_grad()
     def _run(
         self,
         sequences: list[Sequence],
@@ -91,11 +91,11 @@ class FusedDecoding:
         budget: int,
     ) -> Tensor:
         """Runs the sequences' waiting tokens, which lie end to end. Returns each sequence's last logits."""
-        network, lasts, end = self._network, [], 0
+        lasts, end = [], 0
         for chunks in scheduler.steps(waiting, budget):
             counts = [chunk.tokens for chunk in chunks]
             rows = slice(end, end := end + sum(counts))
-            x = tokens[rows] if tokens.is_floating_point() else network.embed(tokens[rows])
+            x = tokens if len(tokens) == end - rows.start else tokens[rows]
             step = [(sequences[chunk.sequence], chunk.tokens) for chunk in chunks]
             hidden = self._runner.run(self._cache, step, x, positions[rows])
             if len(x) > len(chunks):
@@ -103,7 +103,7 @@ class FusedDecoding:
                     self._cache.trim(sequence)
             last = _last_rows(hidden, counts if chunks[-1].is_last else counts[:-1])
             lasts.append(last if end == len(tokens) else last.clone())
-        return network.logits(lasts[0] if len(lasts) == 1 else torch.cat(lasts))
+        return self._network.logits(lasts[0] if len(lasts) == 1 else torch.cat(lasts))
 
     def _rescale(self, position: int, threshold: float) -> None:
         if threshold <= position and self._fixed_length < np.inf:
@@ -113,6 +113,8 @@ class FusedDecoding:
 
 def _last_rows(hidden: Tensor, counts: list[int]) -> Tensor:
     """The last row of each of the first chunks, which have so many rows."""
+    if len(counts) == len(hidden):
+        return hidden
     if len(set(counts)) == 1:
         return hidden[counts[0] - 1 : sum(counts) : counts[0]]
     return hidden[upload(torch.from_numpy(np.cumsum(counts, dtype=np.int64) - 1), hidden.device)]

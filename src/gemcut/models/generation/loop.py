@@ -1,5 +1,6 @@
 """The token loop. It gives what transformers' `_sample` gives, and keeps the GPU a step ahead of the host."""
 
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +11,7 @@ from gemcut.errors import SamplingError
 from gemcut.models import compat
 from gemcut.models.generation.call import Call
 from gemcut.models.generation.sampling import Chooser
+from gemcut.models.generation.stopping import Stopping
 
 
 class Decoding(Protocol):
@@ -26,57 +28,72 @@ class Decoding(Protocol):
         """Leaves the call's cache as it would be after the prompt and that many steps."""
 
 
+class _Text:
+    """The ids so far. They are joined only when someone asks, since most steps need no kernel for that."""
+
+    def __init__(self, input_ids: Tensor) -> None:
+        self._joined, self.length = input_ids, input_ids.shape[1]
+        self._later: list[Tensor] = []
+
+    def append(self, tokens: Tensor) -> None:
+        self._later.append(tokens)
+        self.length += 1
+
+    def __call__(self) -> Tensor:
+        if self._later:
+            later = self._later[0][:, None] if len(self._later) == 1 else torch.stack(self._later, 1)
+            self._joined, self._later = torch.cat((self._joined, later), 1), []
+        return self._joined
+
+
 class _Readback:
     """Brings a step's outcome to the host without waiting for the work queued after it."""
 
-    def __init__(self, rows: int, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        self._values = torch.empty(2 * rows + 1, dtype=torch.long, device="cpu", pin_memory=on_gpu)
-        self._arrived = torch.cuda.Event() if on_gpu else None
-        self._rows = rows
+    def __init__(self, device: torch.device) -> None:
+        self._arrived = torch.cuda.Event() if device.type == "cuda" else None
+        self._values: Tensor | None = None
 
-    def send(self, tokens: Tensor, finished: Tensor, failed: Tensor) -> None:
-        self._values.copy_(torch.cat((tokens, finished, failed)), non_blocking=True)
+    def send(self, *parts: Tensor | None) -> None:
+        """Each step must send parts of the same sizes."""
+        present = [part for part in parts if part is not None]
+        values = torch.cat(present) if len(present) > 1 else present[0]
+        if self._values is None:
+            self._values = torch.empty_like(values, device="cpu", pin_memory=values.is_cuda)
+            self._ends = list(accumulate((0 if part is None else len(part) for part in parts), initial=0))
+        self._values.copy_(values, non_blocking=True)
         if self._arrived:
             self._arrived.record()
 
-    def receive(self) -> tuple[Tensor, bool]:
-        """The tokens, and whether every row has finished."""
+    def receive(self) -> list[list[int]]:
+        assert self._values is not None
         if self._arrived:
             self._arrived.synchronize()
-        tokens, finished, failed = self._values.split(self._rows)
-        if failed.item():
-            raise SamplingError(
-                "a row's scores hold NaN or +inf, or are all -inf, so no token can be drawn; look for an "
-                "overflow (bfloat16 has more range than float16), or for processors that rule out every token"
-            )
-        return tokens.clone(), bool(finished.all())
+        values = self._values.tolist()
+        return [values[first:end] for first, end in pairwise(self._ends)]
 
 
 def generate(call: Call, decoding: Decoding, logits: Tensor, chooser: Chooser) -> Any:
     """Goes on from the prompt's logits, and returns what `_sample` would."""
-    input_ids, _, criteria, config, _, streamer, _ = call
-    rows, new_tokens = len(input_ids), call.new_tokens
-    # A single row ends the loop when it finishes.
-    pads_finished_rows = rows > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    finished = torch.zeros(rows, dtype=torch.long, device=input_ids.device)
-    readback, steps = _Readback(rows, input_ids.device), 0
+    config, streamer, new_tokens, steps = call.config, call.streamer, call.new_tokens, 0
+    text, stopping, readback = _Text(call.input_ids), Stopping(call), _Readback(call.input_ids.device)
 
     while True:
-        tokens, failed = chooser(input_ids, logits)
-        if pads_finished_rows:
-            tokens = torch.where(finished.bool(), compat.pad_token(config), tokens)
-        input_ids = torch.cat((input_ids, tokens[:, None]), 1)
-        finished |= torch.as_tensor(criteria(input_ids, chooser.scores), dtype=torch.bool)
-        readback.send(tokens, finished, failed)
+        tokens, failed = chooser(text, logits)
+        text.append(tokens := stopping.pad(tokens))
+        readback.send(tokens, stopping.ask(text, chooser.scores), failed)
 
         # The next step is queued before anyone knows that it is needed. It draws no random number and
         # runs no code of the caller's, so an unneeded one leaves no trace.
         ahead = decoding.advance(tokens) if steps + 1 < new_tokens and decoding.can_run_ahead() else None
-        tokens_on_host, is_done = readback.receive()
+        chosen, verdicts, failures = readback.receive()
+        if any(failures):
+            raise SamplingError(
+                "a row's scores hold NaN or +inf, or are all -inf, so no token can be drawn; look for an "
+                "overflow (bfloat16 has more range than float16), or for processors that rule out every token"
+            )
         if streamer is not None:
-            streamer.put(tokens_on_host)
-        if is_done:
+            streamer.put(torch.tensor(chosen, dtype=torch.long, device="cpu"))
+        if stopping.update(chosen, verdicts, text.length):
             break
         logits, steps = decoding.advance(tokens) if ahead is None else ahead, steps + 1
 
@@ -85,8 +102,6 @@ def generate(call: Call, decoding: Decoding, logits: Tensor, chooser: Chooser) -
     if call.shows_cache:
         decoding.fill_cache(steps)
     if not config.return_dict_in_generate:
-        return input_ids
+        return text()
     cache = {compat.cache_output(): call.cache if call.shows_cache else None}
-    return GenerateDecoderOnlyOutput(
-        sequences=input_ids, scores=chooser.scores, logits=chooser.logits, **cache
-    )
+    return GenerateDecoderOnlyOutput(sequences=text(), scores=chooser.scores, logits=chooser.logits, **cache)

@@ -84,7 +84,7 @@ def _compare(twin: Any, network: Network) -> None:
     network.bind(Binding(torch.float32, _CPU))
     network.refresh()
     pages = PagedCache(network.cached, torch.float32, _CPU)
-    hidden = Runner(network, Graphs(_CPU)).run(pages, [(pages.open(), TOKENS)], network.embed(ids), positions)
+    hidden = Runner(network, Graphs(_CPU)).run(pages, [(pages.open(), TOKENS)], ids, positions)
     exact = torch.cat(expected)
     error = ((network.logits(hidden) - exact).norm(dim=1) / exact.norm(dim=1)).max()
     if not error <= TOLERANCE:

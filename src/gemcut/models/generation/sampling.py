@@ -1,6 +1,7 @@
 """A call's logits processors. The usual ones are fused with the draw, and the others run as they are."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,19 +42,20 @@ class Chooser:
         self._fused = {} if self.scores is not None else _take_fusable(self._unfused, call.input_ids.shape[1])
         self._sampler: Sampler | None = None
 
-    def __call__(self, input_ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens, and an int64 that is 1 if some row's scores were no distribution."""
+    def __call__(self, input_ids: Callable[[], Tensor], logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The tokens, and if they are drawn, an int64 that is 1 if some row's scores were no distribution."""
         if self._unfused or self.scores is not None or self.logits is not None:
             logits = logits.to(torch.float32, copy=True)
             if self.logits is not None:
                 self.logits += (logits,)
-            logits = self._unfused(input_ids, logits)
+            if self._unfused:
+                logits = self._unfused(input_ids(), logits)
             if self.scores is not None:
                 self.scores += (logits,)
         if self._sampler is None:
-            self._sampler = self._make_sampler(input_ids, logits)
+            self._sampler = self._make_sampler(input_ids(), logits)
         use_kernel = self._use_kernel and logits.dtype != torch.float64
-        return self._sampler(logits, use_kernel), self._sampler.failed
+        return self._sampler(logits, use_kernel), self._sampler.failed if self._draws else None
 
     def _make_sampler(self, input_ids: Tensor, logits: Tensor) -> Sampler:
         values = {name: getattr(processor, name) for name, processor in self._fused.items()}
