@@ -14,6 +14,7 @@ from generation import device as device
 
 import gemcut
 from gemcut.core import graphs as driver
+from gemcut.models.generation import probe
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
 gpu = pytest.mark.gpu
@@ -162,6 +163,31 @@ def test_a_deleted_model_goes_at_once(device, way):
     alive = weakref.ref(model), weakref.ref(model.model.layers[0].self_attn.o_proj.codes)
     del model
     assert not any(reference() is not None for reference in alive)
+
+
+@pytest.mark.parametrize("how", ["quantize", "release_cache"])
+def test_replaced_weights_do_not_wait_for_the_next_call(device, how):
+    model = build(device=device, format=None)
+    logits(model, prompt(model, 5))
+    mlp = model.model.layers[0].mlp
+    old = weakref.ref(mlp.up_proj.weight.untyped_storage())
+    if how == "quantize":
+        gemcut.quantize(model, "int4")
+    else:
+        mlp.up_proj = mlp.gate_proj
+        gemcut.release_cache(model)
+    gc.collect()
+    assert old() is None
+
+
+def test_models_that_share_layers_do_not_undo_each_others_work(device, monkeypatch):
+    first, second = build(device=device), build(device=device)
+    second.model.layers = first.model.layers
+    for model in (first, second):
+        logits(model, prompt(model, 5))
+    monkeypatch.setattr(probe, "check", lambda *given: pytest.fail("it was prepared again"))
+    for model in (first, second):
+        logits(model, prompt(model, 5))
 
 
 def test_a_neighbours_nan_stays_in_its_row_and_its_call(device):

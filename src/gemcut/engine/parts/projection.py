@@ -85,8 +85,10 @@ def _as_one_matmul(modules: Sequence[nn.Module], binding: Binding) -> fused.Weig
     inputs, outputs = layers[0].in_features, tuple(layer.out_features for layer in layers)
     if any(adapted) and not lora.can_adapt(inputs, outputs):
         return None
+    for layer in layers:
+        if layer.codes is not layer.matmul.packed.codes:  # something has swapped its buffers
+            layer.set_packed(layer.packed)
     if len(layers) == 1:
-        layers[0].set_packed(layers[0].packed)  # in case something has swapped its buffers
         matmul = layers[0].matmul
     elif joining.can_join(layers) and not any(is_levered(layer.format, layer.policy) for layer in layers):
         matmul = Matmul(joining.join(layers), layers[0].policy)

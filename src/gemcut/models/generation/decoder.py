@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,13 +22,23 @@ from gemcut.models.generation.choice import Loop
 from gemcut.models.generation.engine_client import FusedDecoding
 from gemcut.models.generation.forward import ForwardDecoding, ForwardRunner, try_capture
 from gemcut.models.generation.sampling import Chooser
-from gemcut.models.generation.trainers import unwrap_forward
+from gemcut.models.generation.trainers import Wrapping, unwrap_forward
 from gemcut.models.parallel.sharding import rank_count
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
 
 ATTRIBUTE = "_gemcut_decoder"  # of the model
 BUSY = Loop("stock", "another call is using the fast loop")
+_NOT_ON_ONE_GPU = Loop("stock", "the model is not on one GPU")
+
+
+class _Review(NamedTuple):
+    """The latest choice of loop, which holds for as long as nothing at all changes."""
+
+    snapshot: changes.Snapshot
+    modes: tuple
+    wrapping: Wrapping
+    loop: Loop
 
 
 @dataclass
@@ -36,6 +46,7 @@ class _Prepared:
     """What has been worked out for a model, which holds for as long as its fingerprint does."""
 
     fingerprint: list
+    modes: tuple  # of torch and transformers, which a graph freezes too
     storages: list[Tensor]
     network: Network | None
     unfused: str | None  # why there is no network
@@ -43,13 +54,16 @@ class _Prepared:
     is_capturable: bool = False  # whether a trial has shown that of the model's own forward
     uncaptured: str | None = None  # why it has shown otherwise
 
+    def fits(self, model: Any, modes: tuple) -> bool:
+        return modes == self.modes and changes.fingerprint(model) == self.fingerprint
+
 
 class Decoder:
     def __init__(self, stock_class: type) -> None:
         self.stock_class = stock_class
         self.last: Loop | None = None  # of the latest call
         self._lock = threading.Lock()
-        self._review: tuple[changes.Snapshot, tuple, Loop] | None = None  # with the modes that it was made in
+        self._review: _Review | None = None
         self._prepared: _Prepared | None = None
         self._graphs: Graphs | None = None
         self._runner: Runner | ForwardRunner | None = None
@@ -77,11 +91,17 @@ class Decoder:
         with self.claim():
             pass
 
-    def notice_move(self, model: Any) -> None:
-        """Lets go of weights that the model no longer has."""
+    def drop_stale(self, model: Any) -> None:
+        """Lets go of weights that the model no longer has, without waiting for the next call."""
         with self.claim() as free:
-            self._review = None
-            if free and self._prepared and changes.fingerprint(model) != self._prepared.fingerprint[0]:
+            if free and self._review and not self._review.snapshot.holds(model):
+                self._review = None
+            if (
+                free
+                and not self._review
+                and self._prepared
+                and changes.fingerprint(model) != self._prepared.fingerprint
+            ):
                 self._prepared, self._wants_release = None, True
 
     def predict(self, model: Any, device: Device) -> Loop:
@@ -98,12 +118,13 @@ class Decoder:
         place = model.device
         autocast = choice.autocast_dtype(model, place.type)
         modes = autocast, torch.are_deterministic_algorithms_enabled(), obstacles.attention_functions(model)
-        key = modes, unwrap_forward(model)
-        if not (self._review and self._review[1] == key and self._review[0].holds(model)):
-            self._review = None
-            chosen = self._choose_afresh(model, modes, autocast)
-            self._review = changes.Snapshot(model, ATTRIBUTE), key, chosen
-        return self._review[2]
+        wrapping, last = unwrap_forward(model), self._review
+        if last and (last.modes, last.wrapping) == (modes, wrapping) and last.snapshot.holds(model):
+            return last.loop
+        self._review = last = None  # it holds weights that may be about to be replaced
+        chosen = self._choose_afresh(model, modes, autocast)
+        self._review = _Review(changes.Snapshot(model, ATTRIBUTE), modes, wrapping, chosen)
+        return chosen
 
     def serve(self, model: Any, call: Call) -> Any:
         """What `_sample` returns, or None if this is a call for the stock loop."""
@@ -120,9 +141,8 @@ class Decoder:
                 self._wants_release = True
                 raise
             finally:
-                if (
-                    free and model.device.type == "cuda"
-                ):  # a step may still run, and the next call's stream differ
+                # A step may still be running, and the next call may be on another stream.
+                if free and model.device.type == "cuda":
                     torch.cuda.current_stream(model.device).synchronize()
 
     def decline(self, model: Any, reason: str) -> None:
@@ -136,11 +156,14 @@ class Decoder:
             decoding = self._start(model, call)
         except Unsupported as reason:
             return self.decline(model, str(reason))
-        self.last, logits = chosen, None
-        # The engine copies a caller's cache into its pages, and the stock loop needs no room for a copy.
-        can_retreat = isinstance(decoding, FusedDecoding) and call.cache.get_seq_length() > 0
-        with suppress(*[torch.OutOfMemoryError] * can_retreat):
+        self.last = chosen
+        try:
             logits = decoding.prefill()
+        except torch.OutOfMemoryError:
+            # The engine copies a caller's cache into its pages, and the stock loop needs no room for a copy.
+            if not (isinstance(decoding, FusedDecoding) and call.cache.get_seq_length()):
+                raise
+            logits = None
         if logits is None:
             self._wants_release = True
             return self.decline(model, "there is no memory for a copy of the call's cache")
@@ -160,14 +183,12 @@ class Decoder:
         return ForwardDecoding(model, self._runner, call, prompt)
 
     def _choose_afresh(self, model: Any, modes: tuple, autocast: torch.dtype | None) -> Loop:
-        if self._prepared and self._prepared.fingerprint != [changes.fingerprint(model), modes]:
+        if self._prepared and not self._prepared.fits(model, modes):
             self._prepared = self._runner = None
         if sharded := _sharded(model):
             return sharded
-        if (
-            not on_gpu(model)
-            or len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1
-        ):
+        places = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+        if len(places) > 1 or not on_gpu(model):
             return _NOT_ON_ONE_GPU
         dtype, device = autocast or model.dtype, device_for(model.device, obstacles.policy_of(model))
         if stock := choice.stock_loop(model, self.stock_class, dtype, device):
@@ -198,16 +219,13 @@ class Decoder:
                 selfcheck.check_step(place, dtype, head_size)
             network.bind(Binding(dtype, place, policy, autocast is not None))
         # Only now, since binding joins layers and so moves their weights.
-        fingerprint = [changes.fingerprint(model), modes]
-        return _Prepared(fingerprint, changes.storages(model), network, unfused, has_sampler)
+        fingerprint, storages = changes.fingerprint(model), changes.storages(model)
+        return _Prepared(fingerprint, modes, storages, network, unfused, has_sampler)
 
     def _graphs_on(self, device: torch.device) -> Graphs:
         if self._graphs is None or self._graphs.device != device:
             self._graphs, self._runner = Graphs(device), None
         return self._graphs
-
-
-_NOT_ON_ONE_GPU = Loop("stock", "the model is not on one GPU")
 
 
 def on_gpu(model: Any) -> bool:

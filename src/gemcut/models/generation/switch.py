@@ -40,8 +40,15 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
 def release_cache(model: nn.Module) -> None:
     """Frees the CUDA graphs, and any key-value cache, that `generate` keeps for the next call."""
     if decoder := vars(_unwrapped(model)).get(ATTRIBUTE):
+        decoder.drop_stale(_unwrapped(model))
         decoder.release()
         torch.cuda.empty_cache()
+
+
+def drop_stale(model: nn.Module) -> None:
+    """After layers have been replaced: the fast loop would keep the old ones' weights until its next call."""
+    if decoder := vars(model).get(ATTRIBUTE):
+        decoder.drop_stale(model)
 
 
 def loops(model: nn.Module, elsewhere: Device | None) -> tuple[Loop | None, Loop | None]:
@@ -93,8 +100,7 @@ def _fast_class(stock: Any) -> type:
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock._apply(self, *args, **kwargs)
-        if decoder := vars(self).get(ATTRIBUTE):
-            decoder.notice_move(self)
+        drop_stale(self)
         return self
 
     def __reduce_ex__(self: Any, protocol: int) -> tuple:

@@ -94,6 +94,10 @@ def install(
         raise
     route_plain(module, policy, selection.dense)
     settle(module)
+    for model in pretrained_models(module):
+        from gemcut.models.generation.switch import drop_stale  # it imports transformers
+
+        drop_stale(model)
 
 
 def convert(root: nn.Module, names: tuple[str, ...], recipe: Recipe) -> dict[str, nn.Module]:
