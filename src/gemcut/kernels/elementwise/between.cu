@@ -39,15 +39,15 @@ class RowNorm {
   }
 
  private:
-  const gemcut_norm& norm_;
+  const gemcut_norm norm_;
   float factor_, squares_ = 0;
 };
 
 // A block to a row.
 template <typename T>
 __global__ void __launch_bounds__(kNormThreads, 4)
-    add_and_normalize_kernel(const uint4* x, const __grid_constant__ gemcut_norm through, uint4* residual,
-                             const __grid_constant__ gemcut_norm norm, uint4* out, int eights) {
+    add_and_normalize_kernel(const uint4* x, const gemcut_norm through, uint4* residual,
+                             const gemcut_norm norm, uint4* out, int eights) {
   __shared__ float warp_squares[2][kNormThreads / kWarp];
   const int64_t row = int64_t(blockIdx.x) * eights;
   RowNorm first(through), second(norm);
