@@ -129,6 +129,15 @@ def test_phi3_leaves_the_engine_only_for_a_call_that_may_cross_its_original_cont
     assert_takes_stock_loop(model, "whole text again")
 
 
+def test_a_plain_model_heeds_impl(tmp_path):
+    def loop(impl):
+        return gemcut.explain(gemcut.load(tmp_path, device="cpu", impl=impl), gpu="h100").loop
+
+    tiny.saved(tmp_path, dtype=torch.bfloat16)
+    assert loop("auto").kind == "fused"
+    assert loop("eager").kind == "graph" and "eager" in loop("eager").reason
+
+
 def test_no_step_runs_ahead_past_a_table_of_learned_positions(device):
     model = gemcut.quantize(
         tiny.model("gpt2", torch.float16 if device == "cuda" else torch.float32).to(device), "int4"

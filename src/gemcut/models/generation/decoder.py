@@ -24,6 +24,7 @@ from gemcut.models.generation.forward import ForwardDecoding, ForwardRunner, try
 from gemcut.models.generation.sampling import Chooser
 from gemcut.models.generation.trainers import Wrapping, unwrap_forward
 from gemcut.models.parallel.sharding import rank_count
+from gemcut.models.quantizing.policies import policy_of
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
 
@@ -190,7 +191,7 @@ class Decoder:
         places = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
         if len(places) > 1 or not on_gpu(model):
             return _NOT_ON_ONE_GPU
-        dtype, device = autocast or model.dtype, device_for(model.device, obstacles.policy_of(model))
+        dtype, device = autocast or model.dtype, device_for(model.device, policy_of(model))
         if stock := choice.stock_loop(model, self.stock_class, dtype, device):
             return stock
 
@@ -209,7 +210,7 @@ class Decoder:
     @torch.no_grad()
     def _prepare(self, model: Any, modes: tuple, autocast: torch.dtype | None, device: Device) -> _Prepared:
         place, dtype, network = model.device, autocast or model.dtype, None
-        policy = obstacles.policy_of(model)
+        policy = policy_of(model)
         has_sampler = methods.SAMPLE.unavailable(device, policy.absent) is None
         if has_sampler and not device.tested:
             selfcheck.check_sampler(place)

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
-from gemcut.backend.torch.dense import Routed
 from gemcut.backend.torch.linear import Linear
 from gemcut.engine.parts import Unsupported
 from gemcut.formats.base import dtype_name
@@ -15,18 +14,13 @@ from gemcut.models import compat
 from gemcut.models.experts import Experts
 from gemcut.models.generation.call import CACHE_LAYERS
 from gemcut.models.generation.trainers import drops_out, unwrap_forward
+from gemcut.models.quantizing.policies import policy_of
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
-from gemcut.routing.policy import Policy
 from gemcut.routing.rules import MANY_ROWS, REFUSED
 
 # A graph replays kernels and no Python, so only modules known to keep no state in Python can be in one.
 _KNOWN_CODE = ("torch.nn.", "transformers.", "gemcut.", "peft.tuners.lora.layer", "peft.utils.other")
-
-
-def policy_of(model: nn.Module) -> Policy:
-    """The levers and `impl`, which a model's layers share."""
-    return next((layer.policy for layer in model.modules() if isinstance(layer, Linear | Routed)), Policy())
 
 
 def attention_functions(model: Any) -> tuple[Any, Any]:
@@ -68,7 +62,9 @@ def check_for_engine(model: Any, dtype: torch.dtype, device: Device) -> None:
         raise Unsupported(f"the kernels take bfloat16 or float16, not {dtype_name(dtype)}")
     if dtype == torch.float16 != model.dtype:
         raise Unsupported("under autocast its residual stream has more range than float16")
-    if cause := methods.FUSED_STEP.unavailable(device, policy_of(model).absent):
+    if (policy := policy_of(model)).impl == "eager":
+        raise Unsupported('impl="eager" was asked for')
+    if cause := methods.FUSED_STEP.unavailable(device, policy.absent):
         raise Unsupported(f"a kernel of the fused step is passed over ({cause})")
 
 

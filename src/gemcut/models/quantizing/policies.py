@@ -16,6 +16,7 @@ from gemcut.routing.rules import is_levered
 
 DECLARATIONS = "MODEL.toml"
 MAX_DECLARATION_BYTES = 1 << 20
+_POLICY = "_gemcut_policy"  # of a model; users' pickles hold it, as plain values
 
 
 def with_declarations(policy: Policy, file: Path | None) -> Policy:
@@ -41,6 +42,15 @@ def assign(root: nn.Module, policy: Policy, dense: Iterable[str] = ()) -> None:
     """For a model whose layers are all new. `dense` is as for `route_plain`."""
     route_packed(root, policy)
     route_plain(root, policy, dense)
+    vars(root)[_POLICY] = policy.as_dict()
+
+
+def policy_of(root: nn.Module) -> Policy:
+    """What a model's layers share, for the kernels that belong to none of them."""
+    for layer in root.modules():
+        if isinstance(layer, Linear | Routed):
+            return layer.policy
+    return Policy.from_dict(vars(root)[_POLICY]) if _POLICY in vars(root) else Policy()
 
 
 def route_packed(root: nn.Module, policy: Policy) -> None:
