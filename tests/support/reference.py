@@ -1,8 +1,10 @@
 """Random weights of every kind, and the float64 product that results are held to."""
 
+from functools import partial
+
 import torch
 
-from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight
+from gemcut.formats import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nf4Weight, Nvfp4Weight
 from gemcut.formats.tiles import ceil_div, join_nibbles
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
@@ -13,13 +15,16 @@ def nibbles(n, k):
     return join_nibbles(torch.randint(16, (n, k), dtype=torch.uint8))
 
 
-def int4(n, k, group=128, zeros=False, scale_dtype=BF16, act_order=False):
-    group = group or k
+def int4(n, k, group=128, zeros=False, scale_dtype=BF16, act_order=False, kind=Int4Weight):
+    group, top = group or k, 1 << kind.code_bits
     shape = n, ceil_div(k, group)
-    scales = ((torch.rand(shape) + 0.1) * torch.randn(shape).sign() / 64).to(scale_dtype)
-    points = torch.randint(16, shape, dtype=torch.uint8) if zeros else None
+    scales = ((torch.rand(shape) + 0.1) * torch.randn(shape).sign() / (4 * top)).to(scale_dtype)
+    points = torch.randint(top, shape, dtype=torch.uint8) if zeros else None
     index = (torch.randperm(k) // group).int() if act_order else None
-    return Int4Weight(nibbles(n, k), scales, k, group, points, index)
+    return kind(kind.join(torch.randint(top, (n, k), dtype=torch.uint8)), scales, k, group, points, index)
+
+
+int8 = partial(int4, kind=Int8Weight)
 
 
 def fp8(n, k, rows=128, columns=128, scale_dtype=FP32):
@@ -32,6 +37,16 @@ def fp8(n, k, rows=128, columns=128, scale_dtype=FP32):
 def nvfp4(n, k, divides=True):
     scales = (torch.rand(n, ceil_div(k, 16)) * 400 + 20).to(E4M3)
     return Nvfp4Weight(nibbles(n, k), scales, torch.tensor(7001.3 if divides else 1.3e-4), k, divides)
+
+
+def mxfp4(n, k, spread=5):
+    exponents = torch.randint(119, 122, (n, 1)) - torch.randint(spread, (n, ceil_div(k, 32)))
+    return Mxfp4Weight(nibbles(n, k), exponents.to(torch.uint8), k)
+
+
+def nf4(n, k):
+    shape = n, ceil_div(k, 64)
+    return Nf4Weight(nibbles(n, k), (torch.rand(shape) + 0.1) * torch.randn(shape).sign() / 8, k)
 
 
 KINDS = {
@@ -50,6 +65,12 @@ KINDS = {
     "fp8-tensor": lambda n, k: fp8(n, k, None, None),
     "nvfp4": nvfp4,
     "nvfp4-multiplier": lambda n, k: nvfp4(n, k, False),
+    "mxfp4": mxfp4,
+    "nf4": nf4,
+    "int8": int8,
+    "int8-g64-zeros-fp32": lambda n, k: int8(n, k, 64, True, FP32),
+    "int8-row-fp16": lambda n, k: int8(n, k, None, False, FP16),
+    "int8-act-order": lambda n, k: int8(n, k, 32, True, FP16, act_order=True),
 }
 
 

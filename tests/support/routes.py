@@ -17,7 +17,7 @@ from gemcut.formats.tiles import TILE, pad_to
 from gemcut.routing import methods
 from gemcut.routing.policy import Policy
 
-FORMATS = ("int4", "fp8", "nvfp4")
+FORMATS = tuple(formats.FORMATS)
 
 
 @dataclass(frozen=True)

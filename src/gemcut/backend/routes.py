@@ -39,8 +39,9 @@ def announce(route: Route, device: Device, policy: Policy) -> None:
 
 def problem_for(layout: Layout, rows: int, dtype: str) -> Problem:
     block_scales = layout.block[1] < layout.k
-    exact = kind_of(layout.format).scales_fold_exactly
-    return Problem(layout.format, layout.n, layout.k, rows, dtype, layout.fits_float16, block_scales, exact)
+    kind = kind_of(layout.format)
+    traits = layout.fits_float16, block_scales, kind.scales_fold_exactly, kind.needs_float16_range
+    return Problem(layout.format, layout.n, layout.k, rows, dtype, *traits)
 
 
 def describe_gpu(name: str, capability: tuple[int, int], index: int, use_core: bool = True) -> Device:

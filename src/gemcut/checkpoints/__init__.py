@@ -10,16 +10,17 @@ from typing import Any
 from gemcut.checkpoints.adapters import base_and_adapter
 from gemcut.checkpoints.autoround import AutoRoundReader
 from gemcut.checkpoints.awq import AwqReader
+from gemcut.checkpoints.bitsandbytes import BitsAndBytesReader
 from gemcut.checkpoints.block_fp8 import BlockFp8Reader
 from gemcut.checkpoints.compressed import CompressedTensorsReader
 from gemcut.checkpoints.drafts import drafts_among
+from gemcut.checkpoints.gpt_oss import GptOssReader
 from gemcut.checkpoints.gptq import GptqReader
 from gemcut.checkpoints.modelopt import ModelOptReader
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings, read_json
 from gemcut.checkpoints.shards import StoredTensor, Unreadable, open_shards
 from gemcut.checkpoints.source import CONFIG, DEFAULT_ACCESS, Access, Source
-from gemcut.checkpoints.stacks import unstacked
 from gemcut.errors import CheckpointError
 
 __all__ = ["SIDE_CARS", "Checkpoint", "Source", "Stored", "StoredTensor", "StoredWeight", "Unreadable"]
@@ -35,6 +36,8 @@ READERS: dict[str, type[Reader]] = {
     "modelopt": ModelOptReader,
     "auto-round": AutoRoundReader,
     "intel/auto-round": AutoRoundReader,
+    "bitsandbytes": BitsAndBytesReader,
+    "mxfp4": GptOssReader,
 }
 # Files that hold the settings where config.json does not, and the method that each one implies.
 SIDE_CARS = {
@@ -84,7 +87,7 @@ class Checkpoint:
             return dict(tensors)
         readable = {name: item for name, item in tensors.items() if isinstance(item, StoredTensor)}
         layers: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-        for name, tensor in unstacked(readable).items():
+        for name, tensor in self.reader.by_layer(readable).items():
             layer, _, part = name.rpartition(".")
             layers[layer][part] = tensor
         contents: dict[str, Stored] = {}
@@ -132,6 +135,8 @@ def _choose_reader(source: Source, settings: Settings | None) -> Reader | None:
         if file := source.find(name):
             side_car = Settings(read_json(file), file)
             return READERS[side_car.choice("quant_method", READERS, method)](side_car)
+    if settings is not None and any(settings.get(f"load_in_{bits}bit", bool, False) for bits in (4, 8)):
+        return BitsAndBytesReader(settings)  # early releases of transformers left `quant_method` out
     if settings is not None:
         raise CheckpointError(
             f"{settings.file}: {settings.path}quant_method is missing; set it to one of {', '.join(READERS)}"

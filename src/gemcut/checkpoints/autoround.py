@@ -2,6 +2,7 @@
 
 from gemcut.checkpoints.awq import describe_awq
 from gemcut.checkpoints.gptq import GptqScheme, describe_gptq
+from gemcut.checkpoints.layouts import INTEGERS
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
 
@@ -22,8 +23,10 @@ class AutoRoundReader(Reader):
         is_early = settings.get("packing_format", str, None) is None
         key = "backend" if is_early and ":" in settings.get("backend", str, "") else "packing_format"
         self.packing = PACKINGS[settings.choice(key, PACKINGS, "auto_round:auto_gptq")]
-        settings.choice("bits", (4,))
-        self.scheme = self._scheme(settings, GptqScheme(4, settings.group_size(), True, False, self.packing))
+        bits = settings.choice("bits", INTEGERS)
+        self.scheme = self._scheme(
+            settings, GptqScheme(bits, settings.group_size(), True, False, self.packing)
+        )
         self.overrides: dict[str, GptqScheme | None] = {}  # None leaves the layer plain
         for name, entry in settings.sections("extra_config").items():
             entry.refuse_other_keys(_LAYER_KEYS)

@@ -8,7 +8,6 @@ from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
 from gemcut.formats import Int4Weight
 from gemcut.formats.base import FLOATS
-from gemcut.formats.int4 import int4_weight
 from gemcut.formats.tiles import ceil_div, join_nibbles, row_chunks
 from gemcut.formats.window import Window, length, units
 
@@ -70,7 +69,7 @@ def describe_awq(layer: StoredLayer, group_size: int, has_zeros: bool) -> Stored
         for rows in row_chunks(codes):
             codes[rows] = join_nibbles(_by_output(stored[:, units(rows, 8)]))
         points = _by_output(zeros.read(device, part=(used, units(outputs, 8)))) if zeros else None
-        return int4_weight(codes, scales.read(device, part=(used, outputs)).T, points, index, group_size)
+        return Int4Weight.of(codes, scales.read(device, part=(used, outputs)).T, points, index, group_size)
 
     return layer.weight("int4", (n, k), (1, group_size), WHOLE_WORDS, read)
 

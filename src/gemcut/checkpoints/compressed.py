@@ -9,31 +9,36 @@ from gemcut.checkpoints.layouts import (
     ACTIVATION_SCALES,
     INDICES,
     INT32,
+    INTEGERS,
     WHOLE_WORDS,
     as_pairs,
     describe_fp8,
+    describe_mxfp4,
     describe_nvfp4,
-    fields,
     group_length,
     read_groups,
 )
-from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
+from gemcut.checkpoints.reader import SCALARS, Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
+from gemcut.checkpoints.shards import StoredTensor
 from gemcut.errors import ArgumentError
-from gemcut.formats import Int4Weight
+from gemcut.formats import kind_of, mxfp4, nvfp4
 from gemcut.formats.base import FLOATS, WHOLE_ROW
-from gemcut.formats.int4 import MIDPOINT, int4_weight
-from gemcut.formats.nvfp4 import GROUP
-from gemcut.formats.tiles import ceil_div, join_nibbles
+from gemcut.formats.integer import IntegerWeight
+from gemcut.formats.tiles import ceil_div
 from gemcut.formats.window import Window, length, units
 
-# What the config calls each format. FP8 with 16-bit activations goes by a second name.
-NAMES = {"int4": "pack-quantized", "fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}
-# int-quantized spends a byte on each value.
-_FORMATS = {name: format for format, name in NAMES.items()} | {
-    "naive-quantized": "fp8",
-    "int-quantized": "int4",
+# What the config calls each format; the first name is the one that gemcut writes. int-quantized spends a
+# byte on each value, and FP8 with 16-bit activations may be naive-quantized.
+_INTEGER_NAMES = ("pack-quantized", "int-quantized")
+NAMES = {
+    "int4": _INTEGER_NAMES,
+    "int8": (*_INTEGER_NAMES, "naive-quantized"),
+    "fp8": ("float-quantized", "naive-quantized"),
+    "nvfp4": ("nvfp4-pack-quantized",),
+    "mxfp4": ("mxfp4-pack-quantized",),
 }
+_FP4_BY_GROUP = {nvfp4.GROUP: "nvfp4", mxfp4.GROUP: "mxfp4"}
 _LAYER_CLASSES = ("Linear", "Conv1D")
 _KEYS = (
     "config_groups", "format", "global_compression_ratio", "quantization_status", "sparsity_config",
@@ -52,7 +57,7 @@ class Scheme:
     group_size: int = WHOLE_ROW
     symmetric: bool = True
     act_order: bool = False
-    block: tuple[int, int] | str = "tensor"
+    block: tuple[int, int] | str = "channel"  # or "tensor"; what shares a scale, where no group does
 
 
 class CompressedTensorsReader(Reader):
@@ -101,7 +106,9 @@ def _describe(layer: StoredLayer, scheme: Scheme) -> StoredWeight:
         return describe_fp8(layer, "weight_scale", scheme.block)
     if scheme.format == "nvfp4":
         return describe_nvfp4(layer, "weight_packed", "weight_global_scale", divides=True)
-    return _describe_int4(layer, scheme)
+    if scheme.format == "mxfp4":
+        return describe_mxfp4(layer, "weight_packed", "weight_scale")
+    return _describe_integers(layer, scheme)
 
 
 def _scheme(group: Settings, config: Settings) -> Scheme:
@@ -109,62 +116,77 @@ def _scheme(group: Settings, config: Settings) -> Scheme:
     group.refuse_other_keys(_GROUP_KEYS)
     weights.refuse_other_keys(_WEIGHT_KEYS)
     kind = weights.choice("type", ("int", "float"), "int")
-    bits = weights.choice("num_bits", (4,) if kind == "int" else (4, 8))
-    format = "int4" if kind == "int" else "fp8" if bits == 8 else "nvfp4"
-    owner = group if group.get("format", str, None) else config
-    names = [name for name in _FORMATS if _FORMATS[name] == format]
-    owner.choice("format", names if owner is group else [*names, "mixed-precision"], NAMES[format])
+    bits = weights.choice("num_bits", (4, 8))
+    if kind == "int" or bits == 8:
+        format = f"int{bits}" if kind == "int" else "fp8"
+    else:
+        format = _FP4_BY_GROUP[weights.choice("group_size", _FP4_BY_GROUP, nvfp4.GROUP)]
+    owner, names = group if group.get("format", str, None) else config, NAMES[format]
+    owner.choice("format", names if owner is group else [*names, "mixed-precision"], names[0])
 
     symmetric = weights.get("symmetric", bool, True)
-    if format == "int4":
+    if kind == "int":
         implied = "group" if weights.group_size(WHOLE_ROW) > 0 else "channel"
-        grouped = weights.choice("strategy", ("group", "channel"), implied) == "group"
+        strategy = weights.choice("strategy", ("group", "channel", "tensor"), implied)
         order = next((value for key, value in weights.values.items() if key.lower() == "actorder"), None)
         act_order = str(order).lower() in ("group", "dynamic", "true")
-        return Scheme(format, weights.group_size() if grouped else WHOLE_ROW, symmetric, act_order)
+        size = weights.group_size() if strategy == "group" else WHOLE_ROW
+        return Scheme(format, size, symmetric, act_order, "tensor" if strategy == "tensor" else "channel")
     if not symmetric:
         raise weights.error("symmetric", f"is false, but {format} has no zero points; use another checkpoint")
-    if format == "nvfp4":
-        weights.choice("group_size", (GROUP,), GROUP)
+    if bits == 4:
         return Scheme(format)
     strategy = weights.choice("strategy", ("tensor", "channel", "block"), "tensor")
     return Scheme(format, block=weights.block("block_structure") if strategy == "block" else strategy)
 
 
-def _describe_int4(layer: StoredLayer, scheme: Scheme) -> StoredWeight:
+def _describe_integers(layer: StoredLayer, scheme: Scheme) -> StoredWeight:
+    bits = kind_of(scheme.format).code_bits
+    kind, per_word = INTEGERS[bits], 32 // bits
     is_packed = "weight_packed" in layer or not layer.holds_bytes()
     if is_packed:
         n, k = layer.take("weight_shape", INDICES, (2,)).read().tolist()
-        stored = layer.take("weight_packed", INT32, (n, ceil_div(k, 8)))
+        stored = layer.take("weight_packed", INT32, (n, ceil_div(k, per_word)))
     else:
         stored = layer.take("weight", (torch.int8,), (None, None))
         n, k = stored.shape
     group_size = group_length(scheme.group_size, k)
     groups = ceil_div(k, group_size)
-    scales, zeros = layer.take("weight_scale", FLOATS, (n, groups)), None
-    if not scheme.symmetric:
-        dtypes, count = (INT32, ceil_div(n, 8)) if is_packed else ((torch.int8,), n)
-        zeros = layer.take("weight_zero_point", dtypes, (count, groups))
+
+    def take_per_group(part: str, dtypes: tuple[torch.dtype, ...]) -> StoredTensor:
+        if scheme.block == "tensor":
+            return layer.take(part, dtypes, *SCALARS).view(lambda one: one.reshape(1, 1).expand(n, 1))
+        return layer.take(part, dtypes, (n, groups))
+
+    scales, zeros = take_per_group("weight_scale", FLOATS), None
+    packs_zeros = is_packed and scheme.block != "tensor"
+    if not scheme.symmetric and packs_zeros:
+        zeros = layer.take("weight_zero_point", INT32, (ceil_div(n, per_word), groups))
+    elif not scheme.symmetric:
+        zeros = take_per_group("weight_zero_point", (torch.int8,))
     index = layer.take("weight_g_idx", INDICES, (k,)) if scheme.act_order or "weight_g_idx" in layer else None
     layer.drop(*ACTIVATION_SCALES)
 
-    def read(device: torch.device, window: Window) -> Int4Weight:
+    def read(device: torch.device, window: Window) -> IntegerWeight:
         rows, columns = window
         used, group_index = read_groups(index, group_size, k, columns, device)
         if is_packed:
-            codes, points = as_pairs(stored.read(device, part=(rows, units(columns, 8)))), None
-            if zeros:
-                points = fields(zeros.read(device, part=(units(rows, 8), used)).T)[:, : length(rows)].T
+            codes = as_pairs(stored.read(device, part=(rows, units(columns, per_word))))
         else:
-            codes = join_nibbles(_unsigned(stored.read(device, part=window)))
-            points = _unsigned(zeros.read(device, part=(rows, used))) if zeros else None
-        return int4_weight(codes, scales.read(device, part=(rows, used)), points, group_index, group_size)
+            codes = kind.join(_unsigned(stored.read(device, part=window), kind))
+        points = None
+        if zeros and packs_zeros:
+            words = zeros.read(device, part=(units(rows, per_word), used))
+            points = kind.split(as_pairs(words.T))[:, : length(rows)].T
+        elif zeros:
+            points = _unsigned(zeros.read(device, part=(rows, used)), kind)
+        return kind.of(codes, scales.read(device, part=(rows, used)), points, group_index, group_size)
 
-    return layer.weight("int4", (n, k), (1, group_size), WHOLE_WORDS, read)
+    return layer.weight(kind.format, (n, k), (1, group_size), WHOLE_WORDS, read)
 
 
-def _unsigned(values: Tensor) -> Tensor:
-    """int8 in -8..7 -> uint8 in 0..15."""
-    if values.min() < -MIDPOINT or values.max() >= MIDPOINT:
+def _unsigned(values: Tensor, kind: type[IntegerWeight]) -> Tensor:
+    """int8 in two's complement -> uint8 with the midpoint added."""
+    if int(values.min()) < -kind.midpoint or int(values.max()) >= kind.midpoint:
         raise ArgumentError("its values need more than the 4 bits that the config gives; correct `num_bits`")
-    return (values + MIDPOINT).view(torch.uint8)
+    return values.view(torch.uint8) + kind.midpoint

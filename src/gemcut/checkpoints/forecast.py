@@ -9,14 +9,17 @@ import torch
 
 from gemcut.checkpoints.autoround import AutoRoundReader
 from gemcut.checkpoints.awq import AwqReader
+from gemcut.checkpoints.bitsandbytes import BitsAndBytesReader
 from gemcut.checkpoints.block_fp8 import BlockFp8Reader
 from gemcut.checkpoints.compressed import CompressedTensorsReader, Scheme
-from gemcut.checkpoints.gptq import HEADS, GptqReader
+from gemcut.checkpoints.gpt_oss import GptOssReader
+from gemcut.checkpoints.gptq import HEADS, GptqReader, GptqScheme
 from gemcut.checkpoints.layouts import group_length
 from gemcut.checkpoints.modelopt import ALGORITHMS, FP8_BLOCKS, ModelOptReader
 from gemcut.checkpoints.reader import Reader
-from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight, QuantizedWeight
+from gemcut.formats import Fp8Weight, QuantizedWeight, kind_of
 from gemcut.formats.fp8 import E4M3
+from gemcut.formats.integer import IntegerWeight
 from gemcut.formats.tiles import STRIP, ceil_div
 
 # GPTQ and AWQ calibrate on text, so they leave these plain without saying so.
@@ -30,19 +33,19 @@ class Forecast:
 
     def sample(self, n: int, k: int) -> QuantizedWeight:
         """One strip of a weight that is stored this way. Its values mean nothing."""
-        scheme, pairs = self.scheme, torch.zeros(STRIP, ceil_div(k, 2), dtype=torch.uint8)
-        if scheme.format == "nvfp4":
-            return Nvfp4Weight.random(STRIP, k, None, True, self.scale_dtype, torch.Generator())
-        if scheme.format == "fp8":
+        scheme, kind = self.scheme, kind_of(self.scheme.format)
+        if kind is Fp8Weight:
             block = scheme.block
             rows, columns = {"tensor": (n, k), "channel": (1, k)}[block] if isinstance(block, str) else block
             scales = torch.ones(ceil_div(STRIP, rows), ceil_div(k, columns), dtype=self.scale_dtype)
             return Fp8Weight(torch.zeros(STRIP, k, dtype=E4M3), scales, rows, columns)
+        if not issubclass(kind, IntegerWeight):
+            return kind.random(STRIP, k, None, True, self.scale_dtype, torch.Generator())
         size = group_length(scheme.group_size, k)
         scales = torch.ones(STRIP, ceil_div(k, size), dtype=self.scale_dtype)
         zeros = None if scheme.symmetric else torch.zeros_like(scales, dtype=torch.uint8)
         index = (torch.arange(k).flip(0) // size).int() if scheme.act_order else None
-        return Int4Weight(pairs, scales, k, size, zeros, index)
+        return kind(torch.zeros(STRIP, kind.code_bytes(k), dtype=torch.uint8), scales, k, size, zeros, index)
 
 
 def forecast(reader: Reader, names: Sequence[str], dtype: torch.dtype) -> Forecast | None:
@@ -50,6 +53,9 @@ def forecast(reader: Reader, names: Sequence[str], dtype: torch.dtype) -> Foreca
     if isinstance(reader, CompressedTensorsReader):
         scheme = _compressed_scheme(reader, names)
         return None if scheme is None else Forecast(scheme, dtype)
+    if isinstance(reader, BitsAndBytesReader):
+        scheme = _bitsandbytes_scheme(reader, names)
+        return None if scheme is None else Forecast(scheme, torch.float32)
     scheme = _scheme(reader, names)
     return None if scheme is None else Forecast(scheme, torch.float16)
 
@@ -65,15 +71,28 @@ def _compressed_scheme(reader: CompressedTensorsReader, names: Sequence[str]) ->
     return next(iter(named or (reader.schemes if len(set(reader.schemes)) == 1 else ())), None)
 
 
+def _bitsandbytes_scheme(reader: BitsAndBytesReader, names: Sequence[str]) -> Scheme | None:
+    left = [*reader.settings.names("llm_int8_skip_modules"), *HEADS]
+    return None if reader.format == "fp4" or _is_listed(left, names) else Scheme(reader.format)
+
+
+def _is_listed(parts: Sequence[str], names: Sequence[str]) -> bool:
+    return any(f".{part}." in f".{name}." for part in parts for name in names)
+
+
 def _scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
     settings, name = reader.settings, names[0]
     if isinstance(reader, ModelOptReader):
         return _modelopt_scheme(reader, names)
     left = [*settings.names("modules_to_not_convert"), *settings.names("ignored_layers")]
-    if any(f".{part}." in f".{alias}." for part in left for alias in names):
+    if _is_listed(left, names):
         return None
+    if isinstance(reader, GptOssReader):
+        return Scheme("mxfp4") if ".experts." in f"{name}." else None
     if name.rpartition(".")[2] in HEADS:
-        return None  # GPTQ's head, if it is quantised, has 8 bits and is expanded
+        if not isinstance(reader, GptqReader) or not settings.get("lm_head", bool, False):
+            return None
+        return _gptq_scheme(reader.entries(name), reader.head_scheme)
     if isinstance(reader, BlockFp8Reader):
         return Scheme("fp8", block=reader.block)
     if OTHER_MODALITIES.search(name):
@@ -81,9 +100,12 @@ def _scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:
     if isinstance(reader, AwqReader):
         return Scheme("int4", reader.group_size, not reader.has_zeros)
     assert isinstance(reader, GptqReader | AutoRoundReader)
-    entries = reader.entries(name)
-    own = None if None in entries else next(iter(entries), reader.scheme)
-    return Scheme("int4", own.group_size, own.symmetric, own.act_order) if own and own.bits == 4 else None
+    return _gptq_scheme(reader.entries(name), reader.scheme)
+
+
+def _gptq_scheme(entries: list[GptqScheme | None], default: GptqScheme) -> Scheme | None:
+    own = None if None in entries else next(iter(entries), default)
+    return Scheme(f"int{own.bits}", own.group_size, own.symmetric, own.act_order) if own else None
 
 
 def _modelopt_scheme(reader: Reader, names: Sequence[str]) -> Scheme | None:

@@ -8,18 +8,17 @@ from torch import Tensor
 from gemcut.checkpoints.layouts import (
     INDICES,
     INT32,
+    INTEGERS,
     WHOLE_WORDS,
     as_pairs,
-    fields,
     group_length,
     read_groups,
 )
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
-from gemcut.formats import Int4Weight
 from gemcut.formats.base import FLOATS
-from gemcut.formats.int4 import MIDPOINT, int4_weight
-from gemcut.formats.tiles import ceil_div, row_chunks
+from gemcut.formats.integer import IntegerWeight
+from gemcut.formats.tiles import ceil_div
 from gemcut.formats.window import Window, length, units
 
 HEADS = ("lm_head", "embed_out")
@@ -44,7 +43,7 @@ class GptqScheme:
 
     def overridden_by(self, settings: Settings) -> "GptqScheme":
         return GptqScheme(
-            settings.choice("bits", (4, 8), self.bits),
+            settings.choice("bits", INTEGERS, self.bits),
             settings.group_size(self.group_size),
             settings.get("sym", bool, self.symmetric),
             settings.get("desc_act", bool, self.act_order),
@@ -55,12 +54,12 @@ class GptqScheme:
 class GptqReader(Reader):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        settings.choice("bits", (4,))
+        bits = settings.choice("bits", INTEGERS)
         repeated = settings.choice("format", VERSIONS, settings.get("checkpoint_format", str, "gptq"))
         version = settings.choice("checkpoint_format", VERSIONS, repeated)
         if version != repeated:
             raise settings.error("checkpoint_format", "and `format` disagree; delete the one that is wrong")
-        self.scheme = _checked(settings, GptqScheme(4, settings.group_size(), False, False, version))
+        self.scheme = _checked(settings, GptqScheme(bits, settings.group_size(), False, False, version))
         self.overrides: dict[str, GptqScheme | None] = {}  # None leaves the layer plain
         for pattern, entry in settings.sections("dynamic").items():
             is_plain = pattern.startswith("-:") or entry.get("bits", int, 4) >= 16
@@ -68,7 +67,9 @@ class GptqReader(Reader):
 
     def file_stems(self) -> list[str]:
         named = self.settings.get("model_file_base_name", str, "model")
-        return list(dict.fromkeys(["model", named, f"gptq_model-4bit-{self.scheme.group_size}g"]))
+        return list(
+            dict.fromkeys(["model", named, f"gptq_model-{self.scheme.bits}bit-{self.scheme.group_size}g"])
+        )
 
     def is_quantized(self, layer: StoredLayer) -> bool:
         return "qweight" in layer or "qzeros" in layer
@@ -76,9 +77,13 @@ class GptqReader(Reader):
     def describe(self, layer: StoredLayer) -> StoredWeight:
         named = [*filter(None, self.entries(layer.name)), self.scheme]
         if layer.name.rpartition(".")[2] in HEADS:
-            # GPTQModel's setting for a head, which a config need not repeat.
-            named.append(replace(self.scheme, bits=8, group_size=32, act_order=False))
+            named.append(self.head_scheme)
         return layer.describe_by_fit(describe_gptq, named, filter(None, self.overrides.values()))
+
+    @property
+    def head_scheme(self) -> GptqScheme:
+        """GPTQModel's setting for a head, which a config need not repeat."""
+        return replace(self.scheme, bits=8, group_size=32, act_order=False)
 
     def entries(self, name: str) -> list[GptqScheme | None]:
         """What each pattern of `dynamic` that matches a layer says of it."""
@@ -95,7 +100,7 @@ def _checked(settings: Settings, base: GptqScheme) -> GptqScheme:
 
 
 def describe_gptq(layer: StoredLayer, scheme: GptqScheme) -> StoredWeight:
-    bits = scheme.bits
+    bits, kind = scheme.bits, INTEGERS[scheme.bits]
     words = layer.take("qweight", INT32, (None, None))
     index = layer.take("g_idx", INDICES, (None,)) if scheme.act_order or "g_idx" in layer else None
     rows, n = words.shape
@@ -110,36 +115,27 @@ def describe_gptq(layer: StoredLayer, scheme: GptqScheme) -> StoredWeight:
     scales = layer.take("scales", FLOATS, (groups, n))
     zeros = layer.take("qzeros", INT32, (groups, ceil_div(n * bits, 32)))
 
-    def read(device: torch.device, window: Window) -> Int4Weight | Tensor:
+    def read(device: torch.device, window: Window) -> IntegerWeight:
         outputs, inputs = window
         used, group_index = read_groups(index, group_size, k, inputs, device)
         zero_words = zeros.read(device, part=(used, units(outputs, 32 // bits)))
         if scheme.version == "gptq":
             zero_words += ONE_IN_EVERY_FIELD[bits]
-        points = (fields if bits == 4 else as_pairs)(zero_words)[:, : length(outputs)].T
+        points = kind.split(as_pairs(zero_words))[:, : length(outputs)].T
         codes = as_pairs(words.read(device, part=(units(inputs, 32 // bits), outputs)).T)
         steps = scales.read(device, part=(used, outputs)).T
-        if bits == 8:
-            return _expand_bytes(codes[:, : length(inputs)], steps, points, group_index)
         if scheme.symmetric:
-            _refuse_other_version(layer, points, scheme.version)
-        return int4_weight(codes, steps, points, group_index, group_size)
+            _refuse_other_version(layer, points, kind.midpoint, scheme.version)
+        return kind.of(codes, steps, points, group_index, group_size)
 
-    return layer.weight(f"int{bits}", (n, k), (1, group_size), WHOLE_WORDS, read)
+    return layer.weight(kind.format, (n, k), (1, group_size), WHOLE_WORDS, read)
 
 
-def _refuse_other_version(layer: StoredLayer, zeros: Tensor, version: str) -> None:
-    """A symmetric layer's zero points are all 8, so there a wrong label shows."""
-    other, misread = ("gptq_v2", MIDPOINT + 1) if version == "gptq" else ("gptq", MIDPOINT - 1)
+def _refuse_other_version(layer: StoredLayer, zeros: Tensor, midpoint: int, version: str) -> None:
+    """A symmetric layer's zero points are all the midpoint, so there a wrong label shows."""
+    other, misread = ("gptq_v2", midpoint + 1) if version == "gptq" else ("gptq", midpoint - 1)
     if (zeros == misread).all():
         raise layer.error(
             f"has the zero points of {other}, but the config says {version}; "
             f"set its `checkpoint_format` to {other} (in AutoRound's, correct `packing_format`)"
         )
-
-
-def _expand_bytes(codes: Tensor, scales: Tensor, zeros: Tensor, group_index: Tensor) -> Tensor:
-    weight = torch.empty(codes.shape, dtype=torch.float32, device=codes.device)
-    for rows in row_chunks(codes):
-        weight[rows] = (codes[rows].float() - zeros[rows][:, group_index]) * scales[rows][:, group_index]
-    return weight

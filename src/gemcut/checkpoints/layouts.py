@@ -8,16 +8,18 @@ from torch import Tensor
 from gemcut.checkpoints.reader import SCALARS, StoredLayer, StoredWeight
 from gemcut.checkpoints.shards import StoredTensor
 from gemcut.errors import ArgumentError
-from gemcut.formats import Fp8Weight, Nvfp4Weight
+from gemcut.formats import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nvfp4Weight, mxfp4
 from gemcut.formats.base import FLOATS, WHOLE_ROW
 from gemcut.formats.fp8 import E4M3, fp8_weight
+from gemcut.formats.integer import IntegerWeight
 from gemcut.formats.nvfp4 import GROUP
 from gemcut.formats.tiles import ceil_div, split_nibbles
 from gemcut.formats.window import Window, length, units
 
+INTEGERS: dict[int, type[IntegerWeight]] = {4: Int4Weight, 8: Int8Weight}  # by their bits
 INT32 = (torch.int32,)
 INDICES = (torch.int32, torch.int64)
-WHOLE_WORDS = (8, 8)  # int4 producers pack eight fields to a word, some along N and some along K
+WHOLE_WORDS = (8, 8)  # producers pack up to eight integers to a word, some along N and some along K
 # Activations and the KV cache keep the model's precision, so their scales have no use.
 ACTIVATION_SCALES = (
     "input_scale",
@@ -94,11 +96,8 @@ def describe_fp8(
 
 
 def describe_nvfp4(layer: StoredLayer, codes_name: str, global_name: str, divides: bool) -> StoredWeight:
-    """Two facts have no standard place, so `writer` notes them in the file's metadata."""
-    codes = layer.take(codes_name, (torch.uint8,), (None, None))
-    n, k = codes.shape[0], 2 * codes.shape[1]
-    if codes.note() == f"inputs={k - 1}":
-        k -= 1
+    """A layer scale that multiplies is stored as a divisor, with its exact value noted in the metadata."""
+    codes, n, k = _take_e2m1(layer, codes_name)
     scales = layer.take("weight_scale", (E4M3,), (n, ceil_div(k, GROUP)))
     global_scale = layer.take(global_name, FLOATS, *SCALARS)
     layer.drop(*ACTIVATION_SCALES)
@@ -115,6 +114,27 @@ def describe_nvfp4(layer: StoredLayer, codes_name: str, global_name: str, divide
         return Nvfp4Weight(pairs, steps, value.to(device), length(columns), divide)
 
     return layer.weight("nvfp4", (n, k), (1, GROUP), (1, GROUP), read)
+
+
+def describe_mxfp4(layer: StoredLayer, codes_name: str, scales_name: str) -> StoredWeight:
+    codes, n, k = _take_e2m1(layer, codes_name)
+    scales = layer.take(scales_name, (torch.uint8, torch.float8_e8m0fnu), (n, ceil_div(k, mxfp4.GROUP)))
+    layer.drop(*ACTIVATION_SCALES)
+
+    def read(device: torch.device, window: Window) -> Mxfp4Weight:
+        rows, columns = window
+        exponents = scales.mapped().view(torch.uint8)[rows, units(columns, mxfp4.GROUP)]
+        pairs = codes.read(device, part=(rows, units(columns, 2)))
+        return Mxfp4Weight(pairs, exponents.to(device, copy=True).contiguous(), length(columns))
+
+    return layer.weight("mxfp4", (n, k), (1, mxfp4.GROUP), (1, mxfp4.GROUP), read)
+
+
+def _take_e2m1(layer: StoredLayer, name: str) -> tuple[StoredTensor, int, int]:
+    """The codes, N and K. An odd K has no standard place, so `writer` notes it in the file's metadata."""
+    codes = layer.take(name, (torch.uint8,), (None, None))
+    n, k = codes.shape[0], 2 * codes.shape[1]
+    return codes, n, k - (codes.note() == f"inputs={k - 1}")
 
 
 def _noted_multiplier(note: str | None) -> Tensor:

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from gemcut.checkpoints.settings import Settings
 from gemcut.checkpoints.shards import StoredTensor
+from gemcut.checkpoints.stacks import unstacked
 from gemcut.errors import CheckpointError
 from gemcut.formats import QuantizedWeight
 from gemcut.formats.window import Window
 
 Shape = tuple[int | None, ...]  # None stands for any size
 SCALARS: tuple[Shape, ...] = ((), (1,), (1, 1))
-# Reads a window of a weight. A bit width that no format holds is read as its exact float32 values.
+# Reads a window of a weight. One that no format holds is read as its exact float32 values.
 Read = Callable[[torch.device, Window], QuantizedWeight | Tensor]
 AnyScheme = TypeVar("AnyScheme", bound=Hashable)
 
@@ -137,6 +138,10 @@ class Reader(ABC):
 
     def file_stems(self) -> list[str]:
         return ["model"]
+
+    def by_layer(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """The tensors, named so that those of one layer differ only after the last dot."""
+        return unstacked(tensors)
 
     @abstractmethod
     def is_quantized(self, layer: StoredLayer) -> bool: ...

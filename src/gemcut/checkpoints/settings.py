@@ -22,6 +22,7 @@ _ELSEWHERE = "use another checkpoint of this model, or quantise the original wit
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
+    float: "a number with a decimal point",
     str: "a string",
     list: "a list",
     dict: "an object",
@@ -129,6 +130,12 @@ class Settings:
         if not all(isinstance(name, str) for name in names):
             raise self.error(key, "should be a list of strings; correct it")
         return names
+
+    def count(self, key: str) -> int:
+        value: int = self.get(key, int)
+        if not 0 < value < 2**31:
+            raise self.error(key, f"should be a positive size, not {value!r:.80}; correct it")
+        return value
 
     def group_size(self, default: Any = REQUIRED) -> int:
         size: int = self.get("group_size", int, default)

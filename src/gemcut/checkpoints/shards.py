@@ -48,8 +48,12 @@ class StoredTensor:
         part: tuple[slice, ...] = (),
     ) -> Tensor:
         """The file is mapped, so only `part` is read. It is copied, so the model outlives the file."""
+        values = self.mapped()[part]
+        return values.to(device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def mapped(self) -> Tensor:
         tensor: Tensor = self.handle.get_tensor(self.name)
-        return tensor[part].to(device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor
 
     def note(self) -> str | None:
         """What the file's metadata says under this tensor's name."""
@@ -59,7 +63,7 @@ class StoredTensor:
     def view(self, change: Callable[[Tensor], Tensor]) -> "StoredTensor":
         """A slice or a transpose of this tensor, as if that were what the file holds."""
         shape = tuple(change(torch.empty(self.shape, device="meta")).shape)
-        return self.derived(shape, lambda: change(self.handle.get_tensor(self.name)))
+        return self.derived(shape, lambda: change(self.mapped()))
 
     def derived(self, shape: tuple[int, ...], make: Callable[[], Tensor]) -> "StoredTensor":
         return replace(self, shape=shape, handle=_Derived(make))

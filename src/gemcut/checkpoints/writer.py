@@ -1,4 +1,4 @@
-"""Writes the compressed-tensors format."""
+"""Writes the compressed-tensors format, or for NF4, which that lacks, bitsandbytes'."""
 
 import json
 import re
@@ -12,13 +12,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from gemcut.checkpoints.bitsandbytes import nf4_config, nf4_tensors
 from gemcut.checkpoints.compressed import NAMES
 from gemcut.errors import CheckpointError
-from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight, QuantizedWeight
+from gemcut.formats import Fp8Weight, Mxfp4Weight, Nf4Weight, Nvfp4Weight, QuantizedWeight
 from gemcut.formats.fp8 import BLOCK
-from gemcut.formats.int4 import GROUP_SIZES
-from gemcut.formats.nvfp4 import GROUP
-from gemcut.formats.tiles import join_nibbles, pad_to
+from gemcut.formats.integer import GROUP_SIZES, IntegerWeight
+from gemcut.formats.tiles import pad_to
 
 SHARD_BYTES = 4 << 30  # also the most that is held in host memory at once
 _EXPERT = r".*\.experts\.\d+\."  # transformers finds the experts' group by this word in its pattern
@@ -61,8 +61,8 @@ def is_expert(layer: str) -> bool:
 
 
 class Writer:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, dtype: torch.dtype = torch.bfloat16) -> None:
+        self.folder, self.dtype = folder, dtype  # the model's
         self.shards: list[list[str]] = []
         self.total_bytes = 0
         self.layers: dict[str, Written] = {}
@@ -71,6 +71,11 @@ class Writer:
         self._tensors: dict[str, Tensor] = {}
         self._notes: dict[str, str] = {}
         self._held_bytes = 0
+
+    @property
+    def is_bitsandbytes(self) -> bool:
+        first = next(iter(self.layers.values()), None)
+        return first is not None and first.format == Nf4Weight.format
 
     def add_plain(self, name: str, tensor: Tensor) -> None:
         self.add(name, tensor)
@@ -89,8 +94,18 @@ class Writer:
 
     def add_weight(self, layer: str, weight: QuantizedWeight, aliases: Iterable[str] = ()) -> None:
         """`aliases` are other names that the layer has once it is loaded."""
-        if isinstance(weight, Int4Weight):
-            settings = self._add_int4(layer, weight)
+        first = next(iter(self.layers), None)
+        if first and isinstance(weight, Nf4Weight) != self.is_bitsandbytes:
+            raise CheckpointError(
+                f"nothing was saved: {first} is {self.layers[first].format} and {layer} is {weight.format}, "
+                "but no checkpoint holds NF4 beside another format; use one format, or save the state_dict()"
+            )
+        if isinstance(weight, IntegerWeight):
+            settings = self._add_integers(layer, weight)
+        elif isinstance(weight, Nf4Weight):
+            settings = self._add_nf4(layer, weight)
+        elif isinstance(weight, Mxfp4Weight):
+            settings = self._add_e2m1(layer, weight) | {"strategy": "group"}
         elif isinstance(weight, Fp8Weight):
             settings = self._add_fp8(layer, weight)
         else:
@@ -113,6 +128,9 @@ class Writer:
             index = {"metadata": {"total_size": self.total_bytes}, "weight_map": places}
             write_json(self.folder / "model.safetensors.index.json", index)
 
+        plain = list(dict.fromkeys([*plain_layers, *self.plain]))
+        if self.is_bitsandbytes:
+            return nf4_config(plain, self.dtype)
         groups = _config_groups(self.layers, heads)
         formats = {group["format"] for group in groups}
         # vLLM asks for each expert by name, however they are stored.
@@ -122,7 +140,7 @@ class Writer:
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": list(dict.fromkeys([*plain_layers, *self.plain, *stacks])),
+            "ignore": [*plain, *dict.fromkeys(stacks)],
             "kv_cache_scheme": None,
         }
 
@@ -132,8 +150,9 @@ class Writer:
         self.total_bytes += self._held_bytes
         self._tensors, self._notes, self._held_bytes = {}, {}, 0
 
-    def _add_int4(self, layer: str, weight: Int4Weight) -> dict[str, Any]:
-        settings: dict[str, Any] = {"type": "int", "num_bits": 4, "symmetric": weight.zeros is None}
+    def _add_integers(self, layer: str, weight: IntegerWeight) -> dict[str, Any]:
+        settings: dict[str, Any] = {"type": "int", "num_bits": weight.code_bits}
+        settings.update(symmetric=weight.zeros is None)
         if is_per_channel(weight):
             settings.update(strategy="channel")
         else:
@@ -142,7 +161,7 @@ class Writer:
         self.add(f"{layer}.weight_scale", weight.scales)
         self.add(f"{layer}.weight_shape", torch.tensor(weight.shape))
         if weight.zeros is not None:
-            self.add(f"{layer}.weight_zero_point", _words(join_nibbles(weight.zeros.T)).T)
+            self.add(f"{layer}.weight_zero_point", _words(weight.join(weight.zeros.T)).T)
         if weight.group_index is not None:
             self.add(f"{layer}.weight_g_idx", weight.group_index)
             settings.update(actorder="group")
@@ -165,12 +184,21 @@ class Writer:
             divisor, note = divisor.cpu().reciprocal(), f"multiplier={divisor.item()!r}"
             if not divisor.isfinite() and weight.global_scale != 0:
                 raise CheckpointError(f"the scale of {layer} is too small to be stored as a divisor")
-        k = weight.in_features
+        settings = self._add_e2m1(layer, weight)
+        self.add(f"{layer}.weight_global_scale", divisor.reshape(1), note)
+        return settings | {"strategy": "tensor_group"}
+
+    def _add_e2m1(self, layer: str, weight: Nvfp4Weight | Mxfp4Weight) -> dict[str, Any]:
+        k, (group,) = weight.in_features, weight.group_sizes
         self.add(f"{layer}.weight_packed", weight.codes, f"inputs={k}" if k % 2 else None)
         self.add(f"{layer}.weight_scale", weight.scales)
-        self.add(f"{layer}.weight_global_scale", divisor.reshape(1), note)
-        layout = {"strategy": "tensor_group", "group_size": GROUP, "scale_dtype": str(weight.scales.dtype)}
-        return {"type": "float", "num_bits": 4, **layout}
+        return {"type": "float", "num_bits": 4, "group_size": group, "scale_dtype": str(weight.scales.dtype)}
+
+    def _add_nf4(self, layer: str, weight: Nf4Weight) -> dict[str, Any]:
+        k, (group,) = weight.in_features, weight.group_sizes
+        for part, tensor in nf4_tensors(weight, self.dtype).items():
+            self.add(f"{layer}.{part}", tensor, f"inputs={k}" if k % group and part == "weight" else None)
+        return {"type": "nf4", "num_bits": 4, "strategy": "group", "group_size": group}
 
 
 def _config_groups(layers: dict[str, Written], heads: Container[str]) -> list[dict[str, Any]]:
@@ -190,7 +218,7 @@ def _config_groups(layers: dict[str, Written], heads: Container[str]) -> list[di
                 targets += layer.names
             else:  # to vLLM, a head is no `Linear`
                 targets += ["Linear", *(layer.names if layer.names[-1] in heads else ())]
-        group = {"format": NAMES[members[0].format], "weights": members[0].settings}
+        group = {"format": NAMES[members[0].format][0], "weights": members[0].settings}
         activations = _fp8_activations(members, key in experts) if members[0].format == "fp8" else None
         groups.append(group | {"input_activations": activations, "targets": list(dict.fromkeys(targets))})
     return groups
@@ -209,7 +237,7 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def is_per_channel(weight: Int4Weight) -> bool:
+def is_per_channel(weight: IntegerWeight) -> bool:
     """A row that is exactly one ordinary group stays a group, like the model's other layers."""
     k, size = weight.in_features, weight.group_size
     return size > k or (size == k and size not in GROUP_SIZES)

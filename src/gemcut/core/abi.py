@@ -7,11 +7,11 @@ from typing import NoReturn
 
 from gemcut.errors import CoreError
 
-ABI = 4
+ABI = 5
 PAGE_TOKENS = 16
 SPAN_TOKENS = 128
 PART_TAIL = 4
-FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2}
+FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2, "mxfp4": 3, "nf4": 4, "int8": 5}
 ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1}
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
 

@@ -9,6 +9,9 @@ from gemcut.errors import ArgumentError
 from gemcut.formats.base import QuantizedWeight, take_rows
 from gemcut.formats.fp8 import Fp8Weight
 from gemcut.formats.int4 import Int4Weight
+from gemcut.formats.int8 import Int8Weight
+from gemcut.formats.mxfp4 import Mxfp4Weight
+from gemcut.formats.nf4 import Nf4Weight
 from gemcut.formats.nvfp4 import Nvfp4Weight
 from gemcut.formats.tiles import Packed
 
@@ -16,6 +19,9 @@ __all__ = [
     "FORMATS",
     "Fp8Weight",
     "Int4Weight",
+    "Int8Weight",
+    "Mxfp4Weight",
+    "Nf4Weight",
     "Nvfp4Weight",
     "QuantizedWeight",
     "kind_of",
@@ -25,7 +31,14 @@ __all__ = [
     "unpack",
 ]
 
-_KINDS: tuple[type[QuantizedWeight], ...] = (Int4Weight, Fp8Weight, Nvfp4Weight)
+_KINDS: tuple[type[QuantizedWeight], ...] = (
+    Int4Weight,
+    Fp8Weight,
+    Nvfp4Weight,
+    Mxfp4Weight,
+    Nf4Weight,
+    Int8Weight,
+)
 FORMATS = {kind.format: kind for kind in _KINDS}
 
 

@@ -28,10 +28,12 @@ class QuantizedWeight(ABC):
     code_bits: ClassVar[int]
     most_bits: ClassVar[float]  # per weight, with its share of the scales; for planning memory
     group_sizes: ClassVar[tuple[int, ...]]  # those that a user may ask for
-    has_zero_points: ClassVar[bool] = False  # whether it can be asymmetric, which `load` then prefers
+    has_zero_points: ClassVar[bool] = False  # whether it can be asymmetric
+    prefers_zero_points: ClassVar[bool] = False  # whether they keep enough accuracy to be `load`'s default
     has_layer_scale: ClassVar[bool] = False  # which an engine that fuses layers needs them to share
     # Whether code times block scale is exact in 16 bits, so that no kernel has to round the weights.
     scales_fold_exactly: ClassVar[bool] = False
+    needs_float16_range: ClassVar[bool] = False  # whether its float16 kernels need `fits_float16`
     unpacks_on_device: ClassVar[bool] = True  # without a copy from the host, so a CUDA graph can capture it
     row_fields: ClassVar[tuple[str, ...]] = ("codes", "scales")  # may differ between weights that are joined
 

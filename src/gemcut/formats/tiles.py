@@ -106,23 +106,48 @@ def join_nibbles(nibbles: Tensor) -> Tensor:
     return nibbles[:, ::2] | nibbles[:, 1::2] << 4
 
 
-# A 16 x 64 half tile as (row / 8, row % 8, k / 16, k / 8 % 2, k / 2 % 4, k % 2), behind the strip
-# and with the half tile's index third. Lane 4 * (row % 8) + k / 2 % 4 gets one word per 16 of K,
-# whose nibbles i and i + 4 make up register i of the A fragment.
-_PLAIN_SHAPE = (2, 8, -1, 4, 2, 4, 2)
-_PACKED_SHAPE = (-1, 8, 4, 4, 2, 2, 2)
-_TO_PACKED = (0, 3, 2, 6, 4, 7, 5, 1)
-_TO_PLAIN = tuple(_TO_PACKED.index(axis) for axis in range(8))
+# The axes of a weight. s is the strip, and an output is 8 R + r within it. The others count inputs: t a half
+# tile, then q, j, p and e for 16, 8, 2 and 1. Lane 4 r + p holds the pair e as register 2 j + R of step q.
+_PLAIN = "sRrtqjpe"
+_SIZES = {"R": 2, "r": 8, "t": -1, "q": 4, "j": 2, "p": 4, "e": 2}
+NIBBLE_ORDER = "strpqejR"  # a word for each step, whose nibbles i and i + 4 make up register i
 
 
-def tile_nibbles(nibbles: Tensor) -> Tensor:
-    """4-bit codes, one a byte, [n, k] -> uint8 [strips, bytes] in fragment order."""
-    padded = pad_to(nibbles, STRIP, HALF_TILE)
-    strips = padded.shape[0] // STRIP
-    return join_nibbles(padded.reshape(strips, *_PLAIN_SHAPE).permute(_TO_PACKED).reshape(strips, -1))
+def to_fragments(codes: Tensor, order: str) -> Tensor:
+    """Codes, one a byte, [n, k] -> [strips, codes], with their axes in that order."""
+    padded = pad_to(codes, STRIP, HALF_TILE)
+    return _reordered(padded, len(padded) // STRIP, _PLAIN, order).reshape(len(padded) // STRIP, -1)
 
 
-def untile_nibbles(codes: Tensor) -> Tensor:
-    """The inverse of `tile_nibbles`, with its padding."""
-    strips = codes.shape[0]
-    return split_nibbles(codes).view(strips, *_PACKED_SHAPE).permute(_TO_PLAIN).reshape(strips * STRIP, -1)
+def from_fragments(codes: Tensor, order: str) -> Tensor:
+    """The inverse of `to_fragments`, with its padding."""
+    return _reordered(codes, len(codes), order, _PLAIN).reshape(len(codes) * STRIP, -1)
+
+
+def _reordered(codes: Tensor, strips: int, source: str, target: str) -> Tensor:
+    return codes.reshape(strips, *axis_sizes(source[1:])).permute(*map(source.index, target))
+
+
+def axis_sizes(axes: str) -> list[int]:
+    return [_SIZES[axis] for axis in axes]
+
+
+def tile_nibbles(nibbles: Tensor, order: str = NIBBLE_ORDER) -> Tensor:
+    """4-bit codes, one a byte, [n, k] -> uint8 [strips, bytes]."""
+    return join_nibbles(to_fragments(nibbles, order))
+
+
+def untile_nibbles(codes: Tensor, order: str = NIBBLE_ORDER) -> Tensor:
+    return from_fragments(split_nibbles(codes), order)
+
+
+def to_group_records(per_group: Tensor, multiple: int) -> Tensor:
+    """[n, groups] -> uint8 [strips, groups, bytes]: a group's 16 values as outputs 0, 8, 1, 9, ..."""
+    padded = pad_to(per_group, STRIP, multiple)
+    by_lane = padded.reshape(-1, 2, 8, padded.shape[1]).permute(0, 3, 2, 1)
+    return as_bytes(by_lane).view(*by_lane.shape[:2], -1)
+
+
+def from_group_records(records: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `to_group_records`, with its padding."""
+    return records.contiguous().view(dtype).unflatten(2, (8, 2)).permute(0, 3, 2, 1).flatten(0, 2)

@@ -7,12 +7,12 @@
 
 #include <stdint.h>
 
-#define GEMCUT_ABI 4
+#define GEMCUT_ABI 5
 #define GEMCUT_API extern "C" __attribute__((visibility("default")))
 
 enum { GEMCUT_BAD_ARGUMENT = -1, GEMCUT_UNSUPPORTED_DEVICE = -2 };
 enum { GEMCUT_FLOAT16, GEMCUT_BFLOAT16, GEMCUT_FLOAT32 };
-enum { GEMCUT_INT4, GEMCUT_FP8, GEMCUT_NVFP4 };
+enum { GEMCUT_INT4, GEMCUT_FP8, GEMCUT_NVFP4, GEMCUT_MXFP4, GEMCUT_NF4, GEMCUT_INT8 };
 enum { GEMCUT_SILU, GEMCUT_GELU_TANH };
 
 struct gemcut_queue {

@@ -8,13 +8,16 @@ from torch import Tensor
 from gemcut.errors import ArgumentError
 from gemcut.formats import QuantizedWeight, kind_of
 from gemcut.formats.base import FLOATS, expect_finite
-from gemcut.quantizers import fp8, int4, nvfp4
+from gemcut.quantizers import fp8, int4, int8, mxfp4, nf4, nvfp4
 
 # Each format's data-free quantiser. It takes the weight, and a checked group size and `symmetric`.
 QUANTIZERS: dict[str, Callable[..., QuantizedWeight]] = {
     "int4": int4.quantize,
     "fp8": fp8.quantize,
     "nvfp4": nvfp4.quantize,
+    "mxfp4": mxfp4.quantize,
+    "nf4": nf4.quantize,
+    "int8": int8.quantize,
 }
 
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from gemcut.formats import tiles
+from gemcut.formats import e2m1, tiles
+from gemcut.formats.e2m1 import E2M1_MAX
 from gemcut.formats.fp8 import E4M3, E4M3_MAX, to_e4m3
-from gemcut.formats.nvfp4 import E2M1_MAX, GROUP, MAGNITUDES, Nvfp4Weight
+from gemcut.formats.nvfp4 import GROUP, Nvfp4Weight
 
 
 def quantize(
@@ -26,15 +27,12 @@ def _round(weight: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     peaks = sizes.amax(2, keepdim=True)
 
     def nearest(scale: Tensor) -> Tensor:
-        steps = (sizes / scale.clamp(min=2**-9)).clamp_(max=E2M1_MAX)
-        spacing = torch.where(steps < 2, 0.5, torch.where(steps < 4, 1.0, 2.0))
-        return steps.div_(spacing).round_().mul_(spacing)
+        return e2m1.nearest(sizes / scale.clamp(min=2**-9))
 
     def loss(scale: Tensor) -> Tensor:
         return torch.linalg.vector_norm(nearest(scale).mul_(scale).sub_(sizes), dim=2, keepdim=True)
 
     at_six, at_four = (to_e4m3(peaks / top).float() for top in (E2M1_MAX, 4.0))
     scale = torch.where(loss(at_four) < loss(at_six), at_four, at_six)
-    magnitudes = torch.bucketize(nearest(scale), groups.new_tensor(MAGNITUDES), out_int32=True)
-    codes = (magnitudes.to(torch.uint8) | (groups < 0).to(torch.uint8) << 3).flatten(1)
+    codes = e2m1.encode(nearest(scale), groups < 0).flatten(1)
     return tiles.join_nibbles(codes[:, : weight.shape[1]]), to_e4m3(scale[..., 0]).view(torch.uint8)

@@ -20,8 +20,8 @@ from gemcut.routing.devices import (
 from gemcut.routing.policy import Policy
 
 DENSE = "dense"  # as a format: a plain weight
-FOUR_BIT = ("int4", "nvfp4")
-PACKED = (*FOUR_BIT, "fp8")  # the formats in kernels/formats/all.cuh
+FOUR_BIT = ("int4", "nvfp4", "mxfp4", "nf4")
+PACKED = (*FOUR_BIT, "fp8", "int8")  # the formats in kernels/formats/all.cuh
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Problem:
     fits_float16: bool = True  # whether a float16 copy would keep the weights
     block_scales: bool = False  # whether the weight's scales change along K
     scales_fold_exactly: bool = False  # whether code times scale is exact in 16 bits
+    needs_float16_range: bool = False  # whether the format's float16 kernels need `fits_float16`
 
 
 Objection = Callable[[Problem, Device, Policy], str | None]
@@ -72,6 +73,10 @@ def _expandable(problem: Problem, device: Device, policy: Policy) -> str | None:
     return None
 
 
+def _in_range(problem: Problem, device: Device, policy: Policy) -> str | None:
+    return _expandable(problem, device, policy) if problem.needs_float16_range else None
+
+
 def _aligned(problem: Problem, device: Device, policy: Policy) -> str | None:
     return "it needs inputs and outputs in multiples of 8" if problem.n % 8 or problem.k % 8 else None
 
@@ -108,9 +113,9 @@ def _method(
 _QUANTIZE_ROWS = "quantize_rows.quantize_rows_kernel"
 _NVFP4_OPERANDS = "nvfp4_operands.nvfp4_quantize_kernel nvfp4_operands.nvfp4_rows_kernel"
 
-DECODE = _method("decode", "decode", PACKED, "decode.decode_kernel")
-TILED = _method("tiled", "tiled", PACKED, "tiled.tiled_kernel")
-WGMMA = _method("wgmma", "wgmma", PACKED, "wgmma.wgmma_kernel")
+DECODE = _method("decode", "decode", PACKED, "decode.decode_kernel", _in_range)
+TILED = _method("tiled", "tiled", PACKED, "tiled.tiled_kernel", _in_range)
+WGMMA = _method("wgmma", "wgmma", PACKED, "wgmma.wgmma_kernel", _in_range)
 W8A8 = _method("w8a8", "w8a8", ("fp8",), f"w8a8.w8a8_kernel {_QUANTIZE_ROWS}", x="fp8")
 DEQUANTIZE = _method(
     "dequantize+cublas", "dequantize_and_multiply", PACKED, "dequantize.dequantize_kernel", _expandable

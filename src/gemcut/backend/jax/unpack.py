@@ -1,16 +1,19 @@
 """The packed layout of formats/tiles.py, expanded in plain JAX.
 
-In the transposes s is the strip, and an output is 8 R + r within it. The other letters count inputs,
-from the slowest: t a tile or a half of one, then Q, q, j, p and e for 32, 16, 8, 2 and 1.
+The transposes name the axes as that file does. Among scales, Q counts pairs of groups, and q groups.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from gemcut.formats import int4, nvfp4
+from gemcut.formats import Int4Weight, Int8Weight, e2m1, mxfp4, nf4, nvfp4
 from gemcut.formats.base import dtype_name
-from gemcut.formats.tiles import STRIP, TILE, Layout
+from gemcut.formats.integer import IntegerWeight
+from gemcut.formats.tiles import NIBBLE_ORDER, STRIP, TILE, Layout, axis_sizes
 
 
 def dequantize(
@@ -24,14 +27,17 @@ def dequantize(
     return stored[:, jnp.argsort(order)[-layout.k :]]  # padding, at -1, sorts first
 
 
-def _int4(layout: Layout, codes: Array, scales: Array, per_row: Array | None) -> Array:
+def _integer(
+    kind: type[IntegerWeight], layout: Layout, codes: Array, scales: Array, per_row: Array | None
+) -> Array:
     def spread(part: Array) -> Array:
         per_group = _matrix(part, "strR->sRrt", 8, 2)
         return _repeat(per_group, layout.group, values) if layout.record_bytes else per_group
 
-    values, scale_bytes = _untile(_nibbles(codes)), STRIP * layout.scale_dtype.itemsize
+    values = _untile(_nibbles(codes) if kind.code_bits == 4 else codes, kind.fragment_order)
+    scale_bytes = STRIP * layout.scale_dtype.itemsize
     records = scales.reshape(len(scales), -1, scale_bytes + STRIP * layout.zeros)
-    zeros = spread(records[..., scale_bytes:]) if layout.zeros else int4.MIDPOINT
+    zeros = spread(records[..., scale_bytes:]) if layout.zeros else kind.midpoint
     scale_type = dtype_name(layout.scale_dtype)
     return (values - zeros) * spread(_view(records[..., :scale_bytes], scale_type))
 
@@ -45,11 +51,7 @@ def _fp8(layout: Layout, codes: Array, scales: Array, per_row: Array | None) -> 
 
 def _nvfp4(layout: Layout, codes: Array, scales: Array, per_row: Array | None) -> Array:
     assert per_row is not None
-    words = _view(codes, jnp.uint16)
-    bits = [words >> place & 1 for place in nvfp4.BIT_PLACES]
-    nibbles = jnp.stack([sum(bits[first + i] << i for i in range(4)) for first in (0, 4, 8, 12)], -1)
-    magnitudes = jnp.array(nvfp4.MAGNITUDES, jnp.float32)
-    values = _untile(jnp.concatenate([magnitudes, -magnitudes])[nibbles])
+    values = _e2m1(codes)
     blocks = _matrix(_view(scales, jnp.float8_e4m3fn), "strQRq->sRrtQq", 8, 4, 2, 2)
     if layout.divides:  # without the barrier XLA multiplies by a rounded reciprocal
         blocks /= lax.optimization_barrier(jnp.broadcast_to(per_row, blocks.shape))
@@ -58,7 +60,36 @@ def _nvfp4(layout: Layout, codes: Array, scales: Array, per_row: Array | None) -
     return values * _repeat(blocks, nvfp4.GROUP, values)
 
 
-_FORMATS = {"int4": _int4, "fp8": _fp8, "nvfp4": _nvfp4}
+def _mxfp4(layout: Layout, codes: Array, scales: Array, per_row: Array | None) -> Array:
+    assert per_row is not None
+    values = _e2m1(codes)
+    relative = _matrix(scales, "strQRq->sRrtQq", 8, 2, 2, 2).astype(jnp.int32) - mxfp4.TOP_BYTE
+    exponents = relative + (lax.bitcast_convert_type(per_row, jnp.int32) >> 23)
+    blocks = lax.bitcast_convert_type(jnp.maximum(exponents << 23, 1 << 22), jnp.float32)
+    return values * _repeat(blocks, mxfp4.GROUP, values)
+
+
+def _nf4(layout: Layout, codes: Array, scales: Array, per_row: Array | None) -> Array:
+    values = _untile(jnp.array(nf4.VALUES, jnp.float32)[_nibbles(codes)], nf4.FRAGMENT_ORDER)
+    return values * _repeat(_matrix(_view(scales, jnp.float32), "strR->sRrt", 8, 2), nf4.GROUP, values)
+
+
+_FORMATS: dict[str, Callable[[Layout, Array, Array, Array | None], Array]] = {
+    "int4": partial(_integer, Int4Weight),
+    "fp8": _fp8,
+    "nvfp4": _nvfp4,
+    "mxfp4": _mxfp4,
+    "nf4": _nf4,
+    "int8": partial(_integer, Int8Weight),
+}
+
+
+def _e2m1(codes: Array) -> Array:
+    words = _view(codes, jnp.uint16)
+    bits = [words >> place & 1 for place in e2m1.BIT_PLACES]
+    nibbles = jnp.stack([sum(bits[first + i] << i for i in range(4)) for first in (0, 4, 8, 12)], -1)
+    magnitudes = jnp.array(e2m1.MAGNITUDES, jnp.float32)
+    return _untile(jnp.concatenate([magnitudes, -magnitudes])[nibbles])
 
 
 def _view(data: Array, dtype: DTypeLike) -> Array:
@@ -71,8 +102,8 @@ def _nibbles(pairs: Array) -> Array:
     return jnp.stack([pairs & 15, pairs >> 4], -1)
 
 
-def _untile(nibbles: Array) -> Array:
-    return _matrix(nibbles, "strpqejR->sRrtqjpe", 8, 4, 4, 2, 2, 2)
+def _untile(codes: Array, order: str = NIBBLE_ORDER) -> Array:
+    return _matrix(codes, f"{order}->sRrtqjpe", *axis_sizes(order[2:]))
 
 
 def _matrix(packed: Array, transpose: str, *sizes: int) -> Array:

@@ -29,7 +29,7 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Weight:
-    """An N x K weight in int4, FP8 or NVFP4. Make one with `Weight.from_float` or `from_torch`.
+    """An N x K quantised weight. Make one with `Weight.from_float` or `from_torch`.
 
     Its leaves are the packed buffers that the kernels read. All are integers, so none takes a gradient.
     """

@@ -77,7 +77,7 @@ class Linear(nn.Linear):
         strict: bool = False,
         name: str = "",
     ) -> Self:
-        """Quantises an outputs x inputs weight to "int4", "fp8" or "nvfp4", on the device that holds it.
+        """Quantises an outputs x inputs weight to a format such as "int4", on the device that holds it.
 
         For int4, `group_size` is 32, 64, 128 or -1 (a whole row), by default the largest of the three
         that divides the inputs; `symmetric=False` adds zero points. FP8 has 128 x 128 blocks, or with

@@ -27,9 +27,10 @@ GEMCUT_DEVICE uint8_t* pin_shared(uint8_t* pointer, int lane = 0) {
 }
 
 // __byte_perm, but a selector digit with its top bit set fills its byte with the source's sign.
-GEMCUT_DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selector) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
-  return word;
+GEMCUT_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
 }
 
 // exp2f without its care for subnormal results, which costs three more instructions.

@@ -3,7 +3,9 @@
 
 #include "../common/launch.cuh"
 #include "fp8.cuh"
-#include "int4.cuh"
+#include "integer.cuh"
+#include "mxfp4.cuh"
+#include "nf4.cuh"
 #include "nvfp4.cuh"
 
 namespace gemcut {
@@ -18,6 +20,11 @@ int with_format(const gemcut_weight& weight, int type, Body body) {
     if (weight.format == GEMCUT_INT4 && weight.group == 32) return body(Tag<Int4<T, 32>>());
     if (weight.format == GEMCUT_FP8) return body(Tag<Fp8<T>>());
     if (weight.format == GEMCUT_NVFP4) return body(Tag<Nvfp4<T>>());
+    if (weight.format == GEMCUT_MXFP4 && (weight.fits_float16 || !Pair<T>::kHalf))
+      return body(Tag<Mxfp4<T>>());
+    if (weight.format == GEMCUT_NF4) return body(Tag<Nf4<T>>());
+    if (weight.format == GEMCUT_INT8 && weight.group == 128) return body(Tag<Int8<T, 128>>());
+    if (weight.format == GEMCUT_INT8 && weight.group == 32) return body(Tag<Int8<T, 32>>());
     return GEMCUT_BAD_ARGUMENT;
   });
 }

@@ -16,7 +16,7 @@ constexpr int kE4M3Rebias = Pair<T>::kBias - 7;
 template <typename T>
 GEMCUT_DEVICE uint32_t widen_e4m3(uint32_t word, uint32_t selector) {
   constexpr uint32_t kKept = Pair<T>::twice(0x8000 | 0x7f << kE4M3Shift<T>);
-  const uint32_t bits = permute_bytes(word, selector) << kE4M3Shift<T> & kKept;
+  const uint32_t bits = permute_bytes(word, 0, selector) << kE4M3Shift<T> & kKept;
   return Pair<T>::multiply(bits, Pair<T>::power_of_two(kE4M3Rebias<T>));
 }
 

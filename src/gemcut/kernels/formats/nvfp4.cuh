@@ -2,6 +2,7 @@
 // product, over 128. The layer's scale comes last, in float32.
 #pragma once
 
+#include "e2m1.cuh"
 #include "fp8.cuh"
 
 namespace gemcut {
@@ -19,23 +20,9 @@ class Nvfp4 {
     if (tile.second_half) scales_.x = scales_.z, scales_.y = scales_.w;
   }
 
-  GEMCUT_DEVICE uint4 fragment(int step) const {
-    const uint32_t codes = codes_[step], scales = raised_scales(step);
-    const uint32_t top = Pair<T>::both_low(scales), bottom = Pair<T>::both_high(scales);
-    // The packer put three codes a shift away from their place in a bfloat16. The fourth has the bits
-    // left over, 10, 11, 13 and 14, and one multiplication moves them to 8, 15, 6 and 7.
-    const uint32_t fourth = (codes >> 10 & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14);
-    return {Pair<T>::multiply(place(codes), top), Pair<T>::multiply(place(codes << 3), bottom),
-            Pair<T>::multiply(place(codes << 6), top), Pair<T>::multiply(place(fourth), bottom)};
-  }
+  GEMCUT_DEVICE uint4 fragment(int step) const { return scale_e2m1<T>(codes_[step], raised_scales(step)); }
 
  private:
-  // A code's sign, and its exponent as the lowest two exponent bits: its value times 2^(1 - bias).
-  static GEMCUT_DEVICE uint32_t place(uint32_t bits) {
-    bits &= 0x81c081c0;
-    return Pair<T>::kHalf ? bits * 9 & 0x8e008e00 : bits;  // a half's exponent starts 3 bits higher
-  }
-
   // The two outputs' scales times 2^(bias - 8), which is as high as 448 can be raised.
   GEMCUT_DEVICE uint32_t raised_scales(int step) const {
     constexpr int kShift = kE4M3Shift<T>, kRaise = Pair<T>::kBias - 8;

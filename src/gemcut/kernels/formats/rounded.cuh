@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../common/launch.cuh"
-#include "int4.cuh"
+#include "integer.cuh"
 
 namespace gemcut {
 

@@ -4,12 +4,12 @@
 //   Value             half or bfloat16
 //   kTileBytes        of codes
 //   a constructor     that loads this lane's share of a Tile into registers
-//   fragment(step)    this lane's A operand, exact. Registers x and z belong to output lane / 4,
-//                     y and w to the output 8 after it
+//   fragment(step)    this lane's A operand, exact but for NF4's table. Registers x and z belong to output
+//                     lane / 4, y and w to the output 8 after it
 //   kStepsPerScale    how many steps share a scale; 0 if the fragments include theirs
 //   scales(group)     the float32 factors of those two outputs
 //   kOutputScale      a power of two that the fragments lack
-// Every bit pattern gives finite fragments, so the missing half of a last tile may hold anything.
+// Every code gives finite fragments, so the missing half of a last tile may hold anything.
 #pragma once
 
 #include "../common/numbers.cuh"
@@ -50,6 +50,21 @@ class Nibbles {
 
  private:
   uint4 halves_[2];
+};
+
+// A lane's 8-bit codes: two words of four for each step.
+class Bytes {
+ public:
+  GEMCUT_DEVICE Bytes(const Tile& tile, int lane) {
+#pragma unroll
+    for (int step = 0; step < kTileSteps; ++step)
+      steps_[step] = reinterpret_cast<const uint2*>(tile.halves[step / 4])[step % 4 * kWarp + lane];
+  }
+
+  GEMCUT_DEVICE uint2 operator[](int step) const { return steps_[step]; }
+
+ private:
+  uint2 steps_[kTileSteps];
 };
 
 // What the sums of output `row` are multiplied by last.

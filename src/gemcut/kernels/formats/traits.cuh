@@ -9,7 +9,8 @@ struct FormatTraits {
   int code_bits;             // 0 for an unknown format, which every entry point refuses
   bool scales_fold_exactly;  // code times scale is exact in 16 bits, so fragments hold both and round nothing
   // Cycles that a Hopper warpgroup spends unpacking 128 inputs, when the scales multiply the sums and when
-  // they are rounded into the weights. Fitted to bench/tune_hopper.py.
+  // they are rounded into the weights. The first three are fitted to bench/tune_hopper.py, and the others
+  // follow from their instruction counts.
   float unpack_cycles, rounding_unpack_cycles;
 };
 
@@ -21,6 +22,12 @@ __host__ __device__ constexpr FormatTraits traits(int format) {
       return {8, false, 290, 420};
     case GEMCUT_NVFP4:
       return {4, true, 270, 270};
+    case GEMCUT_MXFP4:
+      return {4, true, 240, 240};
+    case GEMCUT_NF4:
+      return {4, false, 400, 600};
+    case GEMCUT_INT8:
+      return {8, false, 260, 400};
     default:
       return {};
   }
@@ -28,8 +35,10 @@ __host__ __device__ constexpr FormatTraits traits(int format) {
 
 constexpr bool is_known_format(int format) { return traits(format).code_bits != 0; }
 
-// For device code, where `traits` of a run-time format costs a jump table and this is one comparison.
-__host__ __device__ constexpr bool has_byte_codes(int format) { return format == GEMCUT_FP8; }
+// For device code, where `traits` of a run-time format costs a jump table and this is two comparisons.
+__host__ __device__ constexpr bool has_byte_codes(int format) {
+  return format == GEMCUT_FP8 || format == GEMCUT_INT8;
+}
 
 constexpr bool byte_codes_agree(int format = 0) {
   return !is_known_format(format) ||

@@ -64,8 +64,9 @@ class Block {
   using Sums = float[kRowTiles][4];
   static constexpr int kSpanBytes = kWarpsAlongK * Format::kTileBytes;
   // Slots that a warp waits for at once. With only two warps to a scheduler, its tiles must hide each
-  // other's latencies. FP8 has twice the time for a tile, and half the slots.
-  static constexpr int kRound = Format::kTileBytes > 1024 ? 1 : 2;
+  // other's latencies. 8-bit formats have twice the time for a tile, and half the slots. NF4 has work
+  // enough in one, and no registers for two.
+  static constexpr int kRound = Format::kTileBytes > 1024 || std::is_same_v<Format, Nf4<T>> ? 1 : 2;
 
  public:
   GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)

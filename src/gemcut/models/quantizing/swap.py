@@ -41,7 +41,7 @@ class Recipe:
             return None
         kind, symmetric_experts = formats.kind_of(format), symmetric is not False
         if symmetric is None:
-            symmetric = not kind.has_zero_points  # zero points cost little time and keep much accuracy
+            symmetric = not kind.prefers_zero_points
         elif not isinstance(symmetric, bool):
             raise ArgumentError(f"`symmetric` must be True, False or None, not {symmetric!r:.80}")
         kind.check_settings(group_size, symmetric)

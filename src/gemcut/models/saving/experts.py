@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.formats import Int4Weight, QuantizedWeight
-from gemcut.formats.int4 import GROUP_SIZES
+from gemcut.formats.integer import GROUP_SIZES
 from gemcut.formats.tiles import ceil_div
 from gemcut.models.experts import COMMON_NAMES
 from gemcut.models.llama4_experts import is_llama4_stack
