@@ -26,7 +26,15 @@ from gemcut import Linear
 from gemcut.routing import GemmDispatch
 
 # Relative error against the unquantised product; above it, a contender computes something else.
-SANE_ERROR = {"bf16": 0.01, "int4": 0.16, "nvfp4": 0.16, "fp8": 0.06}
+SANE_ERROR = {
+    "bf16": 0.01,
+    "int4": 0.16,
+    "nvfp4": 0.16,
+    "fp8": 0.06,
+    "mxfp4": 0.16,
+    "nf4": 0.16,
+    "int8": 0.02,
+}
 
 
 @triton.jit
@@ -159,6 +167,9 @@ CONTENDERS = {
     "int4": [gemcut, gemcut_zeros, gemcut_invariant, gemcut_tiled, humming, tinygemm],
     "nvfp4": [gemcut, gemcut_invariant, humming],
     "fp8": [gemcut, gemcut_invariant, humming, humming_a16, deepgemm, cublas],
+    "mxfp4": [gemcut],
+    "nf4": [gemcut],
+    "int8": [gemcut],
 }
 
 
@@ -241,7 +252,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", default="llama-3-8b", help=f"NxK,... or one of {', '.join(MODELS)}")
     parser.add_argument("--rows", default=[1, 8, 16, 32, 64, 128, 256, 1024, 4096], type=int, nargs="+")
-    parser.add_argument("--formats", default="bf16,int4,nvfp4,fp8")
+    parser.add_argument("--formats", default=",".join(CONTENDERS))
     parser.add_argument("--only", help="comma-separated contenders")
     parser.add_argument("--rounds", default=7, type=int)
     parser.add_argument("--json", type=Path, help="file for the per-shape times")

@@ -16,11 +16,11 @@ from routes import FORMATS, LAYOUTS, NATIVE_ROUTES, ROUTES, Bound, among_nans, g
 
 import gemcut
 from gemcut import formats, quantizers
-from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight
+from gemcut.formats import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nf4Weight, Nvfp4Weight
 from gemcut.formats.tiles import STRIP
 from gemcut.routing import GemmDispatch, methods
 
-KIND = {"int4": "int4-zeros-fp16", "fp8": "fp8-block", "nvfp4": "nvfp4"}
+KIND = {format: format for format in FORMATS} | {"int4": "int4-zeros-fp16", "fp8": "fp8-block"}
 ROWS = (1, 17, 300)
 
 
@@ -94,12 +94,31 @@ def test_what_is_not_finite_stays_in_its_row(route, format):
         assert torch.equal(y[others], clean[others])
 
 
+# Each format's largest code, and the exponent that brings it just under 1.
+LARGEST = {
+    "int4": (7, -3),
+    "int8": (127, -7),
+    "fp8": (448, -9),
+    "nvfp4": (6 * 448, -11),
+    "mxfp4": (6, -3),
+    "nf4": (1, -1),
+}
+
+
 def constant_weight(format, k, exponent):
-    """64 x k weights of 2^exponent times 7, 448 or 6 x 448: each format's largest codes."""
+    """64 x k weights of 2^exponent times the format's largest code."""
     scale = 2.0**exponent
     if format == "fp8":
         return Fp8Weight(torch.full((64, k), 448.0).to(E4M3), torch.full((1, k // 128), scale), 128, 128)
-    codes = torch.full((64, k // 2), 0xFF if format == "int4" else 0x77, dtype=torch.uint8)
+    if format == "int8":
+        return Int8Weight(
+            torch.full((64, k), 255, dtype=torch.uint8), torch.full((64, k // 128), scale), k, 128
+        )
+    codes = torch.full((64, k // 2), 0x77 if format.endswith("fp4") else 0xFF, dtype=torch.uint8)
+    if format == "nf4":
+        return Nf4Weight(codes, torch.full((64, k // 64), scale), k)
+    if format == "mxfp4":
+        return Mxfp4Weight(codes, torch.full((64, k // 32), 127 + exponent, dtype=torch.uint8), k)
     if format == "int4":
         return Int4Weight(codes, torch.full((64, k // 128), scale), k, 128)
     return Nvfp4Weight(codes, torch.full((64, k // 16), 448.0).to(E4M3), torch.tensor(scale), k, False)
@@ -107,7 +126,7 @@ def constant_weight(format, k, exponent):
 
 @every_route
 def test_no_step_loses_a_result_that_fits(route, format):
-    largest, to_about_one = {"int4": (7, -3), "fp8": (448, -9), "nvfp4": (6 * 448, -11)}[format]
+    largest, to_about_one = LARGEST[format]
     for dtype, weight_exponent, x_exponent in [
         (FP16, -2, 0),  # for NVFP4, 84 from a layer scale of 2^-13
         (FP16, -10, 15),  # the sums of the codes alone lie outside float16's range
@@ -128,7 +147,7 @@ def test_no_step_loses_a_result_that_fits(route, format):
 @every_route
 def test_partial_sums_may_leave_the_range_of_the_result(route, format):
     """As they do when K is split and the parts are added up in 16 bits."""
-    weight = constant_weight(format, 8192, {"int4": -3, "fp8": -9, "nvfp4": -11}[format])
+    weight = constant_weight(format, 8192, LARGEST[format][1])
     layer, value = bind(route, weight), float(weight.dequantize()[0, 0])
     for rows in ROWS:
         x = torch.full((rows, 8192), 256.0, dtype=FP16, device=route.device)
@@ -147,6 +166,23 @@ def test_each_part_of_a_joined_layer_keeps_its_own_scale(route):
     for rows in ROWS:
         x = inputs(route, rows, 256)
         layer.check(layer(x), x, torch.cat([part.dequantize() for part in parts]))
+
+
+@pytest.mark.parametrize("route", [route.param() for route in ROUTES if "mxfp4" in route.formats])
+@pytest.mark.parametrize(("dtype", "top", "spread"), [(FP16, 130, 24), (FP16, 130, 25), (BF16, 190, 124)])
+def test_mxfp4_blocks_far_below_their_outputs_largest_are_right_or_refused(route, dtype, top, spread):
+    """Each block has an exponent of its own, and the last is all zeros under the smallest there is."""
+    exponents = torch.tensor([*range(top - spread, top + 1), 0], dtype=torch.uint8).repeat(16, 1)
+    codes = torch.randint(256, (16, 16 * exponents.shape[1]), dtype=torch.uint8)
+    codes[:, -16:] &= 0x88
+    weight = Mxfp4Weight(codes, exponents, 2 * codes.shape[1])
+    layer, identity = bind(route, weight), torch.eye(weight.shape[1], dtype=dtype, device=route.device)
+    if dtype == FP16 and spread > 24 and route.method:
+        assert "use bfloat16" in layer.objection(dtype)
+        with pytest.raises(gemcut.GemcutError):
+            layer(identity)
+    else:
+        assert torch.equal(layer(identity).cpu(), weight.dequantize(dtype).T)
 
 
 # ---- Offsets beyond 32 bits
@@ -238,11 +274,11 @@ def test_graph_replays_equal_eager_calls(route, format):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning", "ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize("kind", ["int4", "int4-act-order", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("kind", [*KIND.values(), "int4-act-order"])
 def test_the_eager_path_is_captured_or_says_that_it_cannot_be(kind):
     layer, x = gemcut.Linear(KINDS[kind](64, 256).to("cuda")), torch.randn(3, 256, device="cuda")
     expected, graph = layer(x), torch.cuda.CUDAGraph()
-    if kind in ("int4-act-order", "nvfp4"):
+    if kind in ("int4-act-order", "nvfp4", "mxfp4", "nf4"):
         with torch.cuda.graph(graph), pytest.raises(gemcut.GemcutError, match="cannot capture"):
             layer(x)
         y = layer(x)
@@ -324,7 +360,9 @@ LEVERS = {
     "cublas": {"cublas_fp8": True},
     "invariant": {"batch_invariant": True},
 }
-MOVED_BY = {"fp8": ("single-scale", "cublas"), "int4": ("v1", "v2", "v3"), "nvfp4": ("v1", "v2", "v3")}
+MOVED_BY = {"fp8": ("single-scale", "cublas"), "int8": ()} | dict.fromkeys(
+    methods.FOUR_BIT, ("v1", "v2", "v3")
+)
 every_lever = pytest.mark.parametrize(
     ("format", "lever"),
     [(format, one) for format in FORMATS for one in ("none", "invariant", *MOVED_BY[format])],

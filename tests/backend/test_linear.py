@@ -20,7 +20,7 @@ from gemcut.backend.torch.ops import native
 from gemcut.backend.torch.selfcheck import exact_inputs
 from gemcut.formats import Int4Weight, Nvfp4Weight
 
-FORMATS = ["int4", "fp8", "nvfp4"]
+FORMATS = ["int4", "fp8", "nvfp4", "mxfp4", "nf4", "int8"]
 
 
 @pytest.fixture(autouse=True)

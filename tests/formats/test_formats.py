@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 from hypothesis import given, strategies
-from reference import BF16, E4M3, FP16, FP32, KINDS, fp8, int4, nvfp4
+from reference import BF16, E4M3, FP16, FP32, KINDS, fp8, int4, mxfp4, nf4, nvfp4
 
 from gemcut import GemcutError, formats, quantizers
-from gemcut.formats import Fp8Weight, Int4Weight, Nvfp4Weight, tiles
+from gemcut.formats import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nf4Weight, Nvfp4Weight, tiles
 from gemcut.quantizers.update import requantize
 
 
@@ -34,6 +34,45 @@ def test_nvfp4_values():
     for divides, factor in [(True, 0.5), (False, 8)]:
         values = Nvfp4Weight(codes, scale, torch.tensor(4.0), 16, divides).dequantize()[0].tolist()
         assert values == [sign * size * factor for sign in (1, -1) for size in sizes]
+
+
+def test_int8_values():
+    codes, scales = torch.tensor([[0, 128, 255]], dtype=torch.uint8), torch.tensor([[0.5, -2.0]])
+    assert Int8Weight(codes, scales, 3, 2).dequantize().tolist() == [[-64, 0, -254]]
+    zeros = torch.tensor([[255, 0]], dtype=torch.uint8)
+    assert Int8Weight(codes, scales, 3, 2, zeros).dequantize().tolist() == [[-127.5, -63.5, -510]]
+
+
+def test_mxfp4_values():
+    codes = torch.tensor([0x71, 0xFB], dtype=torch.uint8).repeat(3, 1)  # 0.5, 6, -1.5, -6
+    weight = Mxfp4Weight(codes, torch.tensor([[0], [126], [252]], dtype=torch.uint8), 4)
+    expected = [[value * 2.0**power for value in (0.5, 6, -1.5, -6)] for power in (-127, -1, 125)]
+    assert (
+        weight.dequantize().tolist() == formats.unpack(formats.pack(weight)).dequantize().tolist() == expected
+    )
+
+
+def test_nf4_values_are_quantiles_of_the_normal_distribution():
+    codes = tiles.join_nibbles(torch.arange(16, dtype=torch.uint8)[None])
+    top, normal = 1 - (1 / 30 + 1 / 32) / 2, torch.distributions.Normal(0, 1)
+    quantiles = normal.icdf(torch.cat([torch.linspace(1 - top, 0.5, 8), torch.linspace(0.5, top, 9)[1:]]))
+    values = Nf4Weight(codes, torch.tensor([[2.0]]), 16).dequantize()[0]
+    torch.testing.assert_close(values, 2 * quantiles / quantiles[-1], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("unused", [0, 127, 252])
+def test_an_mxfp4_block_of_zeros_may_have_any_exponent(unused):
+    weight = mxfp4(20, 160)
+    weight.codes[:, 16:32], weight.scales[:, 1] = 0x80, unused
+    weight.codes[3], weight.scales[3] = 0, unused
+    packed = formats.pack(weight)
+    assert packed.layout.fits_float16
+    assert torch.equal(formats.unpack(packed).dequantize(), weight.dequantize())
+
+
+def test_quantised_mxfp4_fits_float16_however_uneven_the_weight_is():
+    weight = (torch.randn(8, 640) * torch.logspace(-8, 3, 20).repeat_interleave(32)).half()
+    assert quantizers.quantize(weight, "mxfp4").fits_float16()
 
 
 def test_the_last_fp8_block_is_partial_and_not_spread():
@@ -75,6 +114,9 @@ def test_a_lane_holds_its_tensor_core_fragment():
         ("int4", 32, False, 4 + 20 / 32),
         ("int4", -1, False, 4),
         ("nvfp4", None, True, 4.5),
+        ("mxfp4", None, True, 4.25),
+        ("nf4", None, True, 4.5),
+        ("int8", 128, True, 8 + 16 / 128),
         ("fp8", None, True, 8),
         ("fp8", -1, True, 8),
     ],
@@ -99,8 +141,9 @@ def test_the_search_loses_less_than_plain_rounding(symmetric):
 
 @pytest.mark.parametrize(
     ("format", "symmetric", "limit"),
-    [("int4", True, 0.11), ("int4", False, 0.1), ("nvfp4", True, 0.092), ("fp8", True, 0.028)],
-)
+    [("int4", True, 0.11), ("int4", False, 0.1), ("nvfp4", True, 0.092), ("fp8", True, 0.028),
+     ("mxfp4", True, 0.115), ("nf4", True, 0.095), ("int8", True, 0.007), ("int8", False, 0.0065)],
+)  # fmt: skip
 @pytest.mark.parametrize(
     ("dtype", "size"), [(BF16, 1e-20), (BF16, 1e30), (FP16, 1e-4), (FP16, 1e4), (FP32, 1)]
 )
@@ -112,11 +155,12 @@ def test_the_loss_does_not_depend_on_the_weights_size(device, format, symmetric,
 
 
 @pytest.mark.parametrize(
-    ("format", "symmetric"), [("int4", True), ("int4", False), ("nvfp4", True), ("fp8", True)]
+    ("format", "symmetric"),
+    [*((format, True) for format in formats.FORMATS), ("int4", False), ("int8", False)],
 )
 def test_zeros_stay_zero_and_constants_stay_close(format, symmetric):
     assert not quantizers.quantize(torch.zeros(3, 200), format, symmetric=symmetric).dequantize().any()
-    for value in (0.37, -5.0):
+    for value in (0.37, -5.8):
         weight = torch.full((3, 200), value)
         assert loss(weight, quantizers.quantize(weight, format, symmetric=symmetric)) < 0.07
 
@@ -138,6 +182,9 @@ def test_tensors_that_do_not_fit_together_are_refused():
         (fp8(64, 256, 32, 32), "32 x 32 are not supported"),
         (replace(fp8(8, 8), codes=torch.full((8, 8), torch.nan).to(E4M3)), "NaN"),
         (replace(nvfp4(8, 32), global_scale=torch.tensor(0.0)), "infinity"),
+        (replace(nf4(8, 64), scales=torch.full((8, 1), torch.nan)), "NaN"),
+        (replace(mxfp4(1, 64), scales=torch.tensor([[127, 255]], dtype=torch.uint8)), "NaN"),
+        (replace(mxfp4(1, 64), scales=torch.tensor([[0, 134]], dtype=torch.uint8)), r"differ by 2\^134"),
     ]:
         with pytest.raises(GemcutError, match=message):
             formats.pack(weight)

@@ -26,7 +26,7 @@ def problem(kind, n, k, rows, dtype):
 
 def portable_kernels():
     kinds = ["int4", "int4-g64-zeros", "int4-g32-zeros-fp32", "int4-row-zeros", "int4-act-order"]
-    for kind in [*kinds, "fp8-block", "fp8-tensor", "nvfp4"]:
+    for kind in [*kinds, "fp8-block", "fp8-tensor", "nvfp4", "mxfp4", "nf4", "int8", "int8-g64-zeros-fp32"]:
         for sizes, dtype in zip(SHAPES, itertools.cycle([BF16, FP16])):
             weight, kernels, x, bias = problem(kind, *sizes, dtype)
             for kernel in (kernels.decode, kernels.tiled, kernels.dequantize_and_multiply):
@@ -43,7 +43,9 @@ def portable_kernels():
 
 def hopper_kernels():
     """Each patch once, with each way to spread it, and the kinds of weight in turn."""
-    kinds = itertools.cycle(["int4-g64-zeros", "fp8-block", "nvfp4", "int4-g32-zeros-fp32"])
+    kinds = itertools.cycle(
+        ["int4-g64-zeros", "fp8-block", "nvfp4", "int4-g32-zeros-fp32", "mxfp4", "nf4", "int8"]
+    )
     dtypes, widths = itertools.cycle([BF16, FP16, FP16]), itertools.cycle([8, 8, 3])
     for patch in WGMMA:
         rows, n = patch[0] + 5, patch[1] + next(widths)

@@ -64,7 +64,8 @@ def draw_weight(choose, formats, limits):
     )
     if k < 16:  # else a row may have only weights that are subnormal in float16, and so lose bits
         exponent = max(exponent, 6)
-    return replace(weight, **{name: scales * 2.0**exponent}), f"{kind}, n={n}, k={k}, scales x 2^{exponent}"
+    scales = (scales.int() + exponent).byte() if weight.format == "mxfp4" else scales * 2.0**exponent
+    return replace(weight, **{name: scales}), f"{kind}, n={n}, k={k}, scales x 2^{exponent}"
 
 
 def draw_call(choose, n, dtypes, limits):

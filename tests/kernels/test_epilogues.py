@@ -10,9 +10,10 @@ from gemcut.backend.torch.ops import fused
 
 @pytest.mark.parametrize(
     ("dtype", "kind"),
-    [(BF16, "int4-g64-zeros"), (FP16, "int4"), (FP16, "fp8-channel"), (BF16, "nvfp4")],
+    [(BF16, "int4-g64-zeros"), (FP16, "int4"), (FP16, "fp8-channel"), (BF16, "nvfp4"), (BF16, "mxfp4"),
+     (FP16, "nf4"), (BF16, "int8")],
     ids=str,
-)
+)  # fmt: skip
 @pytest.mark.parametrize(
     ("rows", "width", "inner", "rank"),
     [(1, 576, 1552, 0), (1, 576, 1552, 16), (7, 1088, 48, 8), (16, 64, 9008, 0), (13, 64, 2000, 40),

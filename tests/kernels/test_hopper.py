@@ -22,8 +22,10 @@ def on_hopper(weight):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize(
-    "kind", ["int4", "int4-g64-zeros", "int4-g32-zeros-fp32", "int4-row-zeros", "fp8-block", "nvfp4"]
-)
+    "kind",
+    ["int4", "int4-g64-zeros", "int4-g32-zeros-fp32", "int4-row-zeros", "fp8-block", "nvfp4", "mxfp4",
+     "nf4", "int8", "int8-g64-zeros-fp32"],
+)  # fmt: skip
 def test_every_wgmma_tiling_is_right(kind, dtype):
     for rows, n, k in [(530, 600, 1216), (21, 331, 1000)]:
         weight, bias = KINDS[kind](n, k), torch.randn(n, device="cuda")

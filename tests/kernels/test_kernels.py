@@ -13,7 +13,7 @@ from gemcut.backend.torch import selfcheck
 from gemcut.backend.torch.dispatch import function
 from gemcut.core.abi import Schedule
 from gemcut.errors import CoreError
-from gemcut.formats import Fp8Weight, Nvfp4Weight
+from gemcut.formats import Fp8Weight, Int8Weight, Nf4Weight, Nvfp4Weight
 from gemcut.formats.tiles import join_nibbles
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::gemcut.SlowPathWarning")]
@@ -43,7 +43,7 @@ def test_decode_edges(kind, dtype):
         assert_matches(layer.matmul.native.decode(x, layer.bias), x, weight.dequantize(), layer.bias)
 
 
-@pytest.mark.parametrize("kind", ["int4-zeros-fp16", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("kind", ["int4-zeros-fp16", "fp8-block", "nvfp4", "nf4", "int8-g64-zeros-fp32"])
 def test_every_schedule_is_right(kind):
     """Few blocks and shallow rings, so that passes repeat and every ring wraps."""
     weight = KINDS[kind](330, 4672)
@@ -58,7 +58,7 @@ def test_every_schedule_is_right(kind):
         assert_matches(native.decode(x, layer.bias), x, values, layer.bias)
 
 
-@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
+@pytest.mark.parametrize("format", formats.FORMATS)
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336), (37888, 3584)])
 def test_model_shapes(format, n, k):
     weight = quantizers.quantize(torch.randn(n, k, device="cuda", dtype=BF16) / 50, format)
@@ -77,10 +77,13 @@ def test_every_code_and_scale_is_unpacked_exactly(route, dtype):
     fp8 = Fp8Weight(torch.cat([finite, finite | 128]).repeat(16, 1).view(E4M3), torch.ones(1, 1), 16, 254)
     codes = join_nibbles((torch.arange(127)[:, None] + torch.arange(128)).remainder(16).to(torch.uint8))
     scales = torch.stack([finite.roll(i) for i in range(8)], 1).view(E4M3)
-    for weight in (fp8, Nvfp4Weight(codes, scales, torch.tensor(1.0), 128, False)):
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    int8 = Int8Weight(every_byte.repeat(256, 1), torch.ones(256, 1), 256, 256, every_byte[:, None])
+    nf4 = Nf4Weight(codes, torch.tensor([1.0, -4.0]).repeat(127, 1), 128)  # its table is rounded to `dtype`
+    for weight in (fp8, Nvfp4Weight(codes, scales, torch.tensor(1.0), 128, False), int8, nf4):
         if weight.format in route.formats:
             layer, identity = route.bind(weight), torch.eye(weight.shape[1], device="cuda", dtype=dtype)
-            expected = weight.dequantize().T.cuda()
+            expected = weight.dequantize(dtype if weight is nf4 else FP32).T.cuda().float()
             assert torch.equal(torch.cat([layer(rows) for rows in identity.split(16)]).float(), expected)
             assert torch.equal(layer(identity).float(), expected)
 

@@ -327,7 +327,7 @@ def test_a_lever_that_cannot_be_honoured_is_passed_over_with_the_reason(gpu, for
     assert message.startswith("GEMCUT_") and why in message
 
 
-@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("gpu", "kernel"), [("h200", "wgmma"), ("a10", "tiled"), ("b200", "tiled")])
 def test_batch_invariant_mode_takes_one_kernel_at_every_row_count(gpu, kernel, format):
     routes = {ask(gpu, format, rows, batch_invariant=True) for rows in (1, 16, 17, 300)}
@@ -387,7 +387,7 @@ def test_fallbacks(gpu, more, kernel, slow, word):
     assert (chosen.kernel, chosen.slow) == (kernel, slow) and word in chosen.reason
 
 
-@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("gpu", ["h100", "a100", "t4"])
 def test_layers_may_treat_all_large_row_counts_alike(gpu, format):
     assert len({ask(gpu, format, rows) for rows in (MANY_ROWS, 9999, 10**6)}) == 1
