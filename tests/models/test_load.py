@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import gemcut
 from gemcut.checkpoints import StoredTensor
 from gemcut.errors import ArgumentError, CheckpointError, SlowPathError
+from gemcut.models.quantizing import selection
 
 KINDS = [kind for kind in tiny.ARCHITECTURES if kind != "gpt_oss"]
 
@@ -155,7 +156,8 @@ def test_quantised_embedding_is_expanded_and_reported(tmp_path):
     assert tiny.distance(tiny.output(model), tiny.output(reference)) < 1e-5
 
 
-def test_experts_of_an_unknown_layout_are_named(tmp_path):
+def test_experts_of_an_unknown_layout_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "can_unstack", lambda module: False)
     tiny.saved(tmp_path, "gpt_oss")
     with pytest.warns(gemcut.SlowPathWarning, match=r"mlp\.experts and 1 more are not packed"):
         model = load(tmp_path, "int4")

@@ -101,7 +101,7 @@ OPEN = [
     ("qwen2_moe", "fp8", BY_ROW, {}),
     ("granitemoe", "int4", {"skip": "experts"}, {}),
     ("llama4_text", "int4", {}, {}),
-    ("gpt_oss", "nvfp4", {}, {}),
+    ("gpt_oss", "nvfp4", {"skip": "experts"}, {}),
     *(("whisper", format, {}, {}) for format in ("int4", "fp8", "nvfp4")),
     ("gemma3", "int4", {"skip": "vision_tower"}, {"intermediate_size": 72}),
 ]

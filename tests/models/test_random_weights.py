@@ -102,13 +102,13 @@ def test_a_device_map_is_planned_from_the_packed_sizes(tmp_path):
 
 
 def test_what_cannot_apply_is_refused(tmp_path):
-    tiny.saved(tmp_path, "gpt_oss")
+    tiny.saved(tmp_path)
     with pytest.raises(ArgumentError, match="'randn'"):
         gemcut.load(tmp_path, weights="randn")
     with pytest.raises(ArgumentError, match="`expand` is for stored weights"):
         random(tmp_path, "int4", expand=True)
     with pytest.raises(SlowPathError):
-        random(tmp_path, "int4", strict=True)
+        random(tmp_path, strict=True)
     with pytest.raises(ArgumentError, match="give the `format`"):
         random(tiny.SAMPLES / tiny.GPTQ)
     assert {layer.format for layer in tiny.packed(random(tiny.SAMPLES / tiny.GPTQ, "fp8")).values()} == {

@@ -217,12 +217,11 @@ def test_the_fast_loop_follows_the_adapters(device, targets):  # noqa: F811
     assert torch.equal(base.generate(**inputs, max_new_tokens=6, do_sample=False), plain)
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
-def test_adapters_go_around_the_experts(tmp_path, kind):
+def test_adapters_go_around_experts_that_are_not_stacked(tmp_path):
     def load():
         return gemcut.load(tmp_path / "base", "int4", device="cpu")
 
-    tiny.saved(tmp_path / "base", kind)
+    tiny.saved(tmp_path / "base", "mixtral", hidden_act="relu")
     with pytest.raises(ArgumentError, match="exclude_modules") as caught:
         tiny.output(adapted(load()))
     model = adapted(load(), exclude_modules=str(caught.value).split("'")[1])

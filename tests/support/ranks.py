@@ -51,6 +51,9 @@ def same_values(model, whole):
         part, full = layer.dequantize(), whole.get_submodule(name).dequantize()
         ends = [size if size == held else (dist.get_rank() + 1) * size // dist.get_world_size()
                 for size, held in zip(full.shape, part.shape, strict=True)]  # fmt: skip
+        if ".experts." in name and not layer._forward_hooks:  # a stack is cut between its groups of scales
+            ends = [size if size == held or dist.get_rank() else held
+                    for size, held in zip(full.shape, part.shape, strict=True)]  # fmt: skip
         if not torch.equal(part, full[ends[0] - part.shape[0] : ends[0], ends[1] - part.shape[1] : ends[1]]):
             return False
     return True

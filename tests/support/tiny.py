@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import gemcut
+from gemcut.models.experts import packed_layers
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 GPTQ, AWQ, COMPRESSED = "gptq-asym-zero0-g32", "awq-gemm-g128", "ct-w4a16-actorder-group"
@@ -52,6 +52,24 @@ ARCHITECTURES = {
 OTHERS = {
     "llama4_text": {**_MOE, "num_local_experts": 3, "head_dim": 16, "intermediate_size_mlp": 96},
     "granitemoe": {**_MOE, "num_local_experts": 3},
+    "nemotron_h": {  # experts without a gate
+        **_MOE,
+        "layers_block_type": ["attention", "moe"],
+        "head_dim": 16,
+        "n_routed_experts": 3,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "gemma4_text": {
+        **_LLAMA,
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 3,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
 }
 
 
@@ -90,7 +108,8 @@ def distance(actual, expected):
 
 
 def packed(module):
-    return {name: layer for name, layer in module.named_modules() if isinstance(layer, gemcut.Linear)}
+    """The packed layers by name, with a view of each that lies in a stack of experts."""
+    return dict(packed_layers(module))
 
 
 def assert_same_weights(actual, expected):

@@ -64,7 +64,7 @@ def bench(
     gemcut.set_fast_generate(model, False)
     if loop.kind != "stock":
         run(f"{formats}, stock loop")
-    if any(isinstance(module, gemcut.Linear) for module in model.modules()):
+    if formats != options.UNQUANTISED:
         try:
             expand(model)
             run(f"{dtype_name(model.dtype)}, stock loop")

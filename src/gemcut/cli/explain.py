@@ -30,7 +30,7 @@ def explain(
     """Say which kernel each layer would run, and why. It needs no GPU, and fetches no weights."""
     device = options.described_device(gpu)
 
-    from gemcut.models.explaining.explain import explain_on, slowness
+    from gemcut.models.explaining.explain import explain_on, refused_by_strict, slowness
     from gemcut.models.loading.load import folder_of_config
     from gemcut.models.loading.outline import outline
 
@@ -48,5 +48,5 @@ def explain(
     found = explain_on(model, rows, device)
     found = replace(found, notes=(*found.notes, FROM_CONFIG))
     print(json.dumps(found.as_dict(), indent=1) if as_json else found)
-    if strict and (slow := [layer for layer in found.layers if layer.slow]):
+    if strict and (slow := refused_by_strict(found.layers)):
         raise SlowPathError(slowness(slow))

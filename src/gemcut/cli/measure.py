@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
+from gemcut.models.experts import PackedExperts
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def measure(model: Any, work: Workload, repeats: int = 3, **options: Any) -> Tim
 
 
 def expand(model: nn.Module) -> None:
-    """Turns the quantised layers into the `nn.Linear`s that stock transformers would run."""
+    """Turns the quantised layers and experts into the modules that stock transformers would run."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Linear):
             plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
@@ -89,11 +90,18 @@ def expand(model: nn.Module) -> None:
             plain.register_parameter("bias", layer.bias)
             model.set_submodule(name, plain.train(layer.training))
             layer.to("meta")
+        elif isinstance(layer, PackedExperts):
+            model.set_submodule(name, layer.expanded())
+            layer.to("meta")
 
 
 def _bytes_per_step(model: Any, work: Workload) -> float:
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    chosen = getattr(model.config.get_text_config(decoder=True), "num_experts_per_tok", 0)
+    for experts in (module for module in model.modules() if chosen and isinstance(module, PackedExperts)):
+        idle = (1 - chosen / len(experts)) ** work.batch  # the share that no token chooses, at random
+        weights -= idle * sum(stack.packed.nbytes for stack in experts.stacks)
     if not any(table is tensor for tensor in head.parameters()):
         weights -= table.nbytes  # a step reads one row of it
     config = model.config.get_text_config(decoder=True)

@@ -10,6 +10,8 @@ from gemcut.models.explaining.report import size_text
 if TYPE_CHECKING:
     from gemcut.routing import devices
 
+UNQUANTISED = "unquantised"
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, or a model id on Hugging Face.")]
 Format = Annotated[
     str | None, Option(help="Quantise a plain model to int4, fp8 or nvfp4; dense only routes it.")
@@ -44,8 +46,10 @@ TrustRemoteCode = Annotated[
 
 
 def formats_of(model: Any) -> str:
-    formats = {module.format for module in model.modules() if isinstance(module, gemcut.Linear)}
-    return ", ".join(sorted(formats)) or "unquantised"
+    from gemcut.backend.torch.experts import Experts
+
+    formats = {module.format for module in model.modules() if isinstance(module, gemcut.Linear | Experts)}
+    return ", ".join(sorted(formats)) or UNQUANTISED
 
 
 def described_device(gpu: str | None) -> "devices.Device":

@@ -1,6 +1,6 @@
 """Which kernel each layer of a model runs, and why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,12 +9,14 @@ from torch import nn
 
 from gemcut.backend.torch.dense import Routed
 from gemcut.backend.torch.dispatch import device_for
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
-from gemcut.backend.torch.matmul import expanded_dtype
+from gemcut.backend.torch.matmul import Matmul, expanded_dtype
 from gemcut.errors import ArgumentError, CoreError, SlowPathError
 from gemcut.formats import kind_of
 from gemcut.formats.base import dtype_name
-from gemcut.models.experts import Experts
+from gemcut.models.experts import SeparateExperts
+from gemcut.models.experts.adapters import adapter_note
 from gemcut.models.explaining.report import Explanation, LayerReport
 from gemcut.models.quantizing.selection import Reason, recorded
 from gemcut.routing.devices import CPU, Device, named_gpu
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Explanation", "LayerReport", "explain"]
 
+SEPARATE = "separate"  # in the place of a kernel, for experts that cannot be stacked
+
 
 def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanation:
     """Says what each layer does with `rows` tokens at once, where it is now or on a GPU such as "a100"."""
@@ -40,7 +44,7 @@ def explain(model: nn.Module, rows: int = 1, gpu: str | None = None) -> Explanat
 
 
 def explain_on(model: nn.Module, rows: int, elsewhere: Device | None) -> Explanation:
-    routed = {name: layer for name, layer in _named(model) if isinstance(layer, Linear | Routed)}
+    routed = {name: layer for name, layer in _named(model) if isinstance(layer, Linear | Experts | Routed)}
     places = {name: elsewhere or _device(layer) for name, layer in routed.items()}
     devices = [elsewhere] if elsewhere else list(dict.fromkeys(places.values()))
     layers = tuple(_layers(model, rows, elsewhere))
@@ -62,11 +66,16 @@ def explain_on(model: nn.Module, rows: int, elsewhere: Device | None) -> Explana
 def require_fast(model: nn.Module, strict: bool = True) -> None:
     """Raises if, at any number of rows, a layer could not run or, when `strict`, would be slow."""
     for rows in (1, MANY_ROWS):
-        slow = [layer for layer in _layers(model, rows, None) if layer.slow]
+        slow = refused_by_strict(_layers(model, rows, None))
         if refused := next((layer for layer in slow if layer.kernel == REFUSED), None):
             raise CoreError(f"{refused.name} cannot run: {refused.reason}")
         if slow and strict:
             raise SlowPathError(f"{slowness(slow)}. Pass strict=False to accept that")
+
+
+def refused_by_strict(layers: Iterable[LayerReport]) -> list[LayerReport]:
+    """Separate experts pass: each of their layers is packed and has its kernel, and is judged by itself."""
+    return [layer for layer in layers if layer.slow and layer.kernel != SEPARATE]
 
 
 def slowness(slow: list[LayerReport]) -> str:
@@ -80,7 +89,9 @@ def _notes(
     for device in devices:
         if not device.tested:
             yield f"The kernels have never run on {device.name}. Each checks itself before its first use."
-    if any(isinstance(module, Experts) for module in model.modules()):
+    if note := adapter_note(model):
+        yield note
+    if any(isinstance(module, Experts | SeparateExperts) for module in model.modules()):
         yield "Experts run one by one, and each block waits for its router; there is no grouped kernel."
     if lacking:
         yield f"W4A4 has no FP4 kernel here, so 16-bit inputs are kept in {len(lacking)} of the layers."
@@ -103,33 +114,40 @@ def _named(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name or type(module).__name__, module) for name, module in model.named_modules())
 
 
-def _device(layer: Linear | Routed) -> Device:
+def _device(layer: Linear | Experts | Routed) -> Device:
+    if isinstance(layer, Experts):
+        return device_for(layer.device, layer.policy)
     return device_for((layer.codes if isinstance(layer, Linear) else layer.weight).device, layer.policy)
 
 
 def _layers(model: nn.Module, rows: int, elsewhere: Device | None) -> Iterator[LayerReport]:
     for name, module in _named(model):
         if isinstance(module, Linear):
-            yield _quantized(name, module, rows, elsewhere or _device(module))
+            yield _quantized(name, module.matmul, module.dtype, rows, elsewhere or _device(module))
+        elif isinstance(module, Experts):
+            yield from _stacked(name, module, rows, elsewhere or _device(module))
+        elif isinstance(module, SeparateExperts):
+            reason = f"the experts cannot be stacked, since {module.why_not_stacked()}"
+            yield LayerReport(name, "experts", 0, SEPARATE, reason, slow=True, family=role_of(name).family)
         elif isinstance(module, Routed):
             yield _dense(name, module, rows, elsewhere or _device(module))
         elif recorded(module) or isinstance(module, nn.Linear):
             yield _left_alone(name, module)
 
 
-def _quantized(name: str, layer: Linear, rows: int, device: Device) -> LayerReport:
-    packed = layer.packed
-    layout = packed.layout
-    route = layer.matmul.route(rows, layer.dtype, device)
-    copy = layout.n * layout.k * expanded_dtype(layout, layer.dtype).itemsize if route.kernel == "cpu" else 0
-    return _routed(
-        name,
-        kind_of(packed.layout.format).describe(packed),
-        packed.nbytes,
-        route,
-        copy,
-        layer.policy.role.family,
-    )
+def _stacked(name: str, experts: Experts, rows: int, device: Device) -> Iterator[LayerReport]:
+    """A report for each projection of each expert, which runs as a dense layer would."""
+    reports = [_quantized(name, stack.matmul(0), experts.dtype, rows, device) for stack in experts.stacks]
+    for expert in range(len(experts)):
+        for part, report in zip(experts.names, reports, strict=True):
+            yield replace(report, name=f"{name}.{expert}.{part}")
+
+
+def _quantized(name: str, matmul: Matmul, dtype: torch.dtype, rows: int, device: Device) -> LayerReport:
+    packed, layout, route = matmul.packed, matmul.packed.layout, matmul.route(rows, dtype, device)
+    copy = layout.n * layout.k * expanded_dtype(layout, dtype).itemsize if route.kernel == "cpu" else 0
+    format = kind_of(layout.format).describe(packed)
+    return _routed(name, format, packed.nbytes, route, copy, matmul.policy.role.family)
 
 
 def _dense(name: str, layer: Routed, rows: int, device: Device) -> LayerReport:

@@ -79,9 +79,8 @@ def fingerprint(model: Any) -> list:
     found: list = [repr(vars(model.config))]
     for module in model.modules():
         values = vars(module)
-        found.append(
-            (module is model or module, type(module).forward, values.get("matmul"), tuple(module._modules))
-        )
+        packed = values.get("matmul"), values.get("_weights")  # of a layer, or of experts
+        found.append((module is model or module, type(module).forward, packed, tuple(module._modules)))
         found.append([(tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in _tensors([module])])
         found.append(
             [value for name, value in values.items() if type(value) in _SCALARS and name not in _MODES]

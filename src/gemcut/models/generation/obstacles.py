@@ -7,11 +7,12 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.engine.parts import Unsupported
 from gemcut.formats.base import dtype_name
 from gemcut.models import compat
-from gemcut.models.experts import Experts
+from gemcut.models.experts import SeparateExperts
 from gemcut.models.generation.call import CACHE_LAYERS
 from gemcut.models.generation.trainers import drops_out, unwrap_forward
 from gemcut.models.quantizing.policies import policy_of
@@ -93,7 +94,7 @@ def _check_module(name: str, module: nn.Module, is_root: bool) -> None:
         raise Unsupported(f"{name} is a {type(module).__name__} from {type(module).__module__}")
     if vars(module).get("lora_variant"):
         raise Unsupported(f"{name} has an adapter that is not plain LoRA")
-    if isinstance(module, Experts):
+    if isinstance(module, Experts | SeparateExperts):
         raise Unsupported("each block reads its router's choice back from the GPU")
     if module.training and drops_out(module):
         raise Unsupported(f"{name} has dropout and is in training mode; call model.eval()")

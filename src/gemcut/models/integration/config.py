@@ -17,6 +17,7 @@ from gemcut.models.parallel.placement import Placement, choose_device
 from gemcut.models.quantizing.quantize import convert, install
 from gemcut.models.quantizing.request import Request
 from gemcut.models.quantizing.siblings import fused_with
+from gemcut.models.quantizing.swap import Recipe
 from gemcut.routing.policy import Policy
 
 METHOD = "gemcut"
@@ -36,7 +37,7 @@ class Config(QuantizationConfigMixin):
         *,
         group_size: int | None = None,
         symmetric: bool | None = None,
-        head: bool = False,
+        head: bool | str = False,
         skip: Iterable[str] | str = (),
     ) -> None:
         kind_of(format)
@@ -74,7 +75,7 @@ class _Quantizer(HfQuantizer):
                 "quantization_config, and pass gemcut.Config to from_pretrained instead"
             )
         self.request, self.policy = Request.make(**options_of(quantization_config)), Policy.make()
-        self.streamed: set[str] = set()  # the modules to quantise as their weights arrive
+        self.streamed: dict[str, Recipe] = {}  # the modules to quantise as their weights arrive
         self.packed: dict[str, nn.Module] = {}
         self.fault: GemcutError | None = None
 
@@ -105,7 +106,9 @@ class _Quantizer(HfQuantizer):
         # transformers ties weights after it has read them, so those must still be plain by then.
         ties = model.all_tied_weights_keys
         tied = {name.rpartition(".")[0] for name in (*ties, *ties.values())}
-        self.streamed = set(self.request.select(model).packed) - tied
+        self.streamed = {
+            name: how for name, how in self.request.select(model).recipes.items() if name not in tied
+        }
         self.dtype = model.dtype
 
     def param_needs_quantization(self, model: Any, param_name: str, **others: Any) -> bool:
@@ -114,7 +117,7 @@ class _Quantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if self.param_needs_quantization(model, param_name):
-            return kind_of(self.quantization_config.format).most_bits / 8
+            return kind_of(self.streamed[param_name.rpartition(".")[0]].format).most_bits / 8
         return param.element_size()
 
     def get_quantize_ops(self) -> "_Quantizer":
@@ -141,14 +144,16 @@ class _Quantizer(HfQuantizer):
             )
         setattr(module, part, nn.Parameter(values))
         # A stack of experts has two weights, and layers that share a layer scale need each other's.
-        has_layer_scale = kind_of(self.quantization_config.format).has_layer_scale
+        has_layer_scale = kind_of(self.streamed[owner].format).has_layer_scale
         group = fused_with(owner, self.streamed) if has_layer_scale else (owner,)
         parameters = [parameter for one in group for parameter in model.get_submodule(one).parameters()]
         if any(parameter.is_meta for parameter in parameters):
             return values
-        assert self.request.recipe is not None
-        self.packed |= convert(model, group, self.request.recipe)
-        for matrix in (parameter for parameter in parameters if parameter.dim() > 1):
+        self.packed |= convert(model, {one: self.streamed[one] for one in group})
+        held = {id(parameter) for one in group for parameter in self.packed[one].parameters()}  # the biases
+        for matrix in (
+            parameter for parameter in parameters if parameter.dim() > 1 and id(parameter) not in held
+        ):
             matrix.data = matrix.new_zeros(()).expand(matrix.shape)
         return module.get_parameter(part)
 
@@ -161,12 +166,11 @@ class _Quantizer(HfQuantizer):
         if is_spread := len(set(devices.values())) > 1:
             _remove_dispatch_hooks(model)
 
-        assert self.request.recipe is not None
         selection = self.request.select(model)
-        rest = tuple(name for name in selection.packed if name not in self.packed)
+        rest = {name: recipe for name, recipe in selection.recipes.items() if name not in self.packed}
         left = {name: reason for name, reason in selection.left.items() if name not in self.packed}
-        layers = self.packed | convert(model, rest, self.request.recipe)
-        self.packed, self.streamed = {}, set()
+        layers = self.packed | convert(model, rest)
+        self.packed, self.streamed = {}, {}
         install(model, replace(selection, packed=tuple(layers), left=left), layers, self.policy)
         if is_spread:
             Placement({name: choose_device(device) for name, device in devices.items()}).connect(model)

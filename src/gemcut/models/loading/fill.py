@@ -1,6 +1,8 @@
 """Carries out a plan: reads the tensors one step at a time, and packs each layer as it arrives."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +15,11 @@ from gemcut.formats.base import expect_finite
 from gemcut.formats.tiles import row_chunks
 from gemcut.formats.window import Window
 from gemcut.models.compat import is_conv1d
+from gemcut.models.experts import SeparateExperts, pack_experts, restack
 from gemcut.models.loading.activations import ScaledActivation
 from gemcut.models.loading.naming import convert, moves_whole_rows
 from gemcut.models.loading.plan import Step
+from gemcut.models.loading.unstacking import StoredExperts
 from gemcut.models.parallel.placement import Placement
 from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.progress import track
@@ -30,8 +34,7 @@ class Filler:
     model: PreTrainedModel
     placement: Placement
     sharding: Sharding | None
-    recipe: Recipe | None
-    chosen: set[str]  # the modules that the recipe applies to
+    recipes: Mapping[str, Recipe]  # of the modules to quantise
     may_round: bool
     expanded: dict[str, Reason] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
@@ -53,15 +56,18 @@ class Filler:
             # Biases come before their layers. Plain matrices come last, so that the room they will
             # take serves for the temporaries of packing and the peak is no higher than the end.
             layers = {_layer(name) for names in step.targets.values() for name in names}
-            packs = step.quantized or bool(layers & self.chosen)
-            return self.blanks[step.first].dim() > 1, not packs, places[step.first]
+            packs = step.quantized or any(layer in self.recipes for layer in layers)
+            is_matrix = self.blanks[step.first].dim() > 1 and not step.first.endswith("bias")
+            return is_matrix, not packs, places[step.first]
 
         steps = [part for step in plan for part in self._untied(step)]
-        for step in track(sorted(steps, key=order), "Quantising" if self.recipe else "Loading"):
+        for step in track(sorted(steps, key=order), "Quantising" if self.recipes else "Loading"):
             try:
                 self._take(step)
             except ArgumentError as error:
                 raise CheckpointError(f"{step.origin}: {error}") from None
+        for module in [module for module in self.model.modules() if isinstance(module, SeparateExperts)]:
+            restack(module)
         self.placement.finish(self.model)
 
     def _untied(self, step: Step) -> list[Step]:
@@ -75,6 +81,8 @@ class Filler:
         return [replace(step, first=group[0], targets={group[0]: group}) for group in (tables, heads)]
 
     def _take(self, step: Step) -> None:
+        if step.experts:
+            return self._take_experts(step.experts)
         layers = [_layer(name) for names in step.targets.values() for name in names]
         sharding = self.sharding if self.blanks[step.first].dim() > 1 else None
         if sharding and (share := sharding.shares.get(layers[0])) and self._is_stored_as_used(step):
@@ -93,6 +101,16 @@ class Filler:
             for layer in layers:
                 sharding.cut_down(layer)
 
+    def _take_experts(self, block: StoredExperts) -> None:
+        stack, device = self.model.get_submodule(block.module), self.placement.of(f"{block.module}.down_proj")
+
+        def read(expert: int) -> Any:
+            return [stored.read(device) for stored in block.weights[expert]]
+
+        self.model.set_submodule(block.module, pack_experts(stack, read, block.names, block.module))
+        if self.sharding:
+            self.sharding.cut_down(block.module)
+
     def _place(self, values: Tensor, names: list[str]) -> None:
         blank = self.blanks[names[0]]
         # Tied names share one tensor on each device.
@@ -102,12 +120,12 @@ class Filler:
         for name in names:
             owner, (layer, _, part) = self.owners[name], name.rpartition(".")
             tensor = copies[self.placement.of(name)]
-            if self.recipe and layer in self.chosen and is_linear(owner) and part == "weight":
+            if layer in self.recipes and is_linear(owner) and part == "weight":
                 self.model.set_submodule(layer, self._recipe_for(layer, tensor).apply(owner, tensor, layer))
                 continue
             setattr(owner, part, tensor)
-            if self.recipe and layer in self.chosen and not any(p.is_meta for p in owner.parameters()):
-                self.model.set_submodule(layer, self.recipe.apply_to_experts(self.model, layer))
+            if layer in self.recipes and not any(p.is_meta for p in owner.parameters()):
+                self.model.set_submodule(layer, self.recipes[layer].apply_to_experts(self.model, layer))
                 owner.to("meta")  # frees the stack
 
     def _recipe_for(self, layer: str, weight: Tensor) -> Recipe:
@@ -118,8 +136,7 @@ class Filler:
                 self.peaks[name] = peak_of(weight if name == layer else self._read_weight(f"{name}.weight"))
             return self.peaks[name]
 
-        assert self.recipe is not None
-        return self.recipe.for_layer(layer, self.chosen, peak)
+        return self.recipes[layer].for_layer(layer, self.recipes, peak)
 
     def _read_weight(self, name: str) -> Tensor:
         if (step := self.givers.get(name)) is None:
@@ -133,11 +150,11 @@ class Filler:
         stored = step.sources[0][1]
         if isinstance(stored, StoredWeight):
             return stored.read(self.placement.of(step.first), window)
-        if not self.recipe or _layer(step.first) not in self.chosen:
+        if _layer(step.first) not in self.recipes:
             return self._read_values(step, stored, window)
         # All that shares a scale with the part is read too, so the values are those of the whole model.
         n, k = stored.shape
-        recipe = self.recipe.for_shards(n, k)
+        recipe = self.recipes[_layer(step.first)].for_shards(n, k)
         wide = window.widened(kind_of(recipe.format).scale_extent(n, k, recipe.group_size), stored.shape)
         values = self._read_values(step, stored, wide)
         peak = self._recipe_for(_layer(step.first), values).shared_peak

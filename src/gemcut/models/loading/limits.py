@@ -45,7 +45,7 @@ def most_parameters(stored_tensors: int | None) -> int:
 
 
 def check_outline(checkpoint: Checkpoint, model: nn.Module, tables: Iterable[Tensor]) -> None:
-    """For what costs nothing on the meta device: tables, and stacked experts that will become layers."""
+    """For what costs nothing on the meta device: tables, and stacked experts that may become layers."""
     if sum(table.nbytes for table in tables) > MAX_TABLE_BYTES:
         raise absurd(checkpoint, f"calls for over {MAX_TABLE_BYTES >> 30} GiB of masks and position tables")
     experts = sum(len(stack.get_parameter("down_proj")) for stack in model.modules() if can_unstack(stack))

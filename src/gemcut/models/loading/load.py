@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from gemcut.checkpoints import Checkpoint, Stored, StoredWeight
 from gemcut.checkpoints.source import CONFIG, Access
 from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
+from gemcut.models.experts import warn_of_separate
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.generation.switch import set_fast_generate
 from gemcut.models.loading.adapters import attach_adapter, fetch_adapter
@@ -53,7 +54,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     group_size: int | None = None,
     symmetric: bool | None = None,
-    head: bool = False,
+    head: bool | str = False,
     skip: Iterable[str] | str = (),
     expand: bool = False,
     strict: bool = False,
@@ -76,14 +77,15 @@ def load(
 
     Args:
         source: A folder, or the id of a model on Hugging Face. An adapter's brings its base model.
-        format: "int4", "fp8" or "nvfp4", to quantise a plain checkpoint; "dense" only routes it.
+        format: Such as "int4" or "fp8", to quantise a plain checkpoint; "dense" only routes it.
         weights: "random" reads only the config, and makes seeded weights of the real shapes, for timing.
             `source` may then be a config.json.
         device: By default the GPU if there is one, and else the CPU.
         dtype: Of activations and of the weights that stay plain. By default the checkpoint's.
         group_size: Inputs that share a scale, or -1 for a whole row.
         symmetric: By default int4 has zero points, which keep more accuracy, except in experts.
-        head: Quantise the output head too.
+        head: True quantises the output head too, and a format's name gives it that format, even in a
+            checkpoint whose other layers are quantised already.
         skip: Layers to leave plain, such as "down_proj" or "layers.0". `*` matches anything.
         expand: Allow a stored weight that cannot stay packed to be rounded to `dtype`.
         strict: Raise `SlowPathError` if a layer would be slow, expanded or left plain unasked.
@@ -139,19 +141,21 @@ def load(
         start_new_weights(model, sorted(optional.difference(given)))
 
     selection = request.select(model)
-    recipe, chosen = request.recipe, set(selection.packed)
+    recipes, stored = selection.recipes, _stored_formats(plan)
+    if twice := next((name for name in recipes if f"{name}.weight" in stored), None):
+        raise ArgumentError(f"{checkpoint.source.name} stores {twice} quantised already; leave out `head`")
     automatic = isinstance(devices, str)
     if isinstance(devices, str):
-        devices = share_out(outline, _packed_formats(model, plan, recipe, chosen), devices, max_memory)
+        devices = share_out(outline, stored | _chosen_formats(model, recipes), devices, max_memory)
     placement = Placement.checked(model, devices)
     sharding = Sharding(model) if tp_plan and ranks.count() > 1 else None
     _report(placement.spill() if automatic else None, strict)
     _report(sharding.slowness() if sharding else None, strict)
     if is_random:
-        RandomFiller(model, placement, sharding, recipe, chosen).run()
+        RandomFiller(model, placement, sharding, recipes).run()
         expanded = {}
     else:
-        filler = Filler(model, placement, sharding, recipe, chosen, may_round=expand)
+        filler = Filler(model, placement, sharding, recipes, may_round=expand)
         filler.run(plan)
         expanded = filler.expanded
 
@@ -162,8 +166,9 @@ def load(
     model._gemcut_source = checkpoint.source  # where `save` finds the tokenizer
     if strict or impl == "c":
         require_fast(model, strict)
-    if recipe or stored_formats:
+    if request.recipe or stored_formats:
         warn(left, stacklevel=4)
+    warn_of_separate(model.named_modules(), stacklevel=4)
     placement.connect(model)
     if sharding:
         sharding.connect()
@@ -202,14 +207,15 @@ def _report(slowness: str | None, strict: bool) -> None:
         warnings.warn(slowness, SlowPathWarning, stacklevel=4)
 
 
-def _packed_formats(
-    model: PreTrainedModel, plan: list[Step], recipe: Recipe | None, chosen: set[str]
-) -> dict[str, str]:
-    """The format of each weight that will be packed."""
-    if recipe:
-        parameters = model.named_parameters(remove_duplicate=False)  # a tied head becomes a second weight
-        matrices = (name for name, tensor in parameters if tensor.dim() > 1)
-        return {name: recipe.format for name in matrices if name.rpartition(".")[0] in chosen}
+def _chosen_formats(model: PreTrainedModel, recipes: Mapping[str, Recipe]) -> dict[str, str]:
+    """The format of each weight that will be quantised."""
+    parameters = model.named_parameters(remove_duplicate=False)  # a tied head becomes a second weight
+    owners = {name: name.rpartition(".")[0] for name, _ in parameters if not name.endswith("bias")}
+    return {name: recipes[owner].format for name, owner in owners.items() if owner in recipes}
+
+
+def _stored_formats(plan: list[Step]) -> dict[str, str]:
+    """The format of each weight that is stored quantised."""
     return {
         name: stored.format
         for step in plan

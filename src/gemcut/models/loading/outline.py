@@ -6,22 +6,24 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from gemcut import quantizers
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
+from gemcut.backend.torch.ops.experts.stacking import Unstackable, check_alike
 from gemcut.checkpoints import Checkpoint
 from gemcut.checkpoints.forecast import Forecast, forecast
 from gemcut.errors import CheckpointError
 from gemcut.formats.base import FLOATS
-from gemcut.formats.tiles import STRIP, ceil_div
+from gemcut.formats.tiles import STRIP, Packed, ceil_div
 from gemcut.models.compat import is_conv1d
-from gemcut.models.experts import Experts
+from gemcut.models.experts import PackedExperts, PlainStack, SeparateExperts
 from gemcut.models.generation.switch import set_fast_generate
-from gemcut.models.llama4_experts import Llama4Experts, is_llama4_stack
 from gemcut.models.loading.architecture import Architecture
 from gemcut.models.loading.dtypes import parse_dtype, stored_dtype
 from gemcut.models.loading.naming import as_stored
@@ -32,6 +34,8 @@ from gemcut.models.quantizing.selection import is_linear, record, replaceable, s
 from gemcut.models.quantizing.swap import Recipe, expert_names
 from gemcut.routing.policy import Policy
 
+Plan = Callable[[str], Forecast | Recipe | None]  # how the layer of this name is packed, if it is
+
 
 def outline(
     source: str | os.PathLike[str],
@@ -40,7 +44,7 @@ def outline(
     dtype: str | None = None,
     group_size: int | None = None,
     symmetric: bool | None = None,
-    head: bool = False,
+    head: bool | str = False,
     skip: Iterable[str] = (),
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -54,19 +58,21 @@ def outline(
 
     selection = request.select(model)
     chosen = list(replaceable(model) if reader else selection.packed)
-    if reader:  # gemcut reads these experts quantised, though it does not quantise them
-        chosen += [name for name, module in model.named_modules() if is_llama4_stack(module)]
     stored = _stored_names(model, chosen) if reader else {}
     scale_dtype = architecture.config.dtype if architecture.config.dtype in FLOATS else activations
 
     def plan(name: str) -> Forecast | Recipe | None:
-        return forecast(reader, (stored.get(name, name), name), scale_dtype) if reader else request.recipe
+        if not reader:
+            return selection.recipes.get(name, request.recipe and request.recipe.for_experts())
+        return forecast(reader, (stored.get(name, name), name), scale_dtype)
 
     for name in track(chosen, "Outlining"):
-        _pack(model, name, plan)
+        (_pack if is_linear(model.get_submodule(name)) else _pack_experts)(model, name, plan)
     if reader:
-        found = {module.format for module in model.modules() if isinstance(module, Linear)}
+        found = {module.format for module in model.modules() if isinstance(module, Linear | Experts)}
         request = request.given_stored(found, checkpoint.source.name)
+        for name, recipe in request.select(model).recipes.items():  # at most the head
+            _pack(model, name, {name: recipe}.get)
     record(model, selection.left if request.format else stored_plain(model, reader is not None))
     assign(model, policy, selection.dense)
     if isinstance(model, GenerationMixin):
@@ -92,26 +98,45 @@ def _stored_names(model: PreTrainedModel, names: list[str]) -> dict[str, str]:
         return {}
 
 
-def _pack(model: nn.Module, name: str, plan: Callable[[str], Forecast | Recipe | None]) -> None:
-    layers = {name: model.get_submodule(name)}
-    if not is_linear(layers[name]):
-        names = expert_names(model)
-        if not plan(f"{name}.0.{names[-1]}"):
-            return
-        stack = layers[name]
-        experts = Llama4Experts(stack) if is_llama4_stack(stack) else Experts(stack, names)
-        model.set_submodule(name, experts.eval())
-        layers = {f"{name}.{part}": layer for part, layer in experts.named_modules() if is_linear(layer)}
-    for path, layer in layers.items():
-        if how := plan(path):
-            how = how.for_experts() if isinstance(how, Recipe) and path != name else how
-            weight = layer.get_parameter("weight")
-            n, k = weight.T.shape if is_conv1d(layer) else weight.shape
-            blank = _blank(how, n, k, weight.dtype)
-            # Each layer's buffers are counted, so they are tensors of its own, but over the same memory.
-            packed = copy.deepcopy(blank, {id(buffer): buffer.detach() for buffer in blank.buffers()})
-            packed.name, packed.bias = path, layer._parameters.get("bias")
-            model.set_submodule(path, packed)
+def _pack(model: nn.Module, name: str, plan: Plan) -> None:
+    if how := plan(name):
+        layer = model.get_submodule(name)
+        weight = layer.get_parameter("weight")
+        n, k = weight.T.shape if is_conv1d(layer) else weight.shape
+        blank = _blank(how, n, k, weight.dtype)
+        # Each layer's buffers are counted, so they are tensors of its own, but over the same memory.
+        packed = copy.deepcopy(blank, {id(buffer): buffer.detach() for buffer in blank.buffers()})
+        packed.name, packed.bias = name, layer._parameters.get("bias")
+        model.set_submodule(name, packed)
+
+
+def _pack_experts(model: nn.Module, name: str, plan: Plan) -> None:
+    plain = PlainStack(stack := model.get_submodule(name))
+    names, matrices = plain.own_names(expert_names(model)), plain.matrices()
+    paths = [[f"{name}.{expert}.{part}" for part in names] for expert in range(len(matrices[0]))]
+    kinds = {tuple(map(plan, expert)) for expert in paths}
+    if not any(map(any, kinds)):
+        return
+
+    def pack() -> list[Packed]:
+        if not all(map(all, kinds)):
+            raise Unstackable("some are plain")
+        experts = [
+            [
+                _blank(how, *matrix.shape[1:], matrix.dtype).packed
+                for how, matrix in zip(kind, matrices, strict=True)
+            ]
+            for kind in kinds
+        ]
+        check_alike(experts)
+        return [one.map(lambda buffer: buffer.repeat(len(paths), 1)) for one in experts[0]]
+
+    try:
+        model.set_submodule(name, PackedExperts.replacing(stack, pack, names, name))
+    except Unstackable:
+        model.set_submodule(name, SeparateExperts(stack, names).eval())
+        for path in chain.from_iterable(paths):
+            _pack(model, path, plan)
 
 
 @cache

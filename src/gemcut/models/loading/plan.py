@@ -13,11 +13,12 @@ from transformers import PreTrainedModel
 from gemcut.checkpoints import Checkpoint, Stored, StoredTensor, StoredWeight, Unreadable
 from gemcut.errors import CheckpointError
 from gemcut.models.compat import WeightConverter, dot_natural_key, is_conv1d, set_weight_conversions
+from gemcut.models.experts import PlainStack
 from gemcut.models.loading.activations import scale_activations
 from gemcut.models.loading.architecture import is_computed
 from gemcut.models.loading.leftovers import MISMATCH, check_left_over, holds_values, listing
 from gemcut.models.loading.naming import Naming, convert
-from gemcut.models.loading.unstacking import match_experts
+from gemcut.models.loading.unstacking import StoredExperts, match_experts
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Step:
     first: str
     sources: list[tuple[str, StoredTensor | StoredWeight]] = field(default_factory=list)  # by their patterns
     targets: dict[str, list[str]] = field(default_factory=dict)  # each with all the names that share it
+    experts: StoredExperts | None = None  # if it makes a block's experts, of which `sources` has the first
 
     @property
     def quantized(self) -> bool:
@@ -46,8 +48,8 @@ def make_plan(
     quiet: bool = False,
     optional: Collection[str] = (),
 ) -> list[Step]:
-    """Also gives the model what these tensors call for: layers for its experts, and scaled activations."""
-    contents = match_experts(model, contents)
+    """Also gives the model what these tensors call for: scaled activations, and layers for uneven experts."""
+    contents, blocks = match_experts(model, contents)
     scale_activations(model, contents)
     naming, state = Naming(model), model.state_dict(keep_vars=True)
     steps: dict[str, Step] = {}
@@ -66,7 +68,7 @@ def make_plan(
     unused = check_left_over(model, left_over, checkpoint)
     for step in steps.values():
         _check_step(model, state, step)
-    plan = _share_tied(state, list(steps.values()))
+    plan = _share_tied(state, [*steps.values(), *(_experts_step(model, block, steps) for block in blocks)])
     _refuse_missing(model, {name: state[name] for name in state if name not in optional}, plan, checkpoint)
     if unused and not quiet:
         warnings.warn(
@@ -77,6 +79,16 @@ def make_plan(
     # What transformers needs to give the tensors their stored names again.
     set_weight_conversions(model, [rule for rule in naming.rules if rule.was_used()])
     return plan
+
+
+def _experts_step(model: PreTrainedModel, block: StoredExperts, others: dict[str, Step]) -> Step:
+    names = [f"{block.module}.{key}" for key in PlainStack(model.get_submodule(block.module)).keys]
+    step = Step(None, names[0], [("", block.weights[0][0])], {name: [name] for name in names}, block)
+    if name := next((name for name in names if name in others), None):
+        raise CheckpointError(
+            f"{others[name].origin} and {step.origin} are both the model's {name}; {MISMATCH}"
+        )
+    return step
 
 
 def _check_step(model: PreTrainedModel, state: dict[str, Tensor], step: Step) -> None:

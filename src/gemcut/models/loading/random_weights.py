@@ -1,8 +1,7 @@
 """Fills a model with seeded random weights, for timing an architecture without fetching it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from copy import copy
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -14,9 +13,11 @@ from transformers import PreTrainedModel
 
 from gemcut import formats
 from gemcut.backend.torch.linear import Linear
+from gemcut.backend.torch.ops.experts.stacking import Unstackable, check_alike
 from gemcut.formats.noise import WEIGHT_STD
+from gemcut.formats.tiles import Packed
 from gemcut.models.compat import is_conv1d
-from gemcut.models.experts import Experts
+from gemcut.models.experts import PackedExperts, PlainStack, SeparateExperts
 from gemcut.models.parallel.placement import Placement
 from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.progress import track
@@ -53,8 +54,7 @@ class RandomFiller:
     model: PreTrainedModel
     placement: Placement
     sharding: Sharding | None
-    recipe: Recipe | None
-    chosen: Collection[str]  # the modules that the recipe applies to
+    recipes: Mapping[str, Recipe]  # of the modules to pack
 
     def __post_init__(self) -> None:
         self._generator = cache(lambda device: Generator(device).manual_seed(SEED))
@@ -63,11 +63,11 @@ class RandomFiller:
     def run(self) -> None:
         packed: dict[nn.Module, list[str]] = defaultdict(list)  # a module may have several names
         for name, module in self.model.named_modules(remove_duplicate=False):
-            if name in self.chosen:
+            if name in self.recipes:
                 packed[module].append(name)
         plain: dict[Tensor, list[str]] = defaultdict(list)  # and so may a tied tensor
         for name, blank in self.model.state_dict(keep_vars=True).items():
-            if blank.is_meta and not (blank.dim() > 1 and name.rpartition(".")[0] in self.chosen):
+            if blank.is_meta and (name.endswith("bias") or name.rpartition(".")[0] not in self.recipes):
                 plain[blank].append(name)
 
         # Biases come first, since a packed layer takes over its bias and sharding cuts it.
@@ -95,41 +95,35 @@ class RandomFiller:
         if self.sharding and blank.dim() > 1:
             self.sharding.cut_down(names[0].rpartition(".")[0])
 
-    def _linear(self, layer: Any, name: str, is_expert: bool = False) -> Linear:
-        assert self.recipe is not None
-        recipe = self.recipe.for_experts() if is_expert else self.recipe
+    def _linear(self, layer: Any, name: str) -> Linear:
         blank = layer.weight.T if is_conv1d(layer) else layer.weight
-        generator = self._generator(self.placement.of(f"{name}.weight"))
-        weight = formats.random(
-            blank.shape, recipe.format, recipe.group_size, recipe.symmetric, blank.dtype, generator
-        )
-        return replacement(layer, weight, name)
+        return replacement(layer, self._draw(blank, self.recipes[name], f"{name}.weight"), name)
 
-    def _experts(self, stack: nn.Module, name: str) -> Experts:
-        """The first expert's layers are drawn, and the others get their codes in another order.
+    def _experts(self, stack: nn.Module, name: str) -> nn.Module:
+        """One expert is drawn, and each of the stack's is made of its strips in a random order.
 
         Drawing and packing each would take a minute for the 18,000 layers of a 30B model.
         """
-        experts = Experts(stack, self._expert_names())
-        firsts: dict[str, Linear] = {}
-        for part, layer in list(experts.named_modules()):
-            if is_linear(layer):
-                if first := firsts.get(role := part.rpartition(".")[2]):
-                    made = self._shuffled(first, f"{name}.{part}")
-                else:
-                    made = firsts[role] = self._linear(layer, f"{name}.{part}", is_expert=True)
-                experts.set_submodule(part, made)
-        return experts.eval()
+        blanks, recipe = PlainStack(stack).matrices(), self.recipes[name].for_experts()
 
-    def _shuffled(self, layer: Linear, name: str) -> Linear:
-        twin, packed = object.__new__(Linear), layer.packed
-        vars(twin).update(
-            {
-                key: copy(value) if isinstance(value, dict | set) else value
-                for key, value in vars(layer).items()
-            }
-        )
-        twin.name, device = name, packed.codes.device
-        order = torch.randperm(len(packed.codes), generator=self._generator(device), device=device)
-        twin.set_packed(replace(packed.map(Tensor.clone), codes=packed.codes[order]))
-        return twin
+        def draw(expert: int) -> list[formats.QuantizedWeight]:
+            return [self._draw(blank[expert], recipe, f"{name}.down_proj") for blank in blanks]
+
+        def pack() -> list[Packed]:
+            check_alike([one := [formats.pack(weight) for weight in draw(0)]])
+            return [self._shuffled(packed, len(blanks[0])) for packed in one]
+
+        try:
+            return PackedExperts.replacing(stack, pack, self._expert_names(), name)
+        except Unstackable:
+            return SeparateExperts.of(stack, draw, self._expert_names(), name)
+
+    def _draw(self, blank: Any, recipe: Recipe, name: str) -> formats.QuantizedWeight:
+        settings = recipe.format, recipe.group_size, recipe.symmetric
+        return formats.random(blank.shape, *settings, blank.dtype, self._generator(self.placement.of(name)))
+
+    def _shuffled(self, one: Packed, count: int) -> Packed:
+        strips, device = len(one.codes), one.codes.device
+        order = torch.randint(strips, (count * strips,), generator=self._generator(device), device=device)
+        repeated = replace(one, codes=one.codes[:0]).map(lambda buffer: buffer.repeat(count, 1))
+        return replace(repeated, codes=one.codes.index_select(0, order))

@@ -1,8 +1,8 @@
-"""Brings a model's experts and a checkpoint's into one form: layers if quantised, and else stacks."""
+"""Brings a model's experts and a checkpoint's into one form."""
 
 import re
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,27 +11,49 @@ from transformers import PreTrainedModel
 
 from gemcut.checkpoints import Stored, StoredTensor, StoredWeight
 from gemcut.errors import ArgumentError, CheckpointError
-from gemcut.formats import QuantizedWeight
+from gemcut.formats import FORMATS, QuantizedWeight, take_rows
 from gemcut.formats.window import Window
-from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts, can_unstack
-from gemcut.models.llama4_experts import Llama4Experts, is_llama4_stack
+from gemcut.models.experts import (
+    COMMON_NAMES,
+    MIXTRAL_NAMES,
+    PlainStack,
+    SeparateExperts,
+    can_unstack,
+    is_llama4_stack,
+)
 from gemcut.models.loading.naming import Naming
 
-_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.weight")
+_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.(\w+)")
 _GATE_UP = "gate_up_proj"
 
 Layers = dict[tuple[str, str], Stored]  # a block's weights, by the expert's number and the projection
 
 
-def match_experts(model: PreTrainedModel, contents: dict[str, Stored]) -> dict[str, Stored]:
-    """Gives layers to the experts that are stored quantised. Returns the contents under names that fit."""
-    modules = {name: m for name, m in model.named_modules() if can_unstack(m) or is_llama4_stack(m)}
+@dataclass(frozen=True)
+class StoredExperts:
+    """A block whose every expert is stored quantised. It is read whole, with no module for each layer."""
+
+    module: str
+    names: tuple[str, ...]  # of the projections
+    weights: list[list[StoredWeight]]  # by expert, then by projection
+
+
+def match_experts(
+    model: PreTrainedModel, contents: dict[str, Stored]
+) -> tuple[dict[str, Stored], list[StoredExperts]]:
+    """Takes whole blocks of quantised experts out of the contents, and gives layers to uneven ones."""
+    modules = {name: module for name, module in model.named_modules() if can_unstack(module)}
     blocks: dict[str, Layers] = defaultdict(dict)
+    has_more: set[str] = set()  # than weights, such as a bias for each layer
     for key, stored in contents.items():
         if modules and (parts := _EXPERT.fullmatch(key)):
-            blocks[parts[1]][parts[2], parts[3]] = stored
+            if parts[4] == "weight":
+                blocks[parts[1]][parts[2], parts[3]] = stored
+            else:
+                has_more.add(parts[1])
 
     naming, state, contents = Naming(model), model.state_dict(keep_vars=True), dict(contents)
+    whole, stored_count = [], len(contents)
     for block, layers in blocks.items():
         name = naming.renamed(f"{block}.down_proj", state).removesuffix(".down_proj")
         if (stack := modules.pop(name, None)) is None:
@@ -40,29 +62,65 @@ def match_experts(model: PreTrainedModel, contents: dict[str, Stored]) -> dict[s
             if is_llama4_stack(stack):  # for the others, transformers has a converter
                 _stack_for_llama4(block, layers, len(stack.down_proj), contents)
             continue
-        if (count := len(stack.down_proj)) > len(contents):
+        if (count := len(stack.down_proj)) > stored_count:
             raise CheckpointError(
                 f"{next(iter(layers.values())).file}: {block} lacks most of its {count} experts; "
                 "correct their number in config.json"
             )
-        names = MIXTRAL_NAMES if any(part in MIXTRAL_NAMES for _, part in layers) else COMMON_NAMES
-        experts = Llama4Experts(stack) if is_llama4_stack(stack) else Experts(stack, names)
-        model.set_submodule(name, experts.eval())
-        # Any other converter, such as one that interleaves, means that the gate is not the first half.
+        plain = PlainStack(stack)
+        names = plain.own_names(MIXTRAL_NAMES if any(p in MIXTRAL_NAMES for _, p in layers) else COMMON_NAMES)
+        for expert, part in layers:
+            del contents[f"{block}.{expert}.{part}.weight"]
+        # Any other converter, such as one that interleaves, means that the rows are not in the model's order.
         rule = naming.resolve(f"{block}.{_GATE_UP}", state)[1]
-        if rule is None or all(type(op).__name__ == "Transpose" for op in rule.operations):
-            _split_gate_and_up(block, layers, names, contents)
-    return contents
+        if plain.gate and (rule is None or all(type(op).__name__ == "Transpose" for op in rule.operations)):
+            layers = _with_gates_apart(layers, names, plain.gate == "interleaved")
+        if block not in has_more and (weights := _all_weights(layers, names, plain)):
+            whole.append(StoredExperts(name, names, weights))
+        else:
+            model.set_submodule(name, SeparateExperts(stack, names).eval())
+            contents |= {f"{block}.{expert}.{part}.weight": one for (expert, part), one in layers.items()}
+    return contents, whole
 
 
-def _split_gate_and_up(
-    block: str, layers: Layers, names: tuple[str, str, str], contents: dict[str, Stored]
-) -> None:
+def _all_weights(
+    layers: Layers, names: tuple[str, ...], plain: PlainStack
+) -> list[list[StoredWeight]] | None:
+    """None unless they are just those that the model needs, and can all be packed."""
+    stacks = plain.matrices()
+    shapes = [tuple(stack.shape[1:]) for stack in stacks]
+    weights: Any = [[layers.get((str(expert), name)) for name in names] for expert in range(len(stacks[0]))]
+    fit = all(
+        isinstance(stored, StoredWeight) and stored.format in FORMATS and stored.shape == shape
+        for expert in weights
+        for stored, shape in zip(expert, shapes, strict=True)
+    )
+    return weights if fit and len(layers) == len(weights) * len(names) else None
+
+
+def _with_gates_apart(layers: Layers, names: tuple[str, ...], interleaved: bool) -> Layers:
+    apart, split = dict(layers), _alternate_rows if interleaved else _half
     for (expert, part), stored in layers.items():
         if part == _GATE_UP and isinstance(stored, StoredWeight) and stored.shape[0] % 2 == 0:
-            del contents[f"{block}.{expert}.{part}.weight"]
-            for half, name in enumerate(names[:2]):
-                contents[f"{block}.{expert}.{name}.weight"] = _half(stored, half)
+            del apart[expert, part]
+            apart |= {(expert, name): split(stored, half) for half, name in enumerate(names[:2])}
+    return apart
+
+
+def _alternate_rows(whole: StoredWeight, first: int) -> StoredWeight:
+    def read(device: torch.device, window: Window) -> QuantizedWeight | Tensor:
+        weight = whole.read(device, window._replace(rows=slice(0, whole.shape[0])))
+        rows = torch.arange(2 * window.rows.start + first, 2 * window.rows.stop, 2, device=device)
+        if isinstance(weight, Tensor):
+            return weight[rows]
+        if (taken := take_rows([weight], rows)) is None:
+            raise ArgumentError(
+                "its gate's rows alternate with the up projection's, and its blocks are too short to be "
+                "parted; use another checkpoint of this model"
+            )
+        return taken
+
+    return replace(whole, shape=(whole.shape[0] // 2, whole.shape[1]), read_aligned=read)
 
 
 def _half(whole: StoredWeight, half: int) -> StoredWeight:

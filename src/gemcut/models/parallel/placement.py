@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
 from gemcut.formats import FORMATS
@@ -144,7 +145,7 @@ class Placement:
             model.to(self.of(""))
             return
         for prefix, module in model.named_modules():
-            if not isinstance(module, Linear):
+            if not isinstance(module, Linear | Experts):
                 for name, tensor in chain(
                     module.named_parameters(prefix, False), module.named_buffers(prefix, False)
                 ):

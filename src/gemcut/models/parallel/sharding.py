@@ -20,7 +20,8 @@ from gemcut.errors import ArgumentError
 from gemcut.formats import QuantizedWeight
 from gemcut.formats.window import Window, length
 from gemcut.models import compat
-from gemcut.models.experts import Experts
+from gemcut.models.experts import PackedExperts, SeparateExperts
+from gemcut.models.parallel import experts as stacks
 from gemcut.models.parallel import ranks
 from gemcut.models.quantizing.selection import obstacle
 from gemcut.models.quantizing.swap import replacement
@@ -97,6 +98,7 @@ class Sharding:
         self.shares: dict[str, Share] = {}
         self._unpaired: list[str] = []  # modules whose layers the plan pairs, in vain
         self._partial: list[nn.Module] = []  # whole, but with gradients for this rank's heads only
+        self._stacks: list[PackedExperts] = []  # which hold a part of every expert's width
         self._uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
 
         plan, families = compat.tensor_parallel_plan(model), defaultdict[str, dict[str, str]](dict)
@@ -111,7 +113,7 @@ class Sharding:
         for parent, styles in families.items():
             self._add(parent, styles)
         for name, module in model.named_modules():
-            if isinstance(module, Experts):
+            if isinstance(module, SeparateExperts):
                 self._add_experts(name, module)
 
     def slowness(self) -> str | None:
@@ -139,7 +141,13 @@ class Sharding:
     def cut_down(self, name: str) -> None:
         """For a layer, or a stack of experts, that had to be read whole."""
         module = self.model.get_submodule(name)
-        if isinstance(module, Experts):
+        if isinstance(module, PackedExperts):
+            if stacks.cut_down(module):
+                self._stacks.append(module)
+            elif not module.stored_biases():
+                self.model.set_submodule(name, module.separate())
+                self.cut_down(name)
+        elif isinstance(module, SeparateExperts):
             for layer in self._add_experts(name, module):
                 self.cut_down(layer)
         elif share := self.shares.get(name):
@@ -153,6 +161,8 @@ class Sharding:
             layer = self.model.get_submodule(name)
             layer.register_forward_pre_hook(share.before)
             layer.register_forward_hook(share.after)
+        for experts in self._stacks:
+            stacks.connect(experts)
         for parameter in (parameter for module in self._partial for parameter in module.parameters()):
             parameter.register_hook(ranks.summed)
         vars(self.model)[_RANKS] = self.count
@@ -181,9 +191,11 @@ class Sharding:
         for name, (axis, _) in layers.items():
             self.shares[name] = Share(name, owner, tuple(shapes[name]), axis, paired and name in pairs)
 
-    def _add_experts(self, name: str, experts: Experts) -> list[str]:
+    def _add_experts(self, name: str, experts: SeparateExperts) -> list[str]:
         """Each expert is cut like any other feed-forward block. Returns the layers' names."""
-        before = set(self.shares)
+        if experts._parameters:  # its biases are whole, so its layers stay so too
+            return []
+        before, experts.cause = set(self.shares), f"tp_plan cuts their layers apart among {self.count} ranks"
         for number in range(len(experts)):
             styles = {f"{name}.{number}.{part}": "colwise" for part in experts.names}
             self._add(f"{name}.{number}", styles | {f"{name}.{number}.{experts.names[-1]}": "rowwise"})

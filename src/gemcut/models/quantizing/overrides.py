@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import BEFORE_TRAINING, Linear
 from gemcut.errors import ArgumentError
 from gemcut.models import compat
@@ -54,7 +55,7 @@ class _NumParameters(_Method):  # users' pickles name it
         plain = type(model).num_parameters(model, only_trainable, exclude_embeddings)
         if only_trainable:
             return plain
-        return plain + sum(layer.out_features * layer.in_features for layer in _packed_layers(model))
+        return plain + _packed_weights(model)
 
 
 def override_methods(model: Any) -> None:
@@ -92,7 +93,7 @@ def _warn_of_frozen_weights(reference: "weakref.ref[nn.Module]") -> None:
         return
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     if trained:
-        frozen = sum(layer.out_features * layer.in_features for layer in _packed_layers(model))
+        frozen = _packed_weights(model)
         warnings.warn(
             f"only the model's {trained:,} plain weights will train, such as its embeddings and norms; its "
             f"{frozen:,} quantised weights are frozen. To tune them, add an adapter such as LoRA",
@@ -100,5 +101,14 @@ def _warn_of_frozen_weights(reference: "weakref.ref[nn.Module]") -> None:
         )
 
 
-def _packed_layers(model: nn.Module) -> list[Linear]:
-    return [module for module in model.modules() if isinstance(module, Linear)]
+def _packed_layers(model: nn.Module) -> list[Linear | Experts]:
+    return [module for module in model.modules() if isinstance(module, Linear | Experts)]
+
+
+def _packed_weights(model: nn.Module) -> int:
+    return sum(
+        layer.out_features * layer.in_features
+        if isinstance(layer, Linear)
+        else len(layer) * len(layer.names) * layer.hidden_size * layer.width
+        for layer in _packed_layers(model)
+    )

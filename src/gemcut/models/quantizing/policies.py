@@ -8,6 +8,7 @@ from torch import nn
 
 from gemcut.availability import TableError, kernel_sources, kernels_in, parse_model
 from gemcut.backend.torch.dense import DENSE, DenseLinear, Routed
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.models.compat import is_conv1d
 from gemcut.models.quantizing.selection import is_linear, replaceable
@@ -48,14 +49,14 @@ def assign(root: nn.Module, policy: Policy, dense: Iterable[str] = ()) -> None:
 def policy_of(root: nn.Module) -> Policy:
     """What a model's layers share, for the kernels that belong to none of them."""
     for layer in root.modules():
-        if isinstance(layer, Linear | Routed):
+        if isinstance(layer, Linear | Experts | Routed):
             return layer.policy
     return Policy.from_dict(vars(root)[_POLICY]) if _POLICY in vars(root) else Policy()
 
 
 def route_packed(root: nn.Module, policy: Policy) -> None:
     for module in root.modules():
-        if isinstance(module, Linear):
+        if isinstance(module, Linear | Experts):
             module.set_policy(policy.for_layer(module.name))
 
 

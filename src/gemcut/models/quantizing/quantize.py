@@ -1,15 +1,17 @@
 """`gemcut.quantize`: any module, in place."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import TypeVar
 
 from torch import nn
 
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
 from gemcut.formats import FORMATS
+from gemcut.models.experts import warn_of_separate
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.progress import track
 from gemcut.models.quantizing.policies import DECLARATIONS, route_packed, route_plain, with_declarations
@@ -31,7 +33,7 @@ def quantize(
     *,
     group_size: int | None = None,
     symmetric: bool | None = None,
-    head: bool = False,
+    head: bool | str = False,
     skip: Iterable[str] | str = (),
     strict: bool = False,
     dispatch: GemmDispatch | None = None,
@@ -65,8 +67,7 @@ def quantize(
             "the whole model's format, start from the unquantised one",
             stacklevel=3,
         )
-    replacements = convert(module, selection.packed, request.recipe) if request.recipe else {}
-    install(module, selection, replacements, policy)
+    install(module, selection, convert(module, selection.recipes), policy)
     return module
 
 
@@ -79,6 +80,7 @@ def install(
         route_packed(layer, policy)
     if not strict:
         warn(left, stacklevel=5)
+        warn_of_separate(replacements.items(), stacklevel=5)
     originals: dict[str, nn.Module] = {}
     notes = {name: recorded(module.get_submodule(name)) for name in reasons}
     try:
@@ -100,13 +102,13 @@ def install(
         drop_stale(model)
 
 
-def convert(root: nn.Module, names: tuple[str, ...], recipe: Recipe) -> dict[str, nn.Module]:
+def convert(root: nn.Module, recipes: Mapping[str, Recipe]) -> dict[str, nn.Module]:
     """Layers that shared their parameters become one layer."""
     by_parameters: dict[tuple[int, ...], nn.Module] = {}
-    replacements, linear = {}, {name for name in names if is_linear(root.get_submodule(name))}
+    replacements, linear = {}, {name for name in recipes if is_linear(root.get_submodule(name))}
     peak = cache(lambda name: peak_of(root.get_submodule(name).get_parameter("weight")))
-    for name in track(names, "Quantising"):
-        plain = root.get_submodule(name)
+    for name in track(recipes, "Quantising"):
+        plain, recipe = root.get_submodule(name), recipes[name]
         key = tuple(map(id, plain.parameters()))
         if key not in by_parameters:
             by_parameters[key] = (
@@ -132,7 +134,7 @@ def _exchange(root: nn.Module, name: str, layer: nn.Module) -> nn.Module:
 
 def _earlier_quantisation(module: nn.Module) -> str:
     """The formats of gemcut's layers, and the methods with which transformers loaded any."""
-    found = {layer.format for layer in module.modules() if isinstance(layer, Linear)}
+    found = {layer.format for layer in module.modules() if isinstance(layer, Linear | Experts)}
     for model in pretrained_models(module):
         if settings := getattr(model.config, "quantization_config", None):
             method = dict(settings).get("quant_method", "an unknown method")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError, SlowPathWarning
 from gemcut.models.compat import is_conv1d, is_pretrained_model
@@ -78,7 +79,7 @@ def survey(root: nn.Module, head: bool, skip: Iterable[str]) -> dict[str, Reason
     modules = dict(root.named_modules(remove_duplicate=False))
     names = [name for name, module in modules.items() if is_linear(module) or holds_experts(module)]
     skipped = {modules[name] for name in _matching(skip, modules, names)}
-    heads = _heads(root)
+    heads = heads_of(root)
     dtype = root.dtype if root in pretrained_models(root) else torch.float32
 
     def judge(name: str) -> Reason | None:
@@ -148,7 +149,7 @@ def warn(reasons: dict[str, Reason], stacklevel: int = 3) -> None:
 
 
 def _matching(patterns: Iterable[str], modules: dict[str, nn.Module], names: list[str]) -> set[str]:
-    known = [*names, *(name for name, module in modules.items() if isinstance(module, Linear))]
+    known = [*names, *(name for name, module in modules.items() if isinstance(module, Linear | Experts))]
     found: set[str] = set()
     for pattern in patterns:
         matches = {name for name in known if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
@@ -160,7 +161,7 @@ def _matching(patterns: Iterable[str], modules: dict[str, nn.Module], names: lis
     return found
 
 
-def _heads(root: nn.Module) -> set[nn.Module | None]:
+def heads_of(root: nn.Module) -> set[nn.Module | None]:
     tables = {id(module.weight) for module in root.modules() if isinstance(module, nn.Embedding)}
     heads: set[nn.Module | None] = {
         module

@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from gemcut import formats, quantizers
 from gemcut.backend.torch.dense import DENSE, refuse_settings
+from gemcut.backend.torch.experts import quantize_expert
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats import QuantizedWeight
 from gemcut.formats.base import FLOATS, WHOLE_ROW
 from gemcut.models import compat
 from gemcut.models.compat import is_conv1d
-from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, Experts
+from gemcut.models.experts import COMMON_NAMES, MIXTRAL_NAMES, PlainStack, pack_experts
 from gemcut.models.quantizing.overrides import _SavePretrained as _SavePretrained  # where moved.py looks
 from gemcut.models.quantizing.overrides import override_methods, warn_before_training
 from gemcut.models.quantizing.selection import pretrained_models
-from gemcut.models.quantizing.siblings import fused_with, peak_of
+from gemcut.models.quantizing.siblings import fused_with
 from gemcut.models.saving.foreign import guard_foreign_saves
 
 
@@ -76,14 +76,23 @@ class Recipe:
         except ArgumentError as error:
             raise ArgumentError(f"cannot quantise {name or 'the layer'}: {error}") from None
 
-    def apply_to_experts(self, root: nn.Module, name: str) -> Experts:
-        experts = Experts(root.get_submodule(name), expert_names(root))
-        layers = {part: layer for part, layer in experts.named_modules() if isinstance(layer, nn.Linear)}
-        peak = cache(lambda part: peak_of(layers[part].weight))
-        for part, layer in layers.items():
-            recipe = self.for_experts().for_layer(part, layers, peak)
-            experts.set_submodule(part, recipe.apply(layer, layer.weight, f"{name}.{part}"))
-        return experts.train(root.training)
+    def apply_to_experts(self, root: nn.Module, name: str) -> nn.Module:
+        """The module that replaces that stack of experts."""
+        stack = root.get_submodule(name)
+        matrices = PlainStack(stack).matrices()
+
+        def read(expert: int) -> list[QuantizedWeight]:
+            own = [matrix[expert] for matrix in matrices]
+            try:
+                if own[0].dtype not in FLOATS:
+                    raise ArgumentError(
+                        f"it is {own[0].dtype}; cast the module to bfloat16, float16 or float32"
+                    )
+                return quantize_expert(own, self.format, self.group_size, self.symmetric_experts)
+            except ArgumentError as error:
+                raise ArgumentError(f"cannot quantise {name}.{expert}: {error}") from None
+
+        return pack_experts(stack, read, expert_names(root), name)
 
 
 def replacement(layer: Any, weight: QuantizedWeight, name: str) -> Linear:
@@ -118,7 +127,7 @@ def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:  # use
     )
 
 
-def expert_names(root: nn.Module) -> tuple[str, str, str]:
+def expert_names(root: nn.Module) -> tuple[str, ...]:
     """The names that this architecture's checkpoints use, so that a saved model has them too."""
     rules = [
         rule for model in pretrained_models(root)[:1] for rule in compat.get_model_conversion_mapping(model)

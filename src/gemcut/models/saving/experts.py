@@ -9,8 +9,7 @@ from gemcut.backend.torch.linear import Linear
 from gemcut.formats import Int4Weight, QuantizedWeight
 from gemcut.formats.integer import GROUP_SIZES
 from gemcut.formats.tiles import ceil_div
-from gemcut.models.experts import COMMON_NAMES
-from gemcut.models.llama4_experts import is_llama4_stack
+from gemcut.models.experts import COMMON_NAMES, is_llama4_stack
 
 
 def common_group_size(experts: Iterable[Linear]) -> int | None:

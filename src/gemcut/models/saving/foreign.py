@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import CheckpointError
 from gemcut.models.compat import is_pretrained_model
@@ -25,7 +26,9 @@ def guard_foreign_saves(root: nn.Module) -> None:
 def _holds_packed_layers(module: nn.Module, within_models: bool) -> bool:
     """A wrapper such as sentence-transformers' leaves a transformers model to save itself."""
     children = (child for child in module.children() if within_models or not is_pretrained_model(child))
-    return isinstance(module, Linear) or any(_holds_packed_layers(child, within_models) for child in children)
+    return isinstance(module, Linear | Experts) or any(
+        _holds_packed_layers(child, within_models) for child in children
+    )
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:  # users' pickles name it

@@ -17,6 +17,7 @@ from gemcut.checkpoints.writer import Writer, is_expert, write_json
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats.base import dtype_name
 from gemcut.models import compat
+from gemcut.models.experts import PackedExperts, packed_layers
 from gemcut.models.loading.activations import ScaledActivation
 from gemcut.models.loading.architecture import Architecture
 from gemcut.models.loading.naming import as_stored
@@ -61,7 +62,7 @@ def save(
     if rank_count(model) > 1:
         refuse_saving()
     modules = dict(model.named_modules(remove_duplicate=False))
-    packed = {name: module for name, module in modules.items() if isinstance(module, Linear)}
+    packed = dict(packed_layers(model))
     if not packed:
         raise ArgumentError(
             "the model has no quantised layers; call gemcut.quantize first, or save_pretrained"
@@ -129,7 +130,9 @@ def _plain_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         buffers = {n: b for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set}
-        own = {"bias": module.bias} if isinstance(module, Linear) else {**module._parameters, **buffers}
+        own = (
+            module.stored_biases() if isinstance(module, PackedExperts) else {**module._parameters, **buffers}
+        )
         tensors.update({f"{prefix}.{n}".lstrip("."): t for n, t in own.items() if t is not None})
     if absent := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
         raise ArgumentError(f"{absent} is on the meta device and has no values; load or gather it first")

@@ -10,7 +10,7 @@ from transformers.quantizers import HfQuantizer
 from gemcut.checkpoints.forecast import OTHER_MODALITIES
 from gemcut.checkpoints.writer import Written, is_expert
 from gemcut.models import compat
-from gemcut.models.experts import can_unstack
+from gemcut.models.experts import can_unstack, is_llama4_stack
 from gemcut.models.loading.architecture import can_initialise
 from gemcut.models.loading.naming import Naming
 
@@ -57,7 +57,11 @@ class Stock:
             yield "it reads this architecture only if all layers are quantised alike", remedy
 
     def _expert_faults(self) -> Iterator[tuple[str, str]]:
-        stacks = {name for name, module in self.modules.items() if can_unstack(module)}
+        stacks = {
+            name
+            for name, module in self.modules.items()
+            if can_unstack(module) and not is_llama4_stack(module)
+        }
         experts = {name: w for name, w in self.layers.items() if w.names[-1].rsplit(".", 2)[0] in stacks}
         naming, state = Naming(self.outline), self.outline.state_dict(keep_vars=True)
 

@@ -4,22 +4,26 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, relu
 
 from gemcut.backend.torch.matmul import Matmul
+from gemcut.errors import ArgumentError
 from gemcut.formats.tiles import STRIP, Packed, ceil_div
 from gemcut.routing.policy import Policy
+
+Function = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+FUNCTIONS: tuple[Function, ...] = get_args(Function)
 
 
 @dataclass(frozen=True)
 class Activation:
     """function(min(gate, limit)) * (clamp(up, -limit, limit) + offset); with no gate, function(up)."""
 
-    function: Literal["silu", "gelu", "gelu_tanh", "relu2"] = "silu"
+    function: Function = "silu"
     limit: float = math.inf
     offset: float = 0.0
     alpha: float = 1.0  # "silu" is x * sigmoid(alpha * x)
@@ -28,6 +32,21 @@ class Activation:
         if gate is None:
             return self._function(up.clamp(max=self.limit))
         return self._function(gate.clamp(max=self.limit)) * (up.clamp(-self.limit, self.limit) + self.offset)
+
+    def checked(self) -> Self:
+        """For a user's arguments."""
+        if not isinstance(self.function, str) or self.function not in FUNCTIONS:
+            raise ArgumentError(
+                f"`activation` must be one of {', '.join(FUNCTIONS)}, not {self.function!r:.80}"
+            )
+        if not isinstance(self.limit, int | float) or not self.limit > 0:
+            raise ArgumentError(f"`limit` must be a positive number, not {self.limit!r:.80}")
+        for name, value in (("offset", self.offset), ("alpha", self.alpha)):
+            if not isinstance(value, int | float) or not math.isfinite(value):
+                raise ArgumentError(f"`{name}` must be a finite number, not {value!r:.80}")
+        if self.alpha != 1 and self.function != "silu":
+            raise ArgumentError(f'only "silu" has an `alpha`; leave it out for {self.function!r}')
+        return self
 
     def _function(self, x: Tensor) -> Tensor:
         if self.function == "silu":
@@ -65,6 +84,10 @@ class Stack:
             self._matmuls[index] = Matmul(self.expert(index), self.policy)
         return self._matmuls[index]
 
+    def project(self, index: int, x: Tensor, bias: Tensor | None) -> Tensor:
+        """By that expert and its row of `bias`. The result is float32."""
+        return self.matmul(index)(x, None if bias is None else bias[index]).float()
+
     @cached_property
     def _matmuls(self) -> dict[int, Matmul]:
         return {}
@@ -98,15 +121,11 @@ def by_expert(ids: Tensor, count: int) -> Iterator[tuple[int, Tensor]]:
 
 def multiply_in_turn(weights: Weights, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor) -> Tensor:
     """One expert after another, as dense layers. It is the CPU's path and the kernels' reference."""
-
-    def project(stack: Stack, bias: Tensor | None, expert: int, rows: Tensor) -> Tensor:
-        return stack.matmul(expert)(rows, None if bias is None else bias[expert]).float()
-
     tokens, top_k = ids.shape
     parts = x.new_zeros(tokens * top_k, weights.down.packed.layout.n, dtype=torch.float32)
     for expert, places in by_expert(ids, len(weights.down)):
         rows = x[places // top_k]
-        gate = None if weights.gate is None else project(weights.gate, biases.gate, expert, rows)
-        inner = weights.activation(gate, project(weights.up, biases.up, expert, rows)).to(x.dtype)
-        parts[places] = project(weights.down, biases.down, expert, inner) * routing.flatten()[places, None]
+        gate = None if weights.gate is None else weights.gate.project(expert, rows, biases.gate)
+        inner = weights.activation(gate, weights.up.project(expert, rows, biases.up)).to(x.dtype)
+        parts[places] = weights.down.project(expert, inner, biases.down) * routing.flatten()[places, None]
     return parts.unflatten(0, (tokens, top_k)).sum(1).to(x.dtype)
