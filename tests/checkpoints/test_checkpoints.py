@@ -1,31 +1,22 @@
 """Every producer's layout is read with each weight's exact value."""
 
-import json
-
 import pytest
 import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
+from stored import open_tensors, read_layer, stored_layer
 
 import gemcut
 from gemcut import quantizers
-from gemcut.checkpoints import Checkpoint, Unreadable
-from gemcut.errors import ArgumentError, CheckpointError, SlowPathError
+from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats import take_rows
+from gemcut.formats.window import Window
+from gemcut.models.loading.outline import outline
 
+CPU = torch.device("cpu")
 SAMPLES = pytest.mark.parametrize("folder", tiny.all_samples(), ids=lambda folder: folder.name)
-
-
-def read_layer(folder, quantization, tensors, device="cpu"):
-    (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
-    save_file({f"layer.{name}": t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
-    contents = Checkpoint.open(folder).contents()
-    assert list(contents) == ["layer.weight"]
-    if isinstance(contents["layer.weight"], Unreadable):
-        raise CheckpointError(contents["layer.weight"].problem)
-    return contents["layer.weight"].read(torch.device(device))
 
 
 def compressed(*groups, **more):
@@ -33,8 +24,8 @@ def compressed(*groups, **more):
     return {"quant_method": "compressed-tensors", "config_groups": named, **more}
 
 
-def int4_group(group_size, targets=("Linear",)):
-    weights = {"type": "int", "num_bits": 4, "symmetric": False, "strategy": "channel"}
+def integer_group(group_size, targets=("Linear",), bits=4):
+    weights = {"type": "int", "num_bits": bits, "symmetric": False, "strategy": "channel"}
     if group_size != -1:
         weights.update(strategy="group", group_size=group_size)
     return {"targets": targets, "format": "pack-quantized", "weights": weights}
@@ -61,25 +52,64 @@ def test_sample_runs_through_the_kernels(folder):
     tiny.assert_same_weights(model.cpu(), gemcut.load(folder, device="cpu", dtype=torch.bfloat16))
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(
     producer=st.sampled_from(["gptq", "gptq_v2", "awq", "compressed-tensors"]),
+    bits=st.sampled_from([4, 8]),
     n=st.integers(1, 80),
     k=st.integers(1, 300),
     group_size=st.sampled_from([-1, 16, 32, 64, 128, 256]),
     shuffled=st.booleans(),
 )
-def test_int4_of_any_shape(tmp_path, producer, n, k, group_size, shuffled):
+def test_integers_of_any_shape(tmp_path, producer, bits, n, k, group_size, shuffled):
     if producer == "awq":
         quantization = {"quant_method": "awq", "group_size": group_size}
         tensors, weight = tiny.awq(-(-n // 8) * 8, k, group_size)
     elif producer == "compressed-tensors":
-        quantization = compressed(int4_group(group_size))
-        tensors, weight = tiny.compressed_int4(n, k, group_size, shuffled)
+        quantization = compressed(integer_group(group_size, bits=bits))
+        codes, zeros, scales, index, weight = tiny.integers(n, k, group_size, bits, shuffled)
+        tensors = {"weight_packed": tiny.words(codes, bits), "weight_zero_point": tiny.words(zeros.T, bits).T}
+        tensors |= {"weight_scale": scales, "weight_shape": torch.tensor([n, k])}
+        tensors |= {"weight_g_idx": index.int()} if shuffled else {}
     else:
-        quantization = tiny.GPTQ_SETTINGS | {"group_size": group_size, "checkpoint_format": producer}
-        tensors, weight = tiny.gptq(n, k, group_size, 4, shuffled, 1 if producer == "gptq" else 2)
-    assert torch.equal(gemcut.Linear(read_layer(tmp_path, quantization, tensors)).dequantize(), weight)
+        quantization = tiny.GPTQ_SETTINGS | {
+            "bits": bits,
+            "group_size": group_size,
+            "checkpoint_format": producer,
+        }
+        tensors, weight = tiny.gptq(n, k, group_size, bits, shuffled, 1 if producer == "gptq" else 2)
+    stored = stored_layer(tmp_path, quantization, tensors)
+    assert torch.equal(gemcut.Linear(stored.read(CPU)).dequantize(), weight)
+    shard = Window(slice(n // 3, n), slice(k // 2, k))
+    assert torch.equal(gemcut.Linear(stored.read(CPU, shard)).dequantize(), weight[shard])
+
+
+@pytest.mark.parametrize("strategy", ["channel", "tensor"])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_int8_in_twos_complement(tmp_path, strategy, symmetric):
+    codes, shape = torch.arange(-128, 128).repeat(3, 1), (3, 1) if strategy == "channel" else (1,)
+    scales, zeros = torch.rand(shape) + 1, torch.randint(-128, 128, shape) * (not symmetric)
+    tensors = {"weight": codes.char(), "weight_scale": scales, "input_scale": torch.ones(1)}
+    tensors |= {} if symmetric else {"weight_zero_point": zeros.char()}
+    weights = {"type": "int", "num_bits": 8, "symmetric": symmetric, "strategy": strategy}
+    group = {"targets": ["Linear"], "format": "int-quantized", "weights": weights}
+    assert torch.equal(
+        read_layer(tmp_path, compressed(group), tensors).dequantize(), (codes - zeros) * scales
+    )
+
+
+def test_gpt_oss_stacks_give_a_layer_for_each_expert(tmp_path):
+    codes, exponents = torch.randint(16, (3, 10, 2, 32)), torch.randint(110, 135, (3, 10, 2))
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - 2 * (codes // 8))
+    weights = (values * 2.0 ** (exponents[..., None] - 127)).flatten(2)
+    parts = {"blocks": (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), "scales": exponents.byte()}
+    tensors = {f"experts.down_proj_{name}": part for name, part in parts.items()}
+    contents = open_tensors(tmp_path, {"quant_method": "mxfp4"}, tensors)
+    for expert, weight in enumerate(weights):
+        assert torch.equal(contents[f"experts.{expert}.down_proj.weight"].read(CPU).dequantize(), weight)
+    tensors["experts.down_proj_blocks"] = parts["blocks"].flatten(2)
+    with pytest.raises(CheckpointError, match=r"down_proj_blocks has the shape \[3, 10, 32\], not"):
+        open_tensors(tmp_path, {"quant_method": "mxfp4"}, tensors)
 
 
 def test_awq_that_is_unpacked_in_several_chunks(tmp_path):
@@ -99,18 +129,18 @@ def test_symmetric_gptq_under_the_other_versions_label(tmp_path, label, stored):
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_tensors_choose_among_targets_that_overlap_or_miss(tmp_path, targets, order):
     tensors, weight = tiny.compressed_int4(16, 128)
-    symmetric = int4_group(32, targets)
+    symmetric = integer_group(32, targets)
     symmetric["weights"]["symmetric"] = True
     fp8 = {"targets": targets, "format": "float-quantized", "weights": {"type": "float", "num_bits": 8}}
-    groups = [fp8, symmetric, int4_group(64, targets), int4_group(32, targets)][::order]
+    groups = [fp8, symmetric, integer_group(64, targets), integer_group(32, targets)][::order]
     assert torch.equal(read_layer(tmp_path, compressed(*groups), tensors).dequantize(), weight)
 
 
 def test_schemes_that_the_tensors_cannot_tell_apart(tmp_path):
     tensors, weight = tiny.compressed_int4(16, 192, 128)  # as many scales as with groups of 96
     with pytest.raises(CheckpointError, match="fits several of the config's schemes"):
-        read_layer(tmp_path, compressed(int4_group(96, ["one"]), int4_group(128, ["other"])), tensors)
-    named = compressed(int4_group(96), int4_group(128, ["layer"]))
+        read_layer(tmp_path, compressed(integer_group(96, ["one"]), integer_group(128, ["other"])), tensors)
+    named = compressed(integer_group(96), integer_group(128, ["layer"]))
     assert torch.equal(read_layer(tmp_path, named, tensors).dequantize(), weight)
 
 
@@ -120,7 +150,7 @@ def test_four_bit_values_stored_in_whole_bytes(tmp_path, symmetric):
     zeros = torch.full_like(zeros, 8) if symmetric else zeros
     tensors = {"weight": (codes - 8).char(), "weight_scale": scales}
     tensors |= {} if symmetric else {"weight_zero_point": (zeros - 8).char()}
-    group = int4_group(64) | {"format": "int-quantized", "input_activations": {"num_bits": 8}}
+    group = integer_group(64) | {"format": "int-quantized", "input_activations": {"num_bits": 8}}
     group["weights"]["symmetric"] = symmetric
     weight = read_layer(tmp_path, compressed(group), tensors)
     assert torch.equal(weight.dequantize(), (codes - zeros[:, index]) * scales.float()[:, index])
@@ -289,29 +319,22 @@ def test_gptq_dynamic_overrides_and_a_four_bit_head(tmp_path):
     assert reasons["model.layers.1.mlp.up_proj"] == "the checkpoint stores it unquantised"
 
 
-def test_eight_bit_head_is_rounded_only_on_request(tmp_path):
-    weights, _ = tiny.quantize_folder(
+def test_an_eight_bit_head_stays_packed_and_is_foreseen(tmp_path):
+    made = tiny.quantize_folder(
         tiny.saved(tmp_path),
         tiny.GPTQ_SETTINGS | {"lm_head": True},
         lambda layer, n, k: tiny.gptq(n, k, bits=8 if layer == "lm_head" else 4),
         lambda layer: "embed" not in layer,
     )
-    with pytest.raises(CheckpointError, match=r"lm_head.*no kernel for int8.*expand=True"):
-        gemcut.load(tmp_path, device="cpu", dtype=torch.bfloat16)
-    for options in ({"dtype": torch.float32}, {"dtype": torch.bfloat16, "expand": True}):
-        with pytest.warns(gemcut.SlowPathWarning, match="lm_head is not packed: it was expanded"):
-            model = gemcut.load(tmp_path, device="cpu", **options)
-        assert torch.equal(model.lm_head.weight, weights["lm_head"].to(options["dtype"]))
-    with pytest.raises(SlowPathError, match="lm_head"):
-        gemcut.load(tmp_path, device="cpu", strict=True)
+    assert assert_loads_as(tmp_path, *made).lm_head.format == outline(tmp_path).lm_head.format == "int8"
 
 
 def test_formats_mixed_in_one_model(tmp_path):
     channel = {"type": "float", "num_bits": 8, "strategy": "channel"}
     quantization = compressed(
-        int4_group(32),
+        integer_group(32),
         {"targets": [r"re:.*self_attn\."], "format": "float-quantized", "weights": channel},
-        int4_group(-1, ["model.layers.0.self_attn.o_proj"]),
+        integer_group(-1, ["model.layers.0.self_attn.o_proj"]),
         format="mixed-precision",
         ignore=["lm_head", "re:.*up_proj"],
     )

@@ -134,7 +134,7 @@ def test_impossible_value(tmp_path, name, part, value):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        (GPTQ, {"quant_method": "bitsandbytes"}, "'bitsandbytes', which gemcut does not support"),
+        (GPTQ, {"quant_method": "hqq"}, "'hqq', which gemcut does not support"),
         (GPTQ, {"bits": 3}, "bits is 3"),
         (GPTQ, {"bits": "4"}, "bits should be a whole number"),
         (GPTQ, {"BITS": 8}, "bits is given twice"),
