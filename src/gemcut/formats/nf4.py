@@ -20,7 +20,7 @@ VALUES = (
     0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023,
     1.0,
 )  # fmt: skip
-FRAGMENT_ORDER = "strpqjeR"  # a word for each step. In either half of it, the even nibbles are one register
+FRAGMENT_ORDER = "strpqjRe"  # a word for each step, whose byte i makes up register i
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,6 +37,7 @@ struct Tile {
   const uint8_t* record;
   // For a kernel that takes half a tile at a time: steps 0 to 3 get the scales of the last 64 inputs.
   bool second_half = false;
+  uint32_t table = 0;  // the shared address of this lane's word in the first entry of the format's table
 };
 
 // A lane's 4-bit codes: a word of eight for each step.

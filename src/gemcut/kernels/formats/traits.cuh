@@ -12,6 +12,7 @@ struct FormatTraits {
   // they are rounded into the weights. The first three are fitted to bench/tune_hopper.py, and the others
   // follow from their instruction counts.
   float unpack_cycles, rounding_unpack_cycles;
+  int table_bytes = 0;  // of shared memory, in which the decode kernel looks codes up
 };
 
 __host__ __device__ constexpr FormatTraits traits(int format) {
@@ -25,7 +26,7 @@ __host__ __device__ constexpr FormatTraits traits(int format) {
     case GEMCUT_MXFP4:
       return {4, true, 240, 240};
     case GEMCUT_NF4:
-      return {4, false, 400, 600};
+      return {4, false, 400, 600, 32 * 1024};
     case GEMCUT_INT8:
       return {8, false, 260, 400};
     default:

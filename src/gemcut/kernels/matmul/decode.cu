@@ -53,20 +53,23 @@ struct Header {
   EpilogueInputs epilogue;
   Barrier slot_full[kMaxSlots], slot_free[kMaxSlots];
   Barrier stage_full[kMaxStages], stage_free[kMaxStages];
-  Barrier inbox_full;
+  Barrier inbox_full, table_full;
 };
 static_assert(sizeof(Header) <= kHeaderBytes, "the header outgrew its place");
 
-template <typename Format, int kRowTiles>
+template <typename Stored, int kRowTiles>
 class Block {
+  using Format = typename WithTable<Stored>::Type;
+  using Table = typename WithTable<Stored>::Table;
   using T = typename Format::Value;
   using Inputs = uint2[kRowTiles][kTileSteps];  // B operands of one tile
   using Sums = float[kRowTiles][4];
+  static constexpr bool kHasTable = !std::is_void_v<Table>;
   static constexpr int kSpanBytes = kWarpsAlongK * Format::kTileBytes;
   // Slots that a warp waits for at once. With only two warps to a scheduler, its tiles must hide each
-  // other's latencies. 8-bit formats have twice the time for a tile, and half the slots. NF4 has work
-  // enough in one, and no registers for two.
-  static constexpr int kRound = Format::kTileBytes > 1024 || std::is_same_v<Format, Nf4<T>> ? 1 : 2;
+  // other's latencies. 8-bit formats have twice the time for a tile, and half the slots. Loads from a
+  // table need the registers that 16 rows of x take.
+  static constexpr int kRound = Format::kTileBytes > 1024 || (kHasTable && kRowTiles == 2) ? 1 : 2;
 
  public:
   GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)
@@ -102,6 +105,7 @@ class Block {
     if (i == 1 * kWarp) init_all(header_.slot_full, StreamingCopy::kLanes);
     if (i == 2 * kWarp) init_all(header_.slot_free, kMathThreads);
     if (i == 3 * kWarp) init_all(header_.stage_full, kWarp), init_all(header_.stage_free, kMathThreads);
+    if (kHasTable && i == 4 * kWarp) header_.table_full.init(kMathThreads);
 #if __CUDA_ARCH__ >= 900
     if (i == 0 && is_split()) {
       const int own_rows = m_ / 2 + (m_ % 2 != 0 && owner(m_ - 1) == rank());
@@ -208,6 +212,12 @@ class Block {
     uint8_t* strip = slot_strip(0, warp_n());
     codes_ = pin_shared(strip + warp_k() * Format::kTileBytes);
     record_ = pin_shared(strip + kSpanBytes + warp_k() * weight_.record_bytes);
+    if constexpr (kHasTable) {
+      Table::fill(weight_, shared_ + p_.memory.table, threadIdx.x);
+      table_ = pin(shared_address(shared_ + p_.memory.table) + lane_ * sizeof(uint32_t), lane_);
+      header_.table_full.arrive();
+      header_.table_full.wait(0);
+    }
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int row = warp_; row < m_; row += kMathWarps) epilogue_.fetch_row_factor(row);
@@ -251,7 +261,7 @@ class Block {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int at = taken[i].index * p_.memory.slot_bytes;
-      const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at};
+      const Tile tile{{codes_ + at, codes_ + at + Format::kTileBytes / 2}, record_ + at, false, table_};
       multiply_steps(sums[kFirst + i], Format(weight_, tile, lane_), inputs);
     }
 
@@ -362,7 +372,8 @@ class Block {
   const int warp_ = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // so the compiler knows it is uniform
   int first_strip_, end_strip_, first_span_, end_span_;
   const uint8_t *codes_, *record_;  // of a math warp's tile in slot 0
-  Cursor slot_, stage_;             // that it takes next
+  uint32_t table_ = 0;
+  Cursor slot_, stage_;  // that it takes next
 };
 
 template <typename Format, int kRowTiles>

@@ -22,9 +22,10 @@ constexpr int kStageRowBytes = kSpan * 2 + 16;           // + 16 spreads rows ov
 constexpr int kPartialRowBytes = kPassOutputs * 4 + 16;  // + 16 spreads rows over banks
 constexpr int kHeaderBytes = 2048;
 
-// Where things lie in a block's shared memory, in bytes: header, activations, residuals, inbox, weights.
+// Where things lie in a block's shared memory, in bytes: header, activations, residuals, inbox, the format's
+// table, weights.
 struct Memory {
-  int stage_bytes, residuals, inbox, ring, slot_bytes, total;
+  int stage_bytes, residuals, inbox, ring, slot_bytes, total, table;
 
   Memory(const gemcut_matmul& call, const gemcut_schedule& schedule) {
     auto aligned = [](int bytes) { return ceil_div(bytes, 128) * 128; };
@@ -37,7 +38,8 @@ struct Memory {
     residuals =
         kHeaderBytes + aligned(std::max(schedule.stages * stage_bytes, kWarpsAlongK * m * kPartialRowBytes));
     inbox = residuals + (call.fusion.residual ? m * kPassOutputs * 2 : 0);
-    ring = inbox + (schedule.split - 1) * ceil_div(m, 2) * kPassOutputs * 4;
+    table = inbox + (schedule.split - 1) * ceil_div(m, 2) * kPassOutputs * 4;
+    ring = table + traits(weight.format).table_bytes;
     slot_bytes = kWarpsAlongN * aligned(span_bytes + scale_bytes);
     total = std::max(ring + schedule.slots * slot_bytes, schedule.reserved);
   }
