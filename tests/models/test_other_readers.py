@@ -79,7 +79,7 @@ def opens_right(model, folder):
     except (AttributeError, RuntimeError, ValueError):
         return False
     rounds_activations = any(
-        group["input_activations"] for group in settings(folder)["config_groups"].values()
+        group["input_activations"] for group in settings(folder).get("config_groups", {}).values()
     )
     return not any(report.values()) and distance < (0.15 if rounds_activations else 0.015)
 

@@ -8,6 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gemcut
+from gemcut.backend.torch.ops.experts import READS_ROUTING_BACK
 from gemcut.models.generation import decoder
 
 SIZES = {"vocab_size": 200, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2,
@@ -24,6 +25,11 @@ MIXED_LAYERS = {
 }
 
 GEMMA_LAYERS = {"sliding_window": 8, "layer_types": MIXED_LAYERS["layer_types"]}
+MIXTURE = {"num_experts_per_tok": 2, "intermediate_size": 64}
+QWEN_MIXTURE = {**MIXTURE, "num_experts": 4, "moe_intermediate_size": 32}
+GLM_ROUTER = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+MULTIPLIERS = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0,
+               "attention_multiplier": 0.125}  # fmt: skip
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2,
          "image_size": 16, "patch_size": 8}  # fmt: skip
 
@@ -47,6 +53,15 @@ MODELS = {
     "gemma3-with-tower": ("gemma3", GEMMA_LAYERS, "fused"),
     "mistral3-with-tower": ("mistral3", {"sliding_window": None}, "fused"),
     "unknown-name": ("granite", {"attention_multiplier": 0.125}, "fused"),
+    "mixtral": ("mixtral", {**MIXTURE, "num_local_experts": 4}, "fused"),
+    "qwen2-moe": ("qwen2_moe", {**QWEN_MIXTURE, "shared_expert_intermediate_size": 64, **MIXED_LAYERS},
+                  "fused"),
+    "qwen3-moe": ("qwen3_moe", {**QWEN_MIXTURE, "norm_topk_prob": True, "mlp_only_layers": [1]}, "fused"),
+    "glm4-moe": ("glm4_moe", {**MIXTURE, **GLM_ROUTER, "moe_intermediate_size": 32, "use_qk_norm": True},
+                 "fused"),
+    "granitemoe": ("granitemoe", {**MIXTURE, **MULTIPLIERS, "num_local_experts": 4}, "fused"),
+    "gpt-oss": ("gpt_oss", {**MIXTURE, "num_local_experts": 4, "sliding_window": 8, "swiglu_limit": 1.5},
+                "fused"),
     # Built like Llama, and computing something else.
     "llama-gelu": ("llama", {"hidden_act": "gelu"}, "graph"),
     "granite": ("granite", {"residual_multiplier": 0.99, "attention_multiplier": 0.125}, "graph"),
@@ -59,13 +74,21 @@ def build(name="llama", device="cuda", format="int4", dtype=None, skip=(), **cha
     kind, settings, _ = MODELS[name]
     dtype = dtype or (torch.float16 if device == "cuda" else torch.float32)
     settings, maker = SIZES | copy.deepcopy(settings) | changes, AutoModelForCausalLM
+    if device == "cuda" and "num_experts_per_tok" in settings:
+        if READS_ROUTING_BACK:
+            pytest.skip("on a GPU, experts take the stock loop")
+        # All experts, so that no rounding changes the choice.
+        counts = [settings.get(key, 0) for key in ("num_experts", "num_local_experts", "n_routed_experts")]
+        settings |= {"num_experts_per_tok": max(counts), "topk_group": settings.get("n_group")}
     if name.endswith("with-tower"):
         more = {"image_token_index": 199, "mm_tokens_per_image": 4, "tie_word_embeddings": True}
         settings = {"text_config": settings, "vision_config": dict(TOWER), **more}
         maker = transformers.AutoModelForImageTextToText
     model = maker.from_config(AutoConfig.for_model(kind, **settings), dtype=dtype)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # gains of one and biases of zero would hide mistakes
+    for key, parameter in model.state_dict(keep_vars=True).items():
+        if key.endswith("bias") or (
+            parameter.dim() == 1 and parameter.requires_grad
+        ):  # gains of one and biases of zero would hide mistakes
             parameter.data += torch.randn_like(parameter) / 4
     model.to(device).eval()
     if format:
@@ -140,4 +163,6 @@ def assert_loop_is_predicted(folder, device, monkeypatch):
     model = gemcut.load(folder, device=device, **options)
     monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
     model.generate(torch.tensor([[5, 6, 7, 8]], device=device), max_new_tokens=3, do_sample=False)
+    if device == "cpu" and "router's choice" in predicted.reason:
+        return  # which holds up no loop here
     assert last_loop(model) == predicted

@@ -7,7 +7,17 @@ from torch import Tensor, nn
 
 from gemcut.engine.batch import Batch
 from gemcut.engine.cache import KeysAndValues
-from gemcut.engine.parts import Attention, Binding, Gains, Part, Projection, RmsNorm, Rotary, Unsupported
+from gemcut.engine.parts import (
+    Attention,
+    Binding,
+    Gains,
+    Mixture,
+    Part,
+    Projection,
+    RmsNorm,
+    Rotary,
+    Unsupported,
+)
 from gemcut.engine.stream import Stream
 
 
@@ -22,6 +32,8 @@ class Network(Part):
     """Making one only reads the modules. `bind` joins their weights and allocates."""
 
     dtype: torch.dtype
+    embedding_scale: float = 1
+    logit_divisor: float = 1
 
     def __init__(self, embedding: nn.Module, blocks: Sequence[Block], norm: RmsNorm, head: nn.Module) -> None:
         self.embedding, self.blocks, self.norm, self.head = embedding, list(blocks), norm, head
@@ -47,7 +59,8 @@ class Network(Part):
 
     def is_own(self, rows: int) -> bool:
         """Whether `forward` launches the core's kernels alone."""
-        return all(projection.is_own(rows) for projection in self.find(Projection))
+        parts: list[Projection | Mixture] = [*self.find(Projection), *self.find(Mixture)]
+        return all(part.is_own(rows) for part in parts)
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         """`tokens` are ids, or embeddings already."""
@@ -62,6 +75,8 @@ class Network(Part):
             torch.index_select(embedding.weight, 0, tokens, out=out)  # one launch, where the module takes two
         else:
             out.copy_(self._binding.call(embedding, tokens))
+        if self.embedding_scale != 1:
+            out *= self.embedding_scale
 
     def forward(self, hidden: Tensor, batch: Batch) -> None:
         """From embeddings to the last hidden states, in place."""
@@ -71,4 +86,5 @@ class Network(Part):
         h.norm(self.norm).values(out=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._binding.call(self.head, hidden)
+        logits = self._binding.call(self.head, hidden)
+        return logits if self.logit_divisor == 1 else logits / self.logit_divisor

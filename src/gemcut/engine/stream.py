@@ -24,8 +24,14 @@ class Product(NamedTuple):
 
 
 class _Addition(NamedTuple):
-    product: Product
+    product: Product | Tensor
     through: elementwise.Norm | None
+    scale: float
+
+    def compute(self) -> Tensor:
+        product = self.product
+        values = product if isinstance(product, Tensor) else product.projection(product.x)
+        return values if self.scale == 1 else values * self.scale
 
 
 class Stream:
@@ -33,10 +39,10 @@ class Stream:
         self._residual = residual
         self._held: _Addition | None = None
 
-    def add(self, product: Product, through: "RmsNorm | None" = None) -> None:
-        """`through` is a norm of the product itself, before it is added."""
+    def add(self, product: Product | Tensor, through: "RmsNorm | None" = None, scale: float = 1) -> None:
+        """`through` is a norm of the product times `scale`, before it is added."""
         assert self._held is None, "a norm comes between two additions"
-        self._held = _Addition(product, through.op if through else None)
+        self._held = _Addition(product, through.op if through else None, scale)
 
     def norm(self, norm: "RmsNorm") -> "Normed":
         """The result must be used before the next `norm`."""
@@ -54,17 +60,18 @@ class Normed:
         """The projection of it. With `gate`, that activation of its first half times its second half."""
         (rows, width), held = self._residual.shape, self._held
         # A norm of the product needs its whole row, which no block of a matmul has.
-        if held and not held.through and width % fused.WIDTH_MULTIPLE == 0:
-            before, after = held.product.projection.fusable(rows), projection.fusable(rows, bool(gate))
+        product = held.product if held and not held.through and held.scale == 1 else None
+        if isinstance(product, Product) and width % fused.WIDTH_MULTIPLE == 0:
+            before, after = product.projection.fusable(rows), projection.fusable(rows, bool(gate))
             if before and after:
                 self._held = None
-                half = fused.multiply_and_add(before, held.product.x, self._residual, self._norm)
+                half = fused.multiply_and_add(before, product.x, self._residual, self._norm)
                 return fused.multiply(after, half, gate)
         return projection(self.values(), gate)
 
     def values(self, out: Tensor | None = None) -> Tensor:
         held, self._held = self._held, None
-        added, through = (held.product.projection(held.product.x), held.through) if held else (None, None)
+        added, through = (held.compute(), held.through) if held else (None, None)
         out = torch.empty_like(self._residual) if out is None else out
         elementwise.add_and_normalize(added, self._residual, self._norm, out, through)
         return out

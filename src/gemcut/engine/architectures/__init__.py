@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from gemcut.engine.architectures import gemma3, llama, phi3
+from gemcut.engine.architectures import gemma3, glm4_moe, gpt_oss, granitemoe, llama, mixtral, phi3, qwen_moe
 from gemcut.engine.architectures.registry import READERS
 from gemcut.engine.network import Network
 from gemcut.engine.parts import Unsupported
 
-__all__ = ["gemma3", "llama", "phi3", "read"]
+__all__ = ["gemma3", "glm4_moe", "gpt_oss", "granitemoe", "llama", "mixtral", "phi3", "qwen_moe", "read"]
 
 
 def read(model: Any) -> Network:

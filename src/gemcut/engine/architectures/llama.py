@@ -5,7 +5,7 @@ from typing import Any
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Block, Network
-from gemcut.engine.parts import Attention, GatedMlp, RmsNorm, Rotary
+from gemcut.engine.parts import Attention, GatedMlp, Mixture, RmsNorm, Rotary
 from gemcut.engine.stream import Stream
 
 
@@ -13,9 +13,10 @@ class LlamaBlock(Block):
     QKV: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     GATE_UP: tuple[str, ...] = ("gate_proj", "up_proj")
     ACTIVATION = "act_fn"
+    SINKS: str | None = None
 
     def __init__(self, layer: Any, rotary: Rotary, window: int | None) -> None:
-        a, m = layer.self_attn, layer.mlp
+        a = layer.self_attn
         self.attention = Attention(
             [getattr(a, name) for name in self.QKV],
             a.o_proj,
@@ -24,12 +25,17 @@ class LlamaBlock(Block):
             scale=a.scaling,
             rotary=rotary if getattr(a, "use_rope", True) else None,
             window=getattr(a, "sliding_window", window),
+            sinks=getattr(a, self.SINKS) if self.SINKS else None,
             head_norms=(a.q_norm, a.k_norm) if hasattr(a, "q_norm") else None,
         )
-        self.mlp = GatedMlp(
-            [getattr(m, name) for name in self.GATE_UP], m.down_proj, getattr(m, self.ACTIVATION)
-        )
+        self.mlp = self.feed_forward(layer)
         self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
+
+    def feed_forward(self, layer: Any) -> GatedMlp | Mixture:
+        return self.gated_mlp(layer.mlp)
+
+    def gated_mlp(self, m: Any) -> GatedMlp:
+        return GatedMlp([getattr(m, name) for name in self.GATE_UP], m.down_proj, getattr(m, self.ACTIVATION))
 
     def __call__(self, h: Stream, batch: Batch) -> None:
         h.add(self.attention(h.norm(self.norms[0]), batch))

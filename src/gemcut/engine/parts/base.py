@@ -42,12 +42,12 @@ class Binding:
         for targets, sources in self._copies.values():
             torch._foreach_copy_(targets, sources)
 
-    def call(self, module: nn.Module, x: Tensor) -> Tensor:
+    def call(self, module: nn.Module, *inputs: Tensor) -> Tensor:
         if not self._autocast:
-            return module(x)
+            return module(*inputs)
         # A cached cast would be freed under the graph that recorded it.
         with torch.autocast(self.device.type, self.dtype, cache_enabled=False):
-            return module(x)
+            return module(*inputs)
 
 
 class Part:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from gemcut.backend.torch.ops.elementwise import WIDTH_MULTIPLE, Activation
 from gemcut.engine.parts.base import Part, Unsupported
@@ -25,3 +25,7 @@ class GatedMlp(Part):
 
     def __call__(self, x: Normed) -> Product:
         return Product(self.down, x.feed(self.gate_up, self._activation))
+
+    def of(self, x: Tensor) -> Tensor:
+        """At once, for values that another part takes too."""
+        return self.down(self.gate_up(x, self._activation))

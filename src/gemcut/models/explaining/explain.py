@@ -12,6 +12,7 @@ from gemcut.backend.torch.dispatch import device_for
 from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.matmul import Matmul, expanded_dtype
+from gemcut.backend.torch.ops import experts as expert_ops
 from gemcut.errors import ArgumentError, CoreError, SlowPathError
 from gemcut.formats import kind_of
 from gemcut.formats.base import dtype_name
@@ -91,7 +92,7 @@ def _notes(
             yield f"The kernels have never run on {device.name}. Each checks itself before its first use."
     if note := adapter_note(model):
         yield note
-    if any(isinstance(module, Experts | SeparateExperts) for module in model.modules()):
+    if expert_ops.READS_ROUTING_BACK and any(isinstance(module, Experts) for module in model.modules()):
         yield "Experts run one by one, and each block waits for its router; there is no grouped kernel."
     if lacking:
         yield f"W4A4 has no FP4 kernel here, so 16-bit inputs are kept in {len(lacking)} of the layers."

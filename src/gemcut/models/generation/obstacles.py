@@ -9,10 +9,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
+from gemcut.backend.torch.ops import experts as expert_ops
 from gemcut.engine.parts import Unsupported
+from gemcut.engine.parts.projection import linear_layer
 from gemcut.formats.base import dtype_name
 from gemcut.models import compat
-from gemcut.models.experts import SeparateExperts
+from gemcut.models.experts import SeparateExperts, holds_experts
 from gemcut.models.generation.call import CACHE_LAYERS
 from gemcut.models.generation.trainers import drops_out, unwrap_forward
 from gemcut.models.quantizing.policies import policy_of
@@ -42,13 +44,18 @@ def check_for_any_graph(model: Any, stock_class: type, dtype: torch.dtype, devic
     for function in filter(None, attention_functions(model)):
         if not getattr(function, "__module__", "").startswith("transformers."):
             raise Unsupported("its attention function is one that the program has registered")
+    waiting = Experts | SeparateExperts if expert_ops.READS_ROUTING_BACK else SeparateExperts
     for name, module in model.named_modules():
         _check_module(name or "the model", module, is_root=module is model)
+        if device.capability is not None and isinstance(module, waiting):
+            raise Unsupported("each block reads its router's choice back from the GPU")
     if any(type(layer) not in CACHE_LAYERS for layer in _cache_layers(model)):
         raise Unsupported("it keeps state other than keys and values")
 
-    kinds = {layer.description: layer for layer in model.modules() if isinstance(layer, Linear)}
-    routes = (layer.matmul.route(rows, dtype, device) for layer in kinds.values() for rows in (1, MANY_ROWS))
+    kinds = {layer.description: layer for layer in model.modules() if isinstance(layer, Linear | Experts)}
+    matmuls = [layer.matmul for layer in kinds.values() if isinstance(layer, Linear)]
+    matmuls += [stack.matmul(0) for one in kinds.values() if isinstance(one, Experts) for stack in one.stacks]
+    routes = (matmul.route(rows, dtype, device) for matmul in matmuls for rows in (1, MANY_ROWS))
     if any(route.kernel in ("eager", REFUSED) for route in routes):
         raise Unsupported("some layers run on no kernel of gemcut's")
 
@@ -57,8 +64,13 @@ def check_for_engine(model: Any, dtype: torch.dtype, device: Device) -> None:
     image_token = getattr(model.config, "image_token_id", None) or 0
     if image_token >= model.config.get_text_config(decoder=True).vocab_size:
         raise Unsupported("its image token has no embedding, so its forward must replace that first")
+    for name, module in model.named_modules():
+        if type(module).__name__ == "ParamWrapper" and linear_layer(module) is None:  # such as on a router
+            raise Unsupported(f"{name} has an adapter on one of its parameters")
     if device.capability is None:
         return  # the references serve every type
+    if any(map(holds_experts, model.modules())):
+        raise Unsupported("its experts are not quantised")
     if dtype not in (torch.bfloat16, torch.float16):
         raise Unsupported(f"the kernels take bfloat16 or float16, not {dtype_name(dtype)}")
     if dtype == torch.float16 != model.dtype:
@@ -94,8 +106,6 @@ def _check_module(name: str, module: nn.Module, is_root: bool) -> None:
         raise Unsupported(f"{name} is a {type(module).__name__} from {type(module).__module__}")
     if vars(module).get("lora_variant"):
         raise Unsupported(f"{name} has an adapter that is not plain LoRA")
-    if isinstance(module, Experts | SeparateExperts):
-        raise Unsupported("each block reads its router's choice back from the GPU")
     if module.training and drops_out(module):
         raise Unsupported(f"{name} has dropout and is in training mode; call model.eval()")
 

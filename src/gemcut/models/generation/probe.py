@@ -5,6 +5,7 @@ and short windows. That needs neither the GPU nor the checkpoint, and is exact e
 1.01.
 """
 
+from contextlib import suppress
 from copy import copy, deepcopy
 from typing import Any
 
@@ -14,14 +15,16 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
+from gemcut.backend.torch.experts import Experts
 from gemcut.engine import architectures
 from gemcut.engine.cache import PagedCache
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
-from gemcut.engine.parts import Binding, Unsupported
+from gemcut.engine.parts import Binding, Mixture, Unsupported
 from gemcut.engine.parts.projection import linear_layer
 from gemcut.engine.runner import Runner
 from gemcut.models import compat
+from gemcut.models.experts import SeparateExperts, can_unstack
 
 TOKENS = 20  # past a page, and past the twin's windows
 TOLERANCE = 2e-4
@@ -35,17 +38,31 @@ _ARITHMETIC = {
     *("add", "mul", "div", "neg", "clone", "where", "masked_fill"),
     *("pow", "rsqrt", "silu", "gelu", "cos", "sin"),
 }
+_MIXTURE_ARITHMETIC = {"sigmoid", "sub"}  # of routers and shared experts' gates; of the softmax beside sinks
+_MIXTURE_SEEDS = 3  # rounding may break a near tie between two experts differently, so one twin is not final
+
+
+class _LogitsDiffer(Unsupported):
+    pass
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def check(model: Any, stock_class: type) -> None:
     """Raises `Unsupported` unless the engine's candidate for this model gives the model's own results."""
-    architectures.read(model)  # first, since the twin of a model of another kind may be large
-    try:
+    network = architectures.read(model)  # first, since the twin of a model of another kind may be large
+    *early, last = range(_MIXTURE_SEEDS if network.find(Mixture) else 1)
+
+    def compare(seed: int) -> None:
         with torch.autocast("cpu", enabled=False):
-            twin = _Twins(model).of(model, stock_class)
+            twin = _Twins(model, seed).of(model, stock_class)
             _compare(twin, architectures.read(twin))
+
+    try:
+        for seed in early:
+            with suppress(_LogitsDiffer):
+                return compare(seed)
+        compare(last)
     except Unsupported:
         raise
     except Exception as error:  # an architecture may want other inputs
@@ -78,7 +95,7 @@ def _compare(twin: Any, network: Network) -> None:
     expected = [theirs(prompt)]
     with _Arithmetic() as arithmetic:
         expected.append(theirs(last))
-    if others := arithmetic.names - _ARITHMETIC:
+    if others := arithmetic.names - _ARITHMETIC - (_MIXTURE_ARITHMETIC if network.find(Mixture) else set()):
         raise Unsupported(f"it computes {', '.join(sorted(others))}, which the fused kernels do not")
 
     network.bind(Binding(torch.float32, _CPU))
@@ -88,7 +105,7 @@ def _compare(twin: Any, network: Network) -> None:
     exact = torch.cat(expected)
     error = ((network.logits(hidden) - exact).norm(dim=1) / exact.norm(dim=1)).max()
     if not error <= TOLERANCE:
-        raise Unsupported(f"its logits differ by {error:.2%} from what the fused kernels would compute")
+        raise _LogitsDiffer(f"its logits differ by {error:.2%} from what the fused kernels would compute")
 
 
 class _LowRank(nn.Linear):
@@ -102,9 +119,21 @@ class _LowRank(nn.Linear):
         return x @ self.down.T @ self.up * (self.in_features * _RANK) ** -0.5
 
 
+class _LowRankExperts(nn.Module):
+    """Stands for a block's experts, whose activation was compared with the model's as they were packed."""
+
+    def __init__(self, down: Tensor, up: Tensor, gains: Tensor) -> None:
+        super().__init__()
+        self.down, self.up, self.gains = down, up, gains  # each expert has a row of the gains
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        gains = (self.gains[ids] * weights[..., None]).sum(-2)
+        return (x @ self.down.T * gains) @ self.up * (x.shape[-1] * _RANK) ** -0.5
+
+
 class _Twins:
-    def __init__(self, model: Any) -> None:
-        self._generator = torch.Generator().manual_seed(0)
+    def __init__(self, model: Any, seed: int = 0) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
         self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._hidden_size = model.config.get_text_config(decoder=True).hidden_size
         self._factors, self._layers = self._random(_RANK, 0), 0
@@ -113,12 +142,18 @@ class _Twins:
         self._copies: dict[int, Any] = {}  # deepcopy's, so that a config and its parts stay one
 
     def of(self, module: nn.Module, kind: type | None = None) -> nn.Module:
-        """Stand-ins serve for the embedding and linear layers, which the engine computes as they do."""
+        """Stand-ins serve for the embedding, linear layers and experts, which the engine runs as they are."""
         if module is self._embedding:
             return nn.Embedding.from_pretrained(self._random(_VOCABULARY, self._hidden_size))
         if layer := linear_layer(module):
             outputs = _VOCABULARY if module is self._head else layer.out_features
             return _LowRank(self._factor(layer.in_features), self._factor(outputs))
+        if isinstance(module, Experts | SeparateExperts) or can_unstack(module):
+            count = len(
+                module if isinstance(module, Experts | SeparateExperts) else module.get_parameter("down_proj")
+            )
+            factors = self._factor(self._hidden_size), self._factor(self._hidden_size)
+            return _LowRankExperts(*factors, self._random(count, _RANK))
         twin: Any = object.__new__(kind or type(module))
         vars(twin).update(
             {name: copy(value) if type(value) is dict else value for name, value in vars(module).items()}
@@ -154,6 +189,8 @@ class _Twins:
         return self._factors[:, self._layers : self._layers + width]
 
     def _parameter(self, value: Tensor | None) -> Tensor | None:
+        if value is not None and value.dim() == 2:  # a router's, whose logits must not saturate
+            return self._random(*value.shape) * value.shape[1] ** -0.5
         return None if value is None else 1 + self._random(*value.shape) / 4
 
     def _buffer(self, value: Tensor | None) -> Tensor | None:

@@ -1,0 +1,26 @@
+"""Qwen2's and Qwen3's mixtures. Some blocks may be dense, and Qwen2 adds a gated shared expert."""
+
+from typing import Any
+
+from gemcut.engine.architectures import llama
+from gemcut.engine.architectures.registry import architecture
+from gemcut.engine.network import Network
+from gemcut.engine.parts import GatedMlp, Mixture, Rotary, Router, Selection
+
+
+class QwenMoeBlock(llama.LlamaBlock):
+    def __init__(self, layer: Any, rotary: Rotary, window: int | None) -> None:
+        super().__init__(layer, rotary, None)  # an attention that has a window names it itself
+
+    def feed_forward(self, layer: Any) -> GatedMlp | Mixture:
+        if not hasattr(m := layer.mlp, "experts"):
+            return self.gated_mlp(m)
+        router = Router(m.gate, Selection(m.gate.top_k, renormalize=m.gate.norm_topk_prob))
+        if not hasattr(m, "shared_expert"):
+            return Mixture(router, m.experts)
+        return Mixture(router, m.experts, self.gated_mlp(m.shared_expert), m.shared_expert_gate)
+
+
+@architecture("qwen2_moe", "qwen3_moe")
+def read(model: Any) -> Network:
+    return llama.read(model, QwenMoeBlock)
