@@ -1,5 +1,6 @@
 """A saved folder means the same to stock transformers and to vLLM, or `save` says what to choose instead."""
 
+import importlib.util
 import json
 import re
 import warnings
@@ -97,6 +98,8 @@ OPEN = [
     ("gpt_neox", "int4", {}, {}),
     ("mixtral", "int4", {}, {"intermediate_size": 192}),  # the down projection gets a smaller group
     ("mixtral", "fp8", BY_ROW | {"skip": "experts"}, {}),
+    ("mixtral", "mxfp4", {"head": "fp8"}, {}),
+    ("qwen2_moe", "int8", {}, {}),
     ("qwen2_moe", "int4", {}, {}),
     ("qwen2_moe", "fp8", BY_ROW, {}),
     ("granitemoe", "int4", {"skip": "experts"}, {}),
@@ -142,6 +145,47 @@ def test_what_stock_transformers_cannot_open_is_said(tmp_path, kind, format, opt
     model = quantize(kind, format, options, **changes)
     assert re.search(said, save(model, tmp_path, "stock transformers"))
     assert not opens_right(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "changes", "said"),
+    [
+        ("gpt2", {}, {}, None),
+        ("llama4_text", {}, {"intermediate_size_mlp": 128}, None),
+        ("mixtral", {"skip": "experts"}, {}, None),
+        ("t5", {"skip": "wo"}, {}, None),
+        ("mixtral", {}, {}, 'no experts in NF4.*skip="experts"'),
+        ("t5", {}, {}, 'skip="wo"'),
+        ("falcon", {}, {}, "FalconLinear"),
+        ("llama", {}, {"intermediate_size": 96}, "96 inputs"),
+    ],
+    ids=str,
+)
+def test_what_reads_nf4(tmp_path, kind, options, changes, said):
+    model = quantize(kind, "nf4", options, **changes)
+    warning = save(model, tmp_path, "stock transformers")
+    assert re.search(said, warning) if said else not warning
+    card = (tmp_path / "README.md").read_text()
+    assert "vLLM cannot open it: it has no bitsandbytes" in card and "compressed-tensors" not in card
+    if importlib.util.find_spec("bitsandbytes"):
+        assert opens_right(model, tmp_path) == (said is None)
+
+
+def test_gpt_oss_is_saved_as_it_is_published(tmp_path):
+    model = quantize("gpt_oss", "mxfp4", {"skip": "self_attn"}, num_experts_per_tok=3, swiglu_limit=1.0)
+    folder = tmp_path / "published"
+    assert not save(model, folder, "stock transformers") + save(model, folder, "vLLM")
+    assert settings(folder)["quant_method"] == "mxfp4"
+    again = gemcut.load(folder, device="cpu")
+    tiny.assert_same_weights(again, model)
+    assert torch.equal(logits(again), logits(model))
+    stock = type(model).from_pretrained(folder, quantization_config=transformers.Mxfp4Config(dequantize=True))
+    assert tiny.distance(logits(stock), logits(model)) < 0.015
+
+    model = gemcut.load(folder, device="cpu", head="fp8")
+    for reader in ("stock transformers", "vLLM"):
+        assert 'skip="self_attn" and a plain head' in save(model, tmp_path / "head", reader)
+    assert torch.equal(logits(gemcut.load(tmp_path / "head", device="cpu")), logits(model))
 
 
 @pytest.mark.parametrize("reader", ["stock transformers", "vLLM"])

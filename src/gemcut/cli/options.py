@@ -14,7 +14,8 @@ UNQUANTISED = "unquantised"
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, or a model id on Hugging Face.")]
 Format = Annotated[
-    str | None, Option(help="Quantise a plain model to int4, fp8 or nvfp4; dense only routes it.")
+    str | None,
+    Option(help="Quantise a plain model to int4, int8, nf4, fp8, nvfp4 or mxfp4; dense only routes it."),
 ]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="the GPU if there is one")]
 Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32.", show_default="the checkpoint's")]

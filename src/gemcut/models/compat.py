@@ -80,6 +80,11 @@ def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     return model._get_dtype_plan(dtype)
 
 
+def kept_in_float32(model: Any) -> Iterable[str]:
+    """Ends of the names of modules that stay float32 in a float16 model. bitsandbytes passes over them."""
+    return model._keep_in_fp32_modules or ()
+
+
 def mark_initialised(holder: Any) -> None:
     """`initialize_weights` then passes over this tensor or module."""
     holder._is_hf_initialized = True

@@ -1,1 +1,1 @@
-"""Writing a model as a compressed-tensors checkpoint."""
+"""Writing a model as a checkpoint that other tools read too."""

@@ -22,6 +22,7 @@ def write_card(
     source: Source | None,
     original: Path | None,
     architecture: str,
+    method: str,
     layers: dict[str, Written],
     caveats: dict[str, list[str]],
 ) -> None:
@@ -35,14 +36,14 @@ def write_card(
     metadata = {key: theirs[key] for key in _INHERITED if _is_text(theirs.get(key))}
     if isinstance(base, str):
         metadata |= {"base_model": base, "base_model_relation": "quantized"}
-    header = ModelCardData(library_name="transformers", tags=["gemcut", "compressed-tensors"], **metadata)
+    header = ModelCardData(library_name="transformers", tags=["gemcut", method], **metadata)
 
     schemes = Counter(layer.description for layer in layers.values())
     origin = f" of {_text(base)}" if isinstance(base, str) else ""
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# Quantised {_text(architecture)}\n",
-        f"A compressed-tensors checkpoint{origin}, written by gemcut {__version__}.\n",
+        f"A checkpoint{origin} in the {method} format, written by gemcut {__version__}.\n",
         "| Weights | Layers |\n|---|--:|",
         *(f"| {scheme} | {count} |" for scheme, count in schemes.most_common()),
         "\nAll other weights are unquantised. This card reports no measure of accuracy.\n",

@@ -6,24 +6,24 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from gemcut.backend.torch.linear import Linear
-from gemcut.formats import Int4Weight, QuantizedWeight
-from gemcut.formats.integer import GROUP_SIZES
+from gemcut.formats import QuantizedWeight, kind_of
+from gemcut.formats.integer import GROUP_SIZES, IntegerWeight
 from gemcut.formats.tiles import ceil_div
 from gemcut.models.experts import COMMON_NAMES, is_llama4_stack
 
 
 def common_group_size(experts: Iterable[Linear]) -> int | None:
-    """transformers and vLLM read all projections by one scheme, but int4's default group depends on K."""
+    """transformers and vLLM read all projections by one scheme, but the default group depends on K."""
     packs = [layer.packed for layer in experts]
-    if not all(one.layout.format == Int4Weight.format and one.order is None for one in packs):
+    if not all(issubclass(kind_of(one.layout.format), IntegerWeight) and one.order is None for one in packs):
         return None
     sizes = {one.layout.block[1] for one in packs}
     return min(sizes) if len(sizes) > 1 and sizes <= set(GROUP_SIZES) else None
 
 
-def regrouped(weight: QuantizedWeight, size: int) -> Int4Weight:
+def regrouped(weight: QuantizedWeight, size: int) -> IntegerWeight:
     """In smaller groups, which repeat the scales of the larger."""
-    assert isinstance(weight, Int4Weight)
+    assert isinstance(weight, IntegerWeight)
     copies, groups = weight.group_size // size, ceil_div(weight.in_features, size)
 
     def repeated(values: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def regrouped(weight: QuantizedWeight, size: int) -> Int4Weight:
 
 
 def split_llama4_stacks(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """In a compressed-tensors folder, transformers expects even Llama 4's plain experts one by one."""
+    """In a quantised folder, transformers expects even Llama 4's plain experts one by one."""
     if not any(map(is_llama4_stack, model.modules())):
         return tensors
     for key in [key for key in tensors if key.endswith(".experts.gate_up_proj")]:

@@ -1,4 +1,4 @@
-"""`gemcut.save`: a model with packed layers becomes a compressed-tensors checkpoint."""
+"""`gemcut.save`: a model with packed layers becomes a checkpoint, as a rule in compressed-tensors."""
 
 import json
 import os
@@ -26,15 +26,18 @@ from gemcut.models.parallel.sharding import rank_count, refuse_saving
 from gemcut.models.progress import track
 from gemcut.models.quantizing.selection import is_linear, is_peft
 from gemcut.models.recovery import freeing_on_failure
+from gemcut.models.saving import gpt_oss
 from gemcut.models.saving.card import CARD, write_card
 from gemcut.models.saving.companions import copy_companions, is_its_own
 from gemcut.models.saving.drafts import add_drafts
 from gemcut.models.saving.experts import common_group_size, regrouped, split_llama4_stacks
 from gemcut.models.saving.origin import folders_of, origin_of
-from gemcut.models.saving.stock import Stock
+from gemcut.models.saving.stock import Stock, why_bitsandbytes_fails
 from gemcut.models.saving.vllm import why_vllm_fails
 
 STOCK, VLLM = "stock transformers", "vLLM"
+
+Faults = Iterable[tuple[str, str]]  # why another reader cannot open a folder: causes and remedies
 
 
 @freeing_on_failure("Nothing was written; free some memory, or move the model to the CPU, and save again.")
@@ -74,8 +77,9 @@ def save(
         copy_companions(source, tokenizer, draft)  # first, since a download may fail
         card = source.find(CARD) if source else None
 
-        writer, own = Writer(draft), {*tensors, *(f"{stored_names[name]}.weight" for name in packed)}
-        _write_weights(writer, packed, stored_names, split_llama4_stacks(model, tensors))
+        writer = (gpt_oss.GptOssWriter if gpt_oss.has_published_layout(model) else Writer)(draft, model.dtype)
+        own = {*tensors, *(f"{stored_names[name]}.weight" for name in packed)}
+        _write_weights(writer, model, packed, stored_names, split_llama4_stacks(model, tensors))
         if source:
             add_drafts(writer, source, model.config.to_dict(), own)
         plain = [name for name, module in modules.items() if is_linear(module)]
@@ -83,17 +87,13 @@ def save(
         quantization = writer.finish([*plain, *(stored_names.get(name, name) for name in plain)], heads)
         _write_configs(model, quantization, draft)
 
-        outline = _checked_outline(model, draft)
-        stock = Stock(outline, writer.layers, writer.plain) if outline else None
-        if stock and stock.should_dequantize():
-            _write_configs(model, quantization | {"dequantize": True}, draft)
-        conv1d = {stored_names[name] for name in packed if vars(packed[name]).get("replaces") == "Conv1D"}
-        caveats = {
-            STOCK: _reasons(stock.faults() if stock else (), modules),
-            VLLM: _reasons(why_vllm_fails(writer.layers, writer.plain, conv1d), modules),
-        }
+        stock, vllm, more = _other_readers(model, _checked_outline(model, draft), writer, packed)
+        if more:
+            _write_configs(model, quantization | more, draft)
+        caveats = {STOCK: _reasons(stock, modules), VLLM: _reasons(vllm, modules)}
         original = card if source and card and is_its_own(card, source) else None
-        write_card(draft, source, original, type(model).__name__, writer.layers, caveats)
+        method = quantization["quant_method"]
+        write_card(draft, source, original, type(model).__name__, method, writer.layers, caveats)
         for reader, reasons in caveats.items():
             if reasons:
                 warnings.warn(
@@ -102,8 +102,17 @@ def save(
 
 
 def _write_weights(
-    writer: Writer, packed: dict[str, Linear], stored_names: dict[str, str], tensors: dict[str, Tensor]
+    writer: Writer,
+    model: nn.Module,
+    packed: dict[str, Linear],
+    stored_names: dict[str, str],
+    tensors: dict[str, Tensor],
 ) -> None:
+    if isinstance(writer, gpt_oss.GptOssWriter):
+        blocks = [(name, one) for name, one in model.named_modules() if isinstance(one, PackedExperts)]
+        for name, experts in track(blocks, "Saving"):
+            writer.add_experts(name, experts)
+        packed = {}
     group_size = common_group_size(layer for name, layer in packed.items() if is_expert(name))
     for name in track([*packed, *tensors], "Saving"):
         if name not in packed:
@@ -115,7 +124,28 @@ def _write_weights(
         writer.add_weight(stored_names[name], weight, aliases=[name])
 
 
-def _reasons(faults: Iterable[tuple[str, str]], modules: dict[str, nn.Module]) -> list[str]:
+def _other_readers(
+    model: PreTrainedModel, outline: PreTrainedModel | None, writer: Writer, packed: dict[str, Linear]
+) -> tuple[Faults, Faults, dict[str, Any]]:
+    """What keeps transformers from the folder, what keeps vLLM, and settings that transformers needs."""
+    layers = writer.layers
+    if isinstance(writer, gpt_oss.GptOssWriter):
+        return (), (), {}
+    if model.config.model_type == gpt_oss.MODEL_TYPE and any(map(is_expert, packed)):
+        return [gpt_oss.FAULT], [gpt_oss.FAULT], {}
+    if writer.is_bitsandbytes:
+        lacking = "it has no bitsandbytes method of its own", 'quantise to "int4"'
+        return why_bitsandbytes_fails(outline, layers) if outline else (), [lacking], {}
+    replaced = {name for name, layer in packed.items() if vars(layer).get("replaces") == "Conv1D"}
+    conv1d = {name for name, layer in layers.items() if layer.names[-1] in replaced}
+    vllm = why_vllm_fails(layers, writer.plain, conv1d)
+    if outline is None:
+        return (), vllm, {}
+    stock = Stock(outline, layers, writer.plain)
+    return stock.faults(), vllm, {"dequantize": True} if stock.should_dequantize() else {}
+
+
+def _reasons(faults: Faults, modules: dict[str, nn.Module]) -> list[str]:
     """The first cause for each remedy, since most hold for many layers."""
     causes: dict[str, str] = {}
     if any(isinstance(module, ScaledActivation) for module in modules.values()):

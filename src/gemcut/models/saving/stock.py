@@ -1,9 +1,10 @@
-"""What stock transformers needs in order to open a compressed-tensors folder, and what it cannot open."""
+"""What stock transformers needs in order to open a saved folder, and what it cannot open."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
@@ -121,3 +122,21 @@ class Stock:
             if layer.format != "fp8" and module is not None and not compat.is_conv1d(module):
                 module._parameters.pop("weight", None)  # it becomes `weight_packed`
         return not can_initialise(self.outline)
+
+
+def why_bitsandbytes_fails(outline: PreTrainedModel, layers: dict[str, Written]) -> Iterator[tuple[str, str]]:
+    """Pairs of a cause and its remedy, for a folder in NF4."""
+    modules = dict(outline.named_modules(remove_duplicate=False))
+    kept = tuple(compat.kept_in_float32(outline))
+    for name, layer in layers.items():
+        own = layer.names[-1]
+        if (module := modules.get(own)) is None:
+            if not is_llama4_stack(modules.get(own.rsplit(".", 2)[0], outline)):
+                yield "it reads no experts in NF4", 'pass skip="experts"'
+                continue
+        elif type(module) is not nn.Linear and not compat.is_conv1d(module):
+            yield f"{name} is a {type(module).__name__}, which it does not replace", 'quantise to "int4"'
+        if own.endswith(kept):
+            yield f"it leaves {name} plain, whatever the config says", f'pass skip="{own.rpartition(".")[2]}"'
+        if (k := layer.shape[1]) % (size := layer.block[1]):
+            yield f"{name} has {k} inputs, which is no whole number of blocks of {size}", "skip such layers"
