@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gemcut.backend.torch.binding import is_torch_binding_available
     from gemcut.backend.torch.linear import Linear
     from gemcut.build import precompile
+    from gemcut.models.batching.engine import Engine
     from gemcut.models.explaining.explain import explain
     from gemcut.models.generation.switch import release_cache, set_fast_generate
     from gemcut.models.integration.config import Config
@@ -21,6 +22,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Config",
     "ControlError",
+    "Engine",
     "GemcutError",
     "Linear",
     "SlowPathWarning",
@@ -38,6 +40,7 @@ __all__ = [
 # These import torch, which takes seconds, so they are fetched on first use.
 _HOMES = {
     "Config": "gemcut.models.integration.config",
+    "Engine": "gemcut.models.batching.engine",
     "Linear": "gemcut.backend.torch.linear",
     "explain": "gemcut.models.explaining.explain",
     "is_torch_binding_available": "gemcut.backend.torch.binding",

@@ -7,4 +7,12 @@ runner.py       runs a step, through graphs.py where it is small enough
 network.py      a whole model: the blocks of architectures/, made of parts/
 stream.py       the residual stream, which decides what is fused
 sampler.py      from logits to tokens
+
+Many requests at once, for `gemcut.Engine`:
+
+request.py      one request's state and answer; options.py has what it asks for
+continuous.py   continuous batching and pre-emption, over the prefix cache of prefixes.py
+pipeline.py     runs those steps on an executor (executor.py), with the host a step ahead
+draws.py        sampling and log-probabilities, with settings for each row
+drafts.py       speculative decoding
 """

@@ -68,6 +68,10 @@ class Pool:
             if self.users[page] == 0:
                 self.free.append(page)
 
+    def clear(self) -> None:
+        """Frees every page, whoever holds it."""
+        self.users, self.free = [0] * len(self.users), list(reversed(range(len(self.users))))
+
     def grow(self, needed: int, spare: int = 0) -> None:
         """Adds `needed` pages, and `spare` more if there is memory for them."""
         old = len(self.users)
@@ -94,6 +98,8 @@ class Pool:
 
 
 class PagedCache:
+    POOL = Pool
+
     def __init__(
         self, layers: list[KeysAndValues], dtype: torch.dtype, device: torch.device, keeps_all: bool = False
     ) -> None:
@@ -101,7 +107,7 @@ class PagedCache:
         self.dtype = dtype
         windows = list(dict.fromkeys(layer.window for layer in layers))
         self.layers, self.groups = layers, [windows.index(layer.window) for layer in layers]
-        self.pools = [Pool(None if keeps_all else window) for window in windows]
+        self.pools = [self.POOL(None if keeps_all else window) for window in windows]
         empty = {
             layer: torch.empty(0, *page_shape(layer.key_heads, layer.head_size), dtype=dtype, device=device)
             for layer in set(layers)
@@ -178,6 +184,11 @@ class PagedCache:
         for pool, table in zip(self.pools, sequence.tables, strict=True):
             pool.give_back(table.pages)
         sequence.tables = []
+
+    def clear(self) -> None:
+        """Frees every page. No sequence may be used again."""
+        for pool in self.pools:
+            pool.clear()
 
 
 def _pages_for(lengths: list[int], copies: int, more: int, window: int | None, step_tokens: int) -> int:

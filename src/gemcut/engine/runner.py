@@ -1,10 +1,12 @@
 """Runs one step of a network over a cache."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from gemcut.engine.batch import GRAPH_ROWS, BatchBuffer, StepTokens, shape_of
+from gemcut.engine.batch import GRAPH_ROWS, BatchBuffer, Shape, StepTokens, shape_of
 from gemcut.engine.cache import PagedCache
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
@@ -14,9 +16,11 @@ class Runner:
     """Its graphs hold the address of no cache, so they serve whichever a step brings."""
 
     @torch.inference_mode(False)  # a later step may write what it keeps outside that mode
-    def __init__(self, network: Network, graphs: Graphs) -> None:
+    def __init__(
+        self, network: Network, graphs: Graphs, shape_of: Callable[[StepTokens], Shape] = shape_of
+    ) -> None:
         """`network` has been bound to the graphs' device."""
-        self.network, self.graphs = network, graphs
+        self.network, self.graphs, self._shape_of = network, graphs, shape_of
         self._buffer = BatchBuffer(graphs.device)
         self._hidden = torch.zeros(GRAPH_ROWS, network.width, dtype=network.dtype, device=graphs.device)
         self._layout: tuple | None = None  # what the graphs assume
@@ -25,7 +29,7 @@ class Runner:
         """Queues a step of token ids or embeddings, and returns its hidden states, valid until the next."""
         for sequence, count in step:
             cache.make_room(sequence, count)
-        shape, rows = shape_of(step), len(tokens)
+        shape, rows = self._shape_of(step), len(tokens)
         self._buffer.load(shape, cache, step, positions)
         if (layout := (self._buffer.words.data_ptr(), cache.dtype)) != self._layout:
             self.graphs.clear()

@@ -43,7 +43,7 @@ class _Review(NamedTuple):
 
 
 @dataclass
-class _Prepared:
+class Prepared:
     """What has been worked out for a model, which holds for as long as its fingerprint does."""
 
     fingerprint: list
@@ -65,7 +65,7 @@ class Decoder:
         self.last: Loop | None = None  # of the latest call
         self._lock = threading.Lock()
         self._review: _Review | None = None
-        self._prepared: _Prepared | None = None
+        self._prepared: Prepared | None = None
         self._graphs: Graphs | None = None
         self._runner: Runner | ForwardRunner | None = None
         self._wants_release = False
@@ -196,7 +196,9 @@ class Decoder:
             return stock
 
         with _on_device(model):
-            prepared = self._prepared = self._prepared or self._prepare(model, modes, autocast, device)
+            prepared = self._prepared = self._prepared or prepare(
+                model, self.stock_class, modes, autocast, device
+            )
             chosen = choice.fast_loop(model, prepared.unfused)
             if chosen.kind == "graph" and not (prepared.is_capturable or prepared.uncaptured):
                 try:
@@ -206,27 +208,36 @@ class Decoder:
                     prepared.uncaptured = str(reason)
         return Loop("stock", prepared.uncaptured) if prepared.uncaptured else chosen
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def _prepare(self, model: Any, modes: tuple, autocast: torch.dtype | None, device: Device) -> _Prepared:
-        place, dtype, network = model.device, autocast or model.dtype, None
-        policy = policy_of(model)
-        has_sampler = methods.SAMPLE.unavailable(device, policy.absent) is None
-        if has_sampler and not device.tested:
-            selfcheck.check_sampler(place)
-        if (unfused := choice.why_not_fused(model, self.stock_class, dtype, device)) is None:
-            network = architectures.read(model)
-            for head_size in set() if device.tested else {layer.head_size for layer in network.cached}:
-                selfcheck.check_step(place, dtype, head_size)
-            network.bind(Binding(dtype, place, policy, autocast is not None))
-        # Only now, since binding joins layers and so moves their weights.
-        fingerprint, storages = changes.fingerprint(model), changes.storages(model)
-        return _Prepared(fingerprint, modes, storages, network, unfused, has_sampler)
-
     def _graphs_on(self, device: torch.device) -> Graphs:
         if self._graphs is None or self._graphs.device != device:
             self._graphs, self._runner = Graphs(device), None
         return self._graphs
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def prepare(
+    model: Any,
+    stock_class: type,
+    modes: tuple,
+    autocast: torch.dtype | None,
+    device: Device,
+    obstacle: str | None = None,
+) -> Prepared:
+    """Binds the engine's network to the model, unless it is not fused or an `obstacle` is known already."""
+    place, dtype, network = model.device, autocast or model.dtype, None
+    policy = policy_of(model)
+    has_sampler = methods.SAMPLE.unavailable(device, policy.absent) is None
+    if has_sampler and not device.tested:
+        selfcheck.check_sampler(place)
+    if (unfused := obstacle or choice.why_not_fused(model, stock_class, dtype, device)) is None:
+        network = architectures.read(model)
+        for head_size in set() if device.tested else {layer.head_size for layer in network.cached}:
+            selfcheck.check_step(place, dtype, head_size)
+        network.bind(Binding(dtype, place, policy, autocast is not None))
+    # Only now, since binding joins layers and so moves their weights.
+    fingerprint, storages = changes.fingerprint(model), changes.storages(model)
+    return Prepared(fingerprint, modes, storages, network, unfused, has_sampler)
 
 
 def on_gpu(model: Any) -> bool:

@@ -23,7 +23,7 @@ from gemcut.routing.devices import Device
 
 def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
     """Makes `model.generate` decode through CUDA graphs where it can, or always take the stock loop."""
-    model = _unwrapped(model)
+    model = unwrapped(model)
     if not isinstance(model, GenerationMixin):
         raise ArgumentError(f"{type(model).__name__} has no `generate`; pass a transformers language model")
     if decoder := vars(model).pop(ATTRIBUTE, None):
@@ -39,8 +39,8 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
 
 def release_cache(model: nn.Module) -> None:
     """Frees the CUDA graphs, and any key-value cache, that `generate` keeps for the next call."""
-    if decoder := vars(_unwrapped(model)).get(ATTRIBUTE):
-        decoder.drop_stale(_unwrapped(model))
+    if decoder := vars(unwrapped(model)).get(ATTRIBUTE):
+        decoder.drop_stale(unwrapped(model))
         decoder.release()
         torch.cuda.empty_cache()
 
@@ -53,7 +53,7 @@ def drop_stale(model: nn.Module) -> None:
 
 def loops(model: nn.Module, elsewhere: Device | None) -> tuple[Loop | None, Loop | None]:
     """How `generate` would decode a plain batch, and how the latest call did."""
-    model = _unwrapped(model)
+    model = unwrapped(model)
     if not isinstance(model, GenerationMixin):
         return None, None
     if not (decoder := vars(model).get(ATTRIBUTE)):
@@ -64,7 +64,7 @@ def loops(model: nn.Module, elsewhere: Device | None) -> tuple[Loop | None, Loop
         return decoder.choose(model) if free else BUSY, decoder.last
 
 
-def _unwrapped(model: Any) -> Any:
+def unwrapped(model: Any) -> Any:
     """The model inside a `PeftModel`, whose `generate` is the one that runs."""
     return model.get_base_model() if is_peft(model) and hasattr(model, "get_base_model") else model
 

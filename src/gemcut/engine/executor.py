@@ -1,0 +1,93 @@
+"""A fused network as the pipeline's executor, and the size of its cache."""
+
+import math
+from bisect import bisect_right
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gemcut.backend.torch.ops.pages import page_shape
+from gemcut.core.abi import PAGE_TOKENS
+from gemcut.engine.batch import GRAPH_ROWS, Shape, StepTokens, shape_of
+from gemcut.engine.cache import KeysAndValues, PagedCache
+from gemcut.engine.continuous import Work
+from gemcut.engine.prefixes import window_pages
+from gemcut.engine.runner import Runner
+from gemcut.formats.tiles import ceil_div
+
+CPU_CACHE_BYTES = 4 << 30  # the system commits them only as they are written
+GPU_SHARE = 0.92  # of the free memory. The rest is for graphs, fragmentation and other programs
+FEWEST_WINDOWS = 16
+
+
+class FusedExecutor:
+    def __init__(self, runner: Runner, cache: PagedCache) -> None:
+        self._runner, self._cache, self.device = runner, cache, runner.graphs.device
+
+    def run(self, step: list[Work], tokens: Tensor, positions: np.ndarray) -> Tensor:
+        counts = [(work.request.sequence, work.rows) for work in step if work.request.sequence]
+        return self._runner.run(self._cache, counts, tokens, positions)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._runner.network.logits(states)
+
+
+def coarse_shape_of(step: StepTokens) -> Shape:
+    """Fewer buckets for steps that mix prompts and decoding, which would else need thousands of graphs.
+
+    Only the numbers of spans are rounded further, and the blocks of an empty span leave at once.
+    """
+    shape = shape_of(step)
+    if shape.rows > GRAPH_ROWS or not (shape.decodes and shape.prompts):
+        return shape
+    return Shape(shape.rows, max(8, 1 << (shape.decodes - 1).bit_length()), max(8, shape.prompts))
+
+
+def cache_budget(device: torch.device, scratch_bytes: int) -> int:
+    """The bytes that a cache may take, if a step needs `scratch_bytes` beside it."""
+    if device.type != "cuda":
+        return CPU_CACHE_BYTES
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+    free = min(free, int(allowed) - torch.cuda.memory_reserved(device))
+    return max(int(free * GPU_SHARE) - scratch_bytes, free // 2)
+
+
+def page_bytes(layer: KeysAndValues, dtype: torch.dtype) -> int:
+    return math.prod(page_shape(layer.key_heads, layer.head_size)) * dtype.itemsize
+
+
+def pool_sizes(
+    layers: list[KeysAndValues], pages: int, sequences: int, step_tokens: int
+) -> dict[int | None, int]:
+    """By window, for a cache of `pages`. A sliding layer has no use for more than its sequences' windows."""
+    return {None: pages} | {
+        window: min(pages, window_pages(window, sequences, step_tokens))
+        for window in {layer.window for layer in layers}
+        if window
+    }
+
+
+def fitting_sizes(
+    layers: list[KeysAndValues],
+    dtype: torch.dtype,
+    budget: int,
+    *,
+    context: int,
+    sequences: int,
+    step_tokens: int,
+    other_page_bytes: int = 0,
+) -> dict[int | None, int]:
+    """The largest `pool_sizes` within the budget. Windows give way, if one whole context would not fit."""
+    whole = ceil_div(context, PAGE_TOKENS)
+    candidates = range(1, sequences * whole + 1)
+
+    def cost(pages: int) -> int:
+        sizes = pool_sizes(layers, pages, sequences, step_tokens)
+        return pages * other_page_bytes + sum(sizes[one.window] * page_bytes(one, dtype) for one in layers)
+
+    while (pages := bisect_right(candidates, budget, key=cost)) < whole and sequences > FEWEST_WINDOWS:
+        sequences //= 2
+    return pool_sizes(layers, pages, sequences, step_tokens)

@@ -1,0 +1,163 @@
+"""A paged cache of fixed size, with prefix caching.
+
+A full page is named by a hash of all the tokens up to its end. When nobody holds it, it keeps that name and
+its contents until its room is needed, so a later request that begins with the same tokens takes it as it is.
+
+The scheduler knows a cache only by the methods of `PrefixCache`. A recurrent state belongs behind the same
+ones: `publish` would keep a copy of it, and `resume` start from the last copy.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from hashlib import sha256
+
+import torch
+
+from gemcut.core.abi import PAGE_TOKENS
+from gemcut.engine.cache import KeysAndValues, PagedCache, Pool, Sequence, Table
+from gemcut.engine.request import Request
+from gemcut.formats.tiles import ceil_div
+
+
+class NamedPool(Pool):
+    """Each page is in one of three places: a sequence's table, `free`, or `idle`."""
+
+    def __init__(self, window: int | None) -> None:
+        super().__init__(window)
+        self.named: dict[bytes, int] = {}
+        self.names: dict[int, bytes] = {}
+        self.idle: OrderedDict[int, None] = OrderedDict()  # named and not held, the longest unused first
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.idle)
+
+    def take(self, count: int) -> list[int]:
+        assert count <= self.available, "the scheduler asks first"
+        while len(self.free) < count:
+            page, _ = self.idle.popitem(last=False)
+            del self.named[self.names.pop(page)]
+            self.free.append(page)
+        return super().take(count)
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.users[page] += 1
+            self.idle.pop(page, None)
+
+    def give_back(self, pages: Iterable[int]) -> None:
+        for page in reversed(list(pages)):  # a text's end is evicted before its beginning
+            self.users[page] -= 1
+            if self.users[page] == 0 and page in self.names:
+                self.idle[page] = None
+            elif self.users[page] == 0:
+                self.free.append(page)
+
+    def name(self, page: int, key: bytes) -> None:
+        if key not in self.named:
+            self.named[key], self.names[page] = page, key
+
+    def clear(self) -> None:
+        super().clear()
+        self.named, self.names, self.idle = {}, {}, OrderedDict()
+
+
+class PrefixCache(PagedCache):
+    POOL = NamedPool
+    pools: list[NamedPool]  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        layers: list[KeysAndValues],
+        dtype: torch.dtype,
+        device: torch.device,
+        pages: dict[int | None, int],
+        shares: bool = True,
+    ) -> None:
+        """`pages` has each pool's size, by its window. Unless it `shares`, every request starts afresh."""
+        super().__init__(layers, dtype, device)
+        self._shares = shares
+        for pool in self.pools:
+            pool.grow(pages[pool.window])
+
+    def resume(self, request: Request) -> Sequence:
+        """A sequence that holds the longest beginning of the request's tokens that is here."""
+        keys = self._reusable(request)
+        count = len(keys)
+        for pool in self.pools:
+            if pool.window is None:
+                count = next((i for i in range(count) if keys[i] not in pool.named), count)
+        # A sliding layer needs only the pages in its window, and may have lost those of some lengths.
+        while count and not all(key in pool.named for pool, key in self._in_windows(keys, count)):
+            count -= 1
+        sequence = Sequence(count * PAGE_TOKENS, [])
+        for pool in self.pools:
+            first = pool.first_page(sequence.length)
+            sequence.tables.append(table := Table(first, (pool.named[key] for key in keys[first:count])))
+            pool.share(table.pages)
+        request.published = count
+        return sequence
+
+    def next_key(self, request: Request, length: int) -> bytes | None:
+        """The name of the page that a prompt fills next, if it could take that page from another."""
+        keys, page = self._reusable(request), length // PAGE_TOKENS
+        return keys[page] if page < len(keys) else None
+
+    def publish(self, request: Request) -> None:
+        """Names the pages that the steps so far have filled with tokens that the host knows."""
+        sequence = request.sequence
+        if sequence is None or not self._shares:
+            return
+        full = min(sequence.length, len(request.tokens)) // PAGE_TOKENS
+        if full > request.published:
+            keys = _keys(request, full)
+            for pool, table in zip(self.pools, sequence.tables, strict=True):
+                for index in range(max(request.published, table.first), full):
+                    pool.name(table.pages[index - table.first], keys[index])
+            request.published = full
+
+    def can_hold(self, sequence: Sequence, tokens: int, step_tokens: int, spare: int = 0) -> bool:
+        """Whether it could grow by `tokens`, a step at a time, and leave `spare` pages."""
+        end = ceil_div(sequence.length + tokens, PAGE_TOKENS)
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            most = end - table.first
+            if pool.window:
+                most = min(most, window_pages(pool.window, 1, step_tokens))
+            if most - len(table.pages) + spare > pool.available:
+                return False
+        return True
+
+    def extend(self, sequence: Sequence, tokens: int) -> bool:
+        """Makes room for one step's tokens, if there is any."""
+        if tokens <= -sequence.length % PAGE_TOKENS:  # they fit its last page
+            return True
+        self.trim(sequence)
+        if fits := self.can_hold(sequence, tokens, tokens):
+            self.make_room(sequence, tokens)
+        return fits
+
+    def _reusable(self, request: Request) -> list[bytes]:
+        """Its pages' names, as far as it needs no logits from them."""
+        needed = len(request.tokens) - 1 if request.unscored is None else request.unscored
+        count = needed // PAGE_TOKENS if self._shares else 0
+        return _keys(request, count)[:count]
+
+    def _in_windows(self, keys: list[bytes], count: int) -> Iterable[tuple[NamedPool, bytes]]:
+        for pool in self.pools:
+            if pool.window:
+                for index in reversed(range(pool.first_page(count * PAGE_TOKENS), count)):
+                    yield pool, keys[index]
+
+
+def window_pages(window: int, sequences: int, step_tokens: int) -> int:
+    """The most that a sliding layer holds. A window may straddle a page at each end."""
+    return sequences * (window // PAGE_TOKENS + 2) + ceil_div(step_tokens, PAGE_TOKENS)
+
+
+def _keys(request: Request, count: int) -> list[bytes]:
+    """At least its first `count`. The hash is cryptographic, since a collision would leak another's text."""
+    keys = request.keys
+    for page in range(len(keys), count):
+        tokens = request.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
+        keys.append(sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+    return keys

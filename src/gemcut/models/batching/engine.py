@@ -1,0 +1,365 @@
+"""`gemcut.Engine`."""
+
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+
+from gemcut.engine.continuous import Counts
+from gemcut.engine.options import Options, check_names, number
+from gemcut.engine.request import Completion, Cursor, Request
+from gemcut.errors import ArgumentError
+from gemcut.models.batching import opening, text
+from gemcut.models.batching.schemas import Schemas
+from gemcut.models.generation.switch import unwrapped
+from gemcut.models.parallel.sharding import rank_count
+from gemcut.models.progress import track
+from gemcut.models.recovery import freeing_on_failure
+
+MOST_DRAFT_TOKENS = 64
+_LISTS = ("stop", "stop_tokens")  # options whose one value is a list
+
+
+@dataclass
+class Stats(Counts):
+    running: int = 0
+    waiting: int = 0
+    cache_tokens: int = 0  # that the cache has room for
+    cache_usage: float = 0.0  # the share of its pages that running requests hold
+
+
+class Engine:
+    """Runs many requests at once, by continuous batching. Any thread may call any method.
+
+    Args:
+        model: A causal language model of transformers. Call `reset` after changing it.
+        kv_cache: "fp8" halves the cache's size, at some cost in accuracy.
+        tokenizer: For prompts that are texts or chats, and for `text`, `stop` and `json_schema`.
+        context: The most tokens in a prompt and its answer together. By default the model's.
+        cache_tokens: The cache's size. By default what most of the GPU's free memory holds.
+        max_sequences: The most requests that run at once. Others wait.
+        prompt_lookup_num_tokens: Speculate on so many tokens, copied from earlier in the text.
+        assistant_model: Speculate with this smaller model, which has the same tokenizer.
+        num_assistant_tokens: How many tokens it drafts at a time.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        kv_cache: str | None = None,
+        *,
+        tokenizer: Any = None,
+        context: int | None = None,
+        cache_tokens: int | None = None,
+        max_sequences: int = 512,
+        prompt_lookup_num_tokens: int | None = None,
+        assistant_model: Any = None,
+        num_assistant_tokens: int = 4,
+    ) -> None:
+        self._model, self._tokenizer = _language_model(model), tokenizer
+        if kv_cache not in (None, "fp8"):
+            raise ArgumentError(f'`kv_cache` must be None or "fp8", not {kv_cache!r:.80}')
+        if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
+            raise ArgumentError(f"`tokenizer` must be one of transformers, not a {type(tokenizer).__name__}")
+        name, drafts = "prompt_lookup_num_tokens", prompt_lookup_num_tokens or 0
+        if assistant_model is not None:
+            assistant_model = _language_model(assistant_model)
+            if drafts or assistant_model.device != self._model.device:
+                raise ArgumentError(
+                    "an assistant_model must be on the model's device, and takes the place of prompt lookup"
+                )
+            name, drafts = "num_assistant_tokens", number("num_assistant_tokens", num_assistant_tokens)
+        self._settings = opening.Settings(
+            kv_cache == "fp8",
+            None if context is None else number("context", context, least=2),
+            None if cache_tokens is None else number("cache_tokens", cache_tokens),
+            number("max_sequences", max_sequences),
+            number(name, drafts, least=0, most=MOST_DRAFT_TOKENS),
+            assistant_model,
+        )
+        self._counts, self._lock = Counts(), threading.RLock()
+        # `add` and `cancel` leave their work for the next step, so that they never wait for one.
+        self._added: deque[Request] = deque()
+        self._cancelled: deque[Request] = deque()
+        self._requests: dict[int, Request] = {}  # by their answers' ids, until a step has reported their end
+        self._schemas: Schemas | None = None
+        self._stream: torch.cuda.Stream | None = None
+        self._opened: opening.Opened | None = None
+        self._open()
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its answer can have together."""
+        return self._context
+
+    @freeing_on_failure("Give the engine a smaller cache_tokens or max_sequences.")
+    def generate(
+        self, prompts: Iterable[Any], *, n: int | Sequence[int] = 1, progress: bool = True, **options: Any
+    ) -> list[Completion]:
+        """Answers all the prompts, and returns the answers in their order, with `n` in a row for each.
+
+        Each option is one value, or a list with one for each prompt. docs/serving.md lists them.
+        """
+        if isinstance(prompts, str) or text.is_chat(prompts) or not isinstance(prompts, Iterable):
+            raise ArgumentError("`prompts` is a list of prompts; put a single one in a list")
+        prompts = list(prompts)
+        check_names(options)
+        columns = {name: _for_each(name, value, len(prompts)) for name, value in (options | {"n": n}).items()}
+        with self._lock:
+            if self._opened and self._versions != self._read_versions():
+                self.reset()
+        requests = []
+        for index, prompt in enumerate(prompts):
+            own = {name: values[index] for name, values in columns.items()}
+            try:
+                requests += self._make(prompt, number("n", own.pop("n")), own)
+            except ArgumentError as error:
+                raise ArgumentError(f"prompt {index}: {error}") from None
+
+        answers = [request.answer for request in requests]
+        try:
+            self._submit(requests)
+            self._finish(answers, progress)
+        finally:
+            self._cancel(answers)
+        if failed := [answer.error for answer in answers if answer.error]:
+            warnings.warn(
+                f'{len(failed)} of {len(answers)} answers have the finish_reason "error": {failed[0]}',
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return answers
+
+    def add(self, prompt: Any, **options: Any) -> Completion:
+        """Queues one request, and returns its answer, which grows with each `step`."""
+        self._submit(requests := self._make(prompt, 1, options))
+        return requests[0].answer
+
+    def step(self) -> list[Completion]:
+        """Runs one step, and returns the answers that have grown or finished.
+
+        After an exception the requests are still there, and go on from the tokens that they had.
+        """
+        with self._working():
+            if self._opened is None and not self._added:
+                return []
+            pipeline = self._open().pipeline
+            self._take_mail()
+            answers = [request.answer for request in pipeline.step()]
+            for answer in answers:
+                if answer.finish_reason:
+                    self._requests.pop(id(answer), None)
+            return answers
+
+    def stream(self, prompt: Any, **options: Any) -> Iterator[Completion]:
+        """Yields the pieces of an answer, and runs steps meanwhile. Leaving early cancels the request.
+
+        `prompt` may also be an answer from `add`.
+        """
+        if isinstance(prompt, Completion):
+            if options or not (prompt.finish_reason or id(prompt) in self._requests):
+                raise ArgumentError(
+                    "an answer is streamed without options, from the engine that it was added to"
+                )
+            return self._pieces([], prompt)
+        requests = self._make(prompt, 1, options)
+        return self._pieces(requests, requests[0].answer)
+
+    def cancel(self, answer: Completion) -> None:
+        """Ends a request and frees its pages: at once, or at the next step if another thread is in one."""
+        if not isinstance(answer, Completion):
+            raise ArgumentError(f"`cancel` takes what `add` returned, not {answer!r:.80}")
+        self._cancel([answer])
+
+    def stats(self) -> Stats:
+        stats = Stats(**asdict(self._counts), waiting=len(self._added))
+        if opened := self._opened:
+            scheduler = opened.pipeline.scheduler
+            stats.running, stats.waiting = len(scheduler.running), stats.waiting + len(scheduler.waiting)
+            stats.cache_tokens = opening.cache_tokens(scheduler.cache)
+            stats.cache_usage = max(1 - pool.available / len(pool.users) for pool in scheduler.cache.pools)
+        return stats
+
+    def reset(self) -> None:
+        """Takes the model's present weights and adapters, and forgets the cached prefixes.
+
+        Unfinished requests go on from the tokens that they have.
+        """
+        with self._working():
+            if self._opened and self._opened.is_current():
+                self._opened.pipeline.restart()
+                self._opened.refresh()
+                self._versions = self._read_versions()
+            elif self._opened:
+                self._opened.pipeline.restart()
+                self._added.extendleft(reversed(self._opened.pipeline.requests))
+                self._free()
+                self._open()
+
+    def close(self) -> None:
+        """Cancels every request, and gives back the memory. The next request takes it again."""
+        with self._working():
+            self._cancelled.extend(list(self._requests.values()))
+            self._take_mail()
+            self._requests.clear()
+            self._free()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self) -> opening.Opened:
+        if opened := self._opened:
+            return opened
+        with self._lock:
+            if self._opened is None:
+                model = self._model
+                self._stream = (
+                    torch.cuda.current_stream(model.device) if model.device.type == "cuda" else None
+                )
+                with self._working():
+                    opened = opening.open_pipeline(model, self._settings, self._counts)
+                self._context, self._versions = opened.context, self._read_versions()
+                self._vocabulary, self._eos_tokens = opening.vocabulary_of(model), self._read_eos_tokens()
+                self._opened = opened
+            return self._opened
+
+    def _free(self) -> None:
+        if self._stream:
+            self._stream.synchronize()  # a graph may still be running
+        self._opened = None
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """On one stream whichever thread calls, after what the caller has queued on its own."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if (stream := self._stream) and (callers := torch.cuda.current_stream(stream.device)) != stream:
+                stream.wait_stream(callers)
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                yield
+
+    def _make(self, prompt: Any, copies: int, given: dict[str, Any]) -> list[Request]:
+        opened, tokenizer = self._open(), self._tokenizer
+        options = Options.checked(given, self._vocabulary)
+        ids = text.token_ids(prompt, tokenizer, self._model.get_input_embeddings().weight.shape[0])
+        if len(ids) + (options.max_new_tokens != 0) > opened.context:
+            raise ArgumentError(
+                f"the prompt has {len(ids):,} tokens, and the engine takes {opened.context:,} with the "
+                f"answer ({opened.limit}); shorten it"
+            )
+        if options.prompt_logprobs and max(ids) >= self._vocabulary:
+            raise ArgumentError(f"the model gives token {max(ids)} no probability; leave out prompt_logprobs")
+        schema = options.json_schema
+        if tokenizer is None and (options.stop or schema is not None):
+            raise ArgumentError("`stop` and `json_schema` need text; pass `tokenizer=` to the engine")
+        if schema is not None:
+            if options.ignore_eos:
+                raise ArgumentError("JSON ends with the end-of-text token; leave out `ignore_eos`")
+            self._schemas = self._schemas or Schemas(tokenizer, self._vocabulary, self._eos_tokens)
+
+        requests = []
+        for copy in range(copies):
+            request = Request(list(ids), options, opened.context, self._eos_tokens)
+            if tokenizer is not None:
+                request.write_with(
+                    text.Detokenizer(tokenizer, ids, options.stop, options.skip_special_tokens)
+                )
+            if self._schemas and schema is not None:
+                request.constraint = self._schemas.compile(schema)
+            if options.seed is not None:
+                request.seed = options.seed + copy
+            requests.append(request)
+        return requests
+
+    def _submit(self, requests: list[Request]) -> None:
+        self._requests.update({id(request.answer): request for request in requests})
+        self._added.extend(requests)
+
+    def _cancel(self, answers: list[Completion]) -> None:
+        found = (self._requests.get(id(answer)) for answer in answers if not answer.finish_reason)
+        self._cancelled.extend([request for request in found if request])
+        if self._cancelled and self._lock.acquire(blocking=False):
+            try:
+                self._take_mail()
+            finally:
+                self._lock.release()
+
+    def _take_mail(self) -> None:
+        cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
+        if opened := self._opened:
+            while self._added:
+                opened.pipeline.add(self._added.popleft(), opened.context)
+        for request in cancelled:
+            if opened:
+                opened.pipeline.cancel(request)
+            if request.answer.finish_reason is None:  # it never reached the pipeline
+                request.finish("cancelled")
+
+    def _finish(self, answers: list[Completion], progress: bool) -> None:
+        """Steps until all have finished. The bar counts them in whichever order they do."""
+        left = {id(answer): answer for answer in answers}
+        counts = range(len(answers) - 1, -1, -1)
+        for count in track(counts, "Generating") if progress else counts:
+            while len(left) > count:
+                for answer in self.step():
+                    if answer.finish_reason:
+                        left.pop(id(answer), None)
+                # Those that another thread's step has seen finish.
+                while left and (first := next(iter(left.values()))).finish_reason:
+                    del left[id(first)]
+
+    def _pieces(self, requests: list[Request], answer: Completion) -> Iterator[Completion]:
+        cursor = Cursor(answer)
+        try:
+            self._submit(requests)
+            while not cursor.is_done:
+                if piece := cursor.read():
+                    yield piece
+                else:
+                    self.step()
+        finally:
+            self._cancel([answer])
+
+    def _read_eos_tokens(self) -> list[int]:
+        stated = self._model.generation_config.eos_token_id
+        own = getattr(self._tokenizer, "eos_token_id", None)
+        tokens = [*(stated if isinstance(stated, Iterable) else [stated]), own]
+        return [int(token) for token in dict.fromkeys(tokens) if token is not None]
+
+    def _read_versions(self) -> list[tuple]:
+        """Changes with most changes to the weights, such as an optimiser's step, and is quick to read."""
+        tensors = self._model.parameters()
+        return [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors]
+
+
+def _language_model(model: Any) -> Any:
+    model = unwrapped(model)
+    if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:
+        raise ArgumentError(
+            f"{type(model).__name__} is not a causal language model of transformers; pass one"
+        )
+    if rank_count(model) > 1:
+        raise ArgumentError("Engine runs in one process, and this model is sharded; load it without tp_plan")
+    return model
+
+
+def _for_each(name: str, value: Any, count: int) -> list:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_list = isinstance(value, list | tuple | range)
+    if not is_list or (name in _LISTS and all(isinstance(one, str | Integral) for one in value)):
+        return [value] * count
+    if len(value) != count:
+        raise ArgumentError(
+            f"`{name}` has {len(value)} values for {count} prompts; give one, or one for each"
+        )
+    return list(value)

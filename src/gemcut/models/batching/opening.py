@@ -1,0 +1,194 @@
+"""From a model and the engine's settings to a pipeline, with its cache."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gemcut.backend.torch.dispatch import device_for
+from gemcut.backend.torch.ops.pages import E4M3
+from gemcut.core.abi import PAGE_TOKENS
+from gemcut.engine import executor, scheduler
+from gemcut.engine.cache import KeysAndValues
+from gemcut.engine.continuous import Counts, Scheduler
+from gemcut.engine.drafts import Assistant, Speculation
+from gemcut.engine.draws import Drawer
+from gemcut.engine.graphs import Graphs
+from gemcut.engine.network import Network
+from gemcut.engine.parts.attention import fixed_rotary_length
+from gemcut.engine.pipeline import Pipeline
+from gemcut.engine.prefixes import PrefixCache
+from gemcut.engine.runner import Runner
+from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
+from gemcut.formats.tiles import ceil_div
+from gemcut.models.batching import scales
+from gemcut.models.batching.unfused import UnfusedExecutor
+from gemcut.models.generation import changes, choice, decoder
+from gemcut.models.quantizing.policies import policy_of
+
+UNSTATED_CONTEXT = 32768  # for a model whose config names none
+UNFUSED_SEQUENCES = 8  # they run one after another, so more would only take memory
+_UNFUSED_LEDGER = [KeysAndValues(1, 8, None)]  # pages that only count tokens, and have no memory
+_LOGIT_BYTES, _ACTIVATION_BYTES = 24, 64  # a step's scratch, for each logit and each hidden value
+
+
+@dataclass(frozen=True)
+class Settings:
+    is_fp8: bool
+    context: int | None
+    cache_tokens: int | None
+    max_sequences: int
+    draft_tokens: int
+    assistant: Any
+
+
+@dataclass
+class Opened:
+    pipeline: Pipeline
+    context: int
+    limit: str  # what sets the context, and how to get more
+    prepared: dict[Any, decoder.Prepared]  # by model. They keep alive the weights that the graphs point at
+
+    def is_current(self) -> bool:
+        """Whether the modules and the addresses of their weights are what they were."""
+        return all(changes.fingerprint(model) == one.fingerprint for model, one in self.prepared.items())
+
+    def refresh(self) -> None:
+        """Takes the present values of the weights that kernels read copies of."""
+        for network in (one.network for one in self.prepared.values() if one.network):
+            network.refresh()
+            # Requests share a step, so all get the frequencies of the longest that there can be.
+            for rotary in (one for one in network.rotaries if one.fixed_length < math.inf):
+                rotary.follow(0)  # a dynamic one forgets longer texts
+                rotary.follow(self.context - 1)
+
+
+def open_pipeline(model: Any, settings: Settings, counts: Counts) -> Opened:
+    context, limit = _context(model, settings.context)
+    prepared = {model: _prepare(model)}
+    drawer = Drawer(model.device, prepared[model].has_sampler)
+    if (network := prepared[model].network) is None:
+        pipeline = _unfused(model, prepared[model].unfused, settings, context, drawer, counts)
+    else:
+        small = None
+        if (assistant := settings.assistant) is not None:
+            prepared[assistant] = prepared.get(assistant) or _prepare(assistant)
+            if (small := prepared[assistant].network) is None:
+                cause = prepared[assistant].unfused
+                raise ArgumentError(f"the assistant_model is not fused ({cause}); choose one that is")
+        pipeline = _fused(model, network, small, settings, context, drawer, counts)
+    if (room := cache_tokens(pipeline.scheduler.cache)) < context and _needs_all(pipeline):
+        context, limit = (
+            room,
+            "its cache holds no more; raise `cache_tokens`, free memory or use an FP8 cache",
+        )
+    opened = Opened(pipeline, context, limit, prepared)
+    opened.refresh()
+    return opened
+
+
+def cache_tokens(cache: PrefixCache) -> int:
+    return max(len(pool.users) for pool in cache.pools) * PAGE_TOKENS
+
+
+def vocabulary_of(model: Any) -> int:
+    """How many tokens it gives logits for."""
+    head = model.get_output_embeddings()
+    return getattr(head, "out_features", None) or model.config.get_text_config(decoder=True).vocab_size
+
+
+def _needs_all(pipeline: Pipeline) -> bool:
+    """Whether a text's length is bounded by the cache. It is not if every layer has room for its window."""
+    cache, step_tokens = pipeline.scheduler.cache, pipeline.scheduler.step_tokens
+    return not cache.can_hold(cache.open(), 1 << 40, step_tokens)
+
+
+def _context(model: Any, asked: int | None) -> tuple[int, str]:
+    config = model.config.get_text_config(decoder=True)
+    stated = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+    if asked:
+        if stated and asked > stated:
+            raise ArgumentError(f"`context` is {asked:,} and the model takes {stated:,} tokens; lower it")
+        return asked, "that is the `context` that was asked for"
+    fixed = min(map(fixed_rotary_length, model.modules()))
+    if fixed < stated - 1:
+        return int(
+            fixed
+        ), f"beyond that its rotary embedding rescales; a `context` up to {stated:,} allows it"
+    if not stated:
+        return UNSTATED_CONTEXT, "the model states no limit, so a larger `context` may be asked for"
+    return int(min(stated, fixed)), "that is the model's context"
+
+
+def _prepare(model: Any) -> decoder.Prepared:
+    stock_class = getattr(vars(model).get(decoder.ATTRIBUTE), "stock_class", type(model))
+    device = device_for(model.device, policy_of(model))
+    autocast = choice.autocast_dtype(model, model.device.type)
+    if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:
+        obstacle: str | None = "it is not on one device"
+    else:
+        stock = choice.stock_loop(model, stock_class, autocast or model.dtype, device)
+        obstacle = stock.reason if stock else None
+    return decoder.prepare(model, stock_class, (), autocast, device, obstacle)
+
+
+def _unfused(
+    model: Any, cause: str | None, settings: Settings, context: int, drawer: Drawer, counts: Counts
+) -> Pipeline:
+    if settings.is_fp8 or settings.draft_tokens:
+        wish = "an FP8 cache" if settings.is_fp8 else "speculation"
+        raise ArgumentError(f"{wish} needs a fused model, and this is not one: {cause}. Leave it out")
+    slowness = f"Engine runs this model's requests one at a time, through its own forward: {cause}"
+    if policy_of(model).strict:
+        raise SlowPathError(f"{slowness}. Pass strict=False to accept that")
+    warnings.warn(slowness, SlowPathWarning, stacklevel=6)
+    sequences = min(settings.max_sequences, UNFUSED_SEQUENCES)
+    pages = ceil_div(settings.cache_tokens or sequences * (context + PAGE_TOKENS), PAGE_TOKENS)
+    ledger = PrefixCache(_UNFUSED_LEDGER, torch.float16, torch.device("meta"), {None: pages}, shares=False)
+    return Pipeline(UnfusedExecutor(model), Scheduler(ledger, sequences * context, sequences, counts), drawer)
+
+
+def _fused(
+    model: Any,
+    network: Network,
+    small: Network | None,
+    settings: Settings,
+    context: int,
+    drawer: Drawer,
+    counts: Counts,
+) -> Pipeline:
+    device, layers, vocabulary = model.device, network.cached, vocabulary_of(model)
+    sequences, step_tokens = settings.max_sequences, scheduler.STEP_TOKENS
+    dtype = E4M3 if settings.is_fp8 else network.dtype
+    if settings.is_fp8:
+        scales.apply_scales(network, scales.stored_scales(model))
+
+    if settings.cache_tokens:
+        pages = ceil_div(settings.cache_tokens, PAGE_TOKENS)
+        sizes = executor.pool_sizes(layers, pages, sequences, step_tokens)
+    else:
+        scratch = sequences * vocabulary * _LOGIT_BYTES + step_tokens * network.width * _ACTIVATION_BYTES
+        sizes = executor.fitting_sizes(
+            layers,
+            dtype,
+            executor.cache_budget(device, scratch),
+            context=context,
+            sequences=sequences,
+            step_tokens=step_tokens,
+            other_page_bytes=sum(executor.page_bytes(one, small.dtype) for one in small.cached)
+            if small
+            else 0,
+        )
+    if not sizes[None]:
+        raise torch.OutOfMemoryError("no memory is left for the engine's KV cache")
+    cache = PrefixCache(layers, dtype, device, sizes)
+
+    def runner(network: Network) -> Runner:
+        return Runner(network, Graphs(device), executor.coarse_shape_of)
+
+    assistant = Assistant(runner(small), vocabulary, sizes[None]) if small else None
+    speculation = Speculation(settings.draft_tokens, drawer, assistant) if settings.draft_tokens else None
+    steps = Scheduler(cache, step_tokens, sequences, counts)
+    return Pipeline(executor.FusedExecutor(runner(network), cache), steps, drawer, speculation)
