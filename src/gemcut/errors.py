@@ -9,6 +9,10 @@ class ArgumentError(GemcutError, ValueError):
     """An argument has the wrong value, shape, dtype or device."""
 
 
+class ContextError(ArgumentError):
+    """A prompt is longer than the engine takes."""
+
+
 class CheckpointError(GemcutError):
     """A checkpoint cannot be read or written faithfully."""
 

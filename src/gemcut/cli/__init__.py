@@ -11,17 +11,21 @@ import typer
 
 import gemcut
 from gemcut.cli.bench import bench
+from gemcut.cli.chat import chat
 from gemcut.cli.doctor import doctor
 from gemcut.cli.explain import explain
 from gemcut.cli.generate import generate
 from gemcut.cli.listing import listing
 from gemcut.cli.quantize import quantize
 from gemcut.cli.run import SETTINGS, run
+from gemcut.cli.serve import serve
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(generate)
+app.command()(chat)
+app.command()(serve)
 app.command()(quantize)
 app.command(context_settings=SETTINGS)(run)
 app.command()(explain)

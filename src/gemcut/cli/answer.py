@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, TextStreamer
 
 from gemcut.checkpoints import Checkpoint
+from gemcut.engine.options import GREEDY_BELOW
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.models.loading.architecture import Architecture
 
@@ -32,19 +33,33 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def encode(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
+def encode(tokenizer: Any, prompt: str, raw: bool, system: str | None = None) -> list[int]:
     try:
-        prompt.encode()
+        (prompt + (system or "")).encode()
     except UnicodeError:
         raise ArgumentError("the prompt is not valid UTF-8; check the terminal's encoding") from None
     if raw or not tokenizer.chat_template:
+        if system is not None:
+            raise ArgumentError("--system needs a chat template, and none is in use; put it in the prompt")
         return list(tokenizer(prompt, verbose=False)["input_ids"])
     try:
-        turns = [{"role": "user", "content": prompt}]
+        turns = [] if system is None else [{"role": "system", "content": system}]
+        turns.append({"role": "user", "content": prompt})
         text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
     except Exception as error:  # a template may raise what it likes
         raise CheckpointError(f"the model's chat template failed ({error}); --raw does without it") from error
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def set_sampling(model: PreTrainedModel, sampling: dict[str, Any]) -> None:
+    """Puts options of `Engine` into the model's generation config."""
+    settings, draws = model.generation_config, sampling.get("temperature", 0) >= GREEDY_BELOW
+    settings.do_sample, settings.repetition_penalty = draws, float(sampling["repetition_penalty"])
+    settings.temperature = float(sampling["temperature"]) if draws else None
+    for name in ("top_k", "top_p", "min_p"):
+        setattr(settings, name, sampling.get(name, 0 if name == "top_k" else None) if draws else None)
+    if "seed" in sampling:
+        torch.manual_seed(sampling["seed"])
 
 
 def stream_answer(model: PreTrainedModel, tokenizer: Any, prompt: list[int], max_new_tokens: int) -> str:

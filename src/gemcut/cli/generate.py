@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import gemcut
-from gemcut.cli import options
+from gemcut.cli import options, talking
 from gemcut.errors import ArgumentError
 
 
@@ -18,6 +18,14 @@ def generate(
     format: options.Format = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 128,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt without the chat template.")] = False,
+    system: talking.System = None,
+    temperature: talking.Temperature = None,
+    top_k: talking.TopK = None,
+    top_p: talking.TopP = None,
+    min_p: talking.MinP = None,
+    repetition_penalty: talking.RepetitionPenalty = None,
+    seed: talking.Seed = None,
+    adapter: talking.Adapter = None,
     group_size: options.GroupSize = None,
     symmetric: options.Symmetric = None,
     head: options.Head = False,
@@ -35,26 +43,34 @@ def generate(
     if not prompt.strip():
         raise ArgumentError("the prompt is empty; give --prompt some text, or pipe some in")
 
-    from gemcut.checkpoints import Checkpoint
-    from gemcut.cli.answer import encode, load_tokenizer, stream_answer
+    from gemcut.cli.answer import encode, set_sampling, stream_answer
 
-    # The tokenizer comes first, so that a fault in it does not wait for the weights.
-    tokenizer = load_tokenizer(Checkpoint.open(source, revision), trust_remote_code)
-    tokens = encode(tokenizer, prompt, raw)
-    model = gemcut.load(
+    given = talking.sampling_options(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
+    tokenizer, load = talking.open_model(
         source,
-        format and format.lower(),
+        format,
+        adapter,
         device=device,
         dtype=dtype,
         group_size=group_size,
         symmetric=symmetric,
         head=head,
-        skip=skip or (),
+        skip=skip,
         expand=expand,
         strict=strict,
         revision=revision,
         trust_remote_code=trust_remote_code,
     )
+    tokens, model = encode(tokenizer, prompt, raw, system), load()
+    if given:
+        set_sampling(model, talking.with_defaults(model, given))
     speed = stream_answer(model, tokenizer, tokens, max_new_tokens)
 
     explanation = gemcut.explain(model)

@@ -15,7 +15,7 @@ from transformers import GenerationMixin
 from gemcut.engine.continuous import Counts
 from gemcut.engine.options import Options, check_names, number
 from gemcut.engine.request import Completion, Cursor, Request
-from gemcut.errors import ArgumentError
+from gemcut.errors import ArgumentError, ContextError
 from gemcut.models.batching import opening, text
 from gemcut.models.batching.schemas import Schemas
 from gemcut.models.generation.switch import unwrapped
@@ -121,7 +121,7 @@ class Engine:
             try:
                 requests += self._make(prompt, number("n", own.pop("n")), own)
             except ArgumentError as error:
-                raise ArgumentError(f"prompt {index}: {error}") from None
+                raise type(error)(f"prompt {index}: {error}") from None
 
         answers = [request.answer for request in requests]
         try:
@@ -253,7 +253,7 @@ class Engine:
         options = Options.checked(given, self._vocabulary)
         ids = text.token_ids(prompt, tokenizer, self._model.get_input_embeddings().weight.shape[0])
         if len(ids) + (options.max_new_tokens != 0) > opened.context:
-            raise ArgumentError(
+            raise ContextError(
                 f"the prompt has {len(ids):,} tokens, and the engine takes {opened.context:,} with the "
                 f"answer ({opened.limit}); shorten it"
             )

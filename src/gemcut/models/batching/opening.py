@@ -123,7 +123,7 @@ def _context(model: Any, asked: int | None) -> tuple[int, str]:
 
 
 def _prepare(model: Any) -> decoder.Prepared:
-    stock_class = getattr(vars(model).get(decoder.ATTRIBUTE), "stock_class", type(model))
+    stock_class = decoder.stock_class_of(model)
     device = device_for(model.device, policy_of(model))
     autocast = choice.autocast_dtype(model, model.device.type)
     if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:

@@ -7,5 +7,6 @@ changes.py         notices that a model has changed
 call.py            a call's arguments, and its prompt
 loop.py            the token loop, over sampling.py and stopping.py. Its logits come from one of:
 engine_client.py   the engine, with caches.py between its pages and transformers' cache
+speculation.py     the same, with drafted tokens
 forward.py         the model's own forward, captured
 """

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from gemcut.models.generation.choice import Loop
 from gemcut.models.generation.engine_client import FusedDecoding
 from gemcut.models.generation.forward import ForwardDecoding, ForwardRunner, try_capture
 from gemcut.models.generation.sampling import Chooser
+from gemcut.models.generation.speculation import Drafting, SpeculativeDecoding
 from gemcut.models.generation.trainers import Wrapping, unwrap_forward
 from gemcut.models.parallel.sharding import rank_count
 from gemcut.models.quantizing.policies import policy_of
@@ -68,6 +70,7 @@ class Decoder:
         self._prepared: Prepared | None = None
         self._graphs: Graphs | None = None
         self._runner: Runner | ForwardRunner | None = None
+        self._assistants: WeakKeyDictionary[Any, Decoder] = WeakKeyDictionary()
         self._wants_release = False
 
     def __reduce__(self) -> tuple:
@@ -83,6 +86,7 @@ class Decoder:
             if free:
                 if self._wants_release:
                     self._graphs = self._runner = None
+                    self._assistants.clear()
                     self._wants_release = False
                 self._lock.release()
 
@@ -127,7 +131,7 @@ class Decoder:
         self._review = _Review(changes.Snapshot(model, ATTRIBUTE), modes, wrapping, chosen)
         return chosen
 
-    def serve(self, model: Any, call: Call) -> Any:
+    def serve(self, model: Any, call: Call, drafting: Drafting | None = None) -> Any:
         """What `_sample` returns, or None if this is a call for the stock loop."""
         with self.claim() as free:
             if not on_gpu(model):
@@ -137,7 +141,7 @@ class Decoder:
                     chosen = self.choose(model) if free else BUSY
                     if chosen.kind == "stock":
                         return self.decline(model, chosen.reason)
-                    return self._generate(model, call.with_cache(model), chosen)
+                    return self._generate(model, call.with_cache(model), chosen, drafting)
             except torch.OutOfMemoryError:
                 self._wants_release = True
                 raise
@@ -151,10 +155,10 @@ class Decoder:
         if on_gpu(model):
             warn_once(f"generate() takes the stock loop, which is several times slower: {reason}")
 
-    def _generate(self, model: Any, call: Call, chosen: Loop) -> Any:
+    def _generate(self, model: Any, call: Call, chosen: Loop, drafting: Drafting | None) -> Any:
         assert self._prepared is not None
         try:
-            decoding = self._start(model, call)
+            decoding = self._start(model, call, drafting)
         except Unsupported as reason:
             return self.decline(model, str(reason))
         self.last = chosen
@@ -168,20 +172,47 @@ class Decoder:
         if logits is None:
             self._wants_release = True
             return self.decline(model, "there is no memory for a copy of the call's cache")
+        if isinstance(decoding, SpeculativeDecoding):
+            call = call._replace(streamer=decoding)
         return loop.generate(call, decoding, logits, Chooser(call, self._prepared.has_sampler))
 
-    def _start(self, model: Any, call: Call) -> loop.Decoding:
+    def _start(self, model: Any, call: Call, drafting: Drafting | None) -> loop.Decoding:
         assert self._prepared is not None
-        prompt, network = read_prompt(call, model), self._prepared.network
-        check_no_restart(call, prompt, model, network is not None)
-        graphs = self._graphs_on(model.device)
+        prompt = read_prompt(call, model)
+        check_no_restart(call, prompt, model, self._prepared.network is not None)
+        runner = self._ready_runner(model)
+        if not isinstance(runner, Runner):
+            if drafting:
+                _warn_of_no_drafts(f"the model is not fused: {self._prepared.unfused}")
+            return ForwardDecoding(model, runner, call, prompt)
+        if drafting:
+            small = None if drafting.assistant is None else self._assistant_runner(model, drafting.assistant)
+            if small or drafting.assistant is None:
+                return SpeculativeDecoding(runner, call, prompt, drafting, small)
+        return FusedDecoding(runner, call, prompt)
+
+    def _ready_runner(self, model: Any) -> Runner | ForwardRunner:
+        assert self._prepared is not None
+        graphs, network = self._graphs_on(model.device), self._prepared.network
         graphs.try_again()
         if self._runner is None:
             graphs.clear()
             self._runner = Runner(network, graphs) if network else ForwardRunner(model, graphs)
-        if isinstance(self._runner, Runner):
-            return FusedDecoding(self._runner, call, prompt)
-        return ForwardDecoding(model, self._runner, call, prompt)
+        return self._runner
+
+    def _assistant_runner(self, model: Any, assistant: Any) -> Runner | None:
+        """By a decoder of this one's own, since the assistant may have none, or one that is in use."""
+        if assistant.device != model.device:
+            _warn_of_no_drafts("the assistant_model is on another device")
+            return None
+        if (decoder := self._assistants.get(assistant)) is None:
+            decoder = self._assistants[assistant] = Decoder(stock_class_of(assistant))
+        if (chosen := decoder.choose(assistant)).kind != "fused":
+            _warn_of_no_drafts(f"the assistant_model is not fused ({chosen.reason})")
+            return None
+        runner = decoder._ready_runner(assistant)
+        assert isinstance(runner, Runner)
+        return runner
 
     def _choose_afresh(self, model: Any, modes: tuple, autocast: torch.dtype | None) -> Loop:
         if self._prepared and not self._prepared.fits(model, modes):
@@ -238,6 +269,15 @@ def prepare(
     # Only now, since binding joins layers and so moves their weights.
     fingerprint, storages = changes.fingerprint(model), changes.storages(model)
     return Prepared(fingerprint, modes, storages, network, unfused, has_sampler)
+
+
+def stock_class_of(model: Any) -> type:
+    return getattr(vars(model).get(ATTRIBUTE), "stock_class", type(model))
+
+
+def _warn_of_no_drafts(reason: str) -> None:
+    """The fast loop without them is still quicker than transformers' assisted one."""
+    warn_once(f"generate() does without speculation, since {reason}")
 
 
 def on_gpu(model: Any) -> bool:

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
+from gemcut.engine.parts import Unsupported
 from gemcut.errors import ArgumentError
 from gemcut.models import compat
+from gemcut.models.generation import speculation
 from gemcut.models.generation.call import Call
 from gemcut.models.generation.choice import Loop
 from gemcut.models.generation.decoder import ATTRIBUTE, BUSY, Decoder
@@ -89,14 +91,39 @@ def _fast_class(stock: Any) -> type:
             return result
         return getattr(stock, compat.SAMPLE)(self, *call[:-1], **inputs)
 
-    def stock_only(name: str, reason: str) -> Any:
-        @wraps(getattr(stock, name))  # transformers reads the signature
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if decoder := vars(self).get(ATTRIBUTE):
-                decoder.decline(self, reason)
-            return getattr(stock, name)(self, *args, **kwargs)
+    @wraps(stock_assisted := getattr(stock, compat.ASSISTED_DECODING))  # transformers reads the signature
+    def assisted(
+        self: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        extras = {name: inputs.pop(name) for name in speculation.ARGUMENTS if name in inputs}
+        call = Call(
+            input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer, inputs
+        )
+        if decoder := vars(self).get(ATTRIBUTE):
+            try:
+                if stock_assisted is not getattr(GenerationMixin, compat.ASSISTED_DECODING):
+                    raise Unsupported("it has generation code of its own")
+                drafting = speculation.read_drafting(call, extras)
+            except Unsupported as reason:
+                decoder.decline(self, str(reason))
+            else:
+                drafting = drafting._replace(assistant=unwrapped(drafting.assistant))
+                if (result := decoder.serve(self, call, drafting)) is not None:
+                    return result
+        return stock_assisted(self, *call[:-1], **extras, **inputs)
 
-        return method
+    @wraps(stock_beam_search := getattr(stock, compat.BEAM_SEARCH))
+    def beam_search(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if decoder := vars(self).get(ATTRIBUTE):
+            decoder.decline(self, "it is a beam search")
+        return stock_beam_search(self, *args, **kwargs)
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock._apply(self, *args, **kwargs)
@@ -114,8 +141,8 @@ def _fast_class(stock: Any) -> type:
         "generate": freeing_on_failure("Try a smaller batch or fewer tokens.")(stock.generate),
         "_apply": _apply,
         compat.SAMPLE: sample,
-        compat.BEAM_SEARCH: stock_only(compat.BEAM_SEARCH, "it is a beam search"),
-        compat.ASSISTED_DECODING: stock_only(compat.ASSISTED_DECODING, "it is assisted decoding"),
+        compat.BEAM_SEARCH: beam_search,
+        compat.ASSISTED_DECODING: assisted,
     }
     return type(stock.__name__, (stock,), members)
 
