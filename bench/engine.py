@@ -1,7 +1,7 @@
 """Throughput, speculation and memory of `gemcut.Engine`, on random weights. docs/serving.md has the method.
 
-    python bench/engine.py                          # Llama-3-8B's shape
-    python bench/engine.py path/to/config.json --cases mixed
+python bench/engine.py                          # Llama-3-8B's shape
+python bench/engine.py path/to/config.json --cases mixed
 """
 
 import argparse
@@ -63,7 +63,9 @@ class Cases:
         """One request whose drafts all hold, since a bias makes it repeat one token."""
         found = []
         for count in (0, 4, 8):
-            with gemcut.Engine(self._model(self._format), prompt_lookup_num_tokens=count, cache_tokens=4096) as engine:
+            with gemcut.Engine(
+                self._model(self._format), prompt_lookup_num_tokens=count, cache_tokens=4096
+            ) as engine:
                 engine.add(self._prompt(self._less(300)), max_new_tokens=1000, logit_bias={5: 1e4})
                 for _ in range(2):  # the first round records the graphs
                     before = engine.stats().new_tokens
@@ -93,13 +95,15 @@ class Cases:
                             engine.cancel(answer)
                 memory.append(f"{torch.cuda.memory_allocated() >> 20}/{torch.cuda.memory_reserved() >> 20}")
             return (
-                f"MiB allocated/reserved after each fifth: {', '.join(memory)}; {stats.cache_usage:.2%} of the "
-                f"pages held at the end; {stats.preemptions} pre-emptions"
+                f"MiB allocated/reserved after each fifth: {', '.join(memory)}; {stats.cache_usage:.2%} "
+                f"of the pages held at the end; {stats.preemptions} pre-emptions"
             )
 
     def _throughput(self, engine: Any, prompts: list[list[int]], lengths: list[int]) -> str:
         options, count = {"ignore_eos": True, "progress": False}, min(len(prompts), 256)
-        engine.generate([self._prompt(3) for _ in range(count)], max_new_tokens=range(1, count + 1), **options)
+        engine.generate(
+            [self._prompt(3) for _ in range(count)], max_new_tokens=range(1, count + 1), **options
+        )
         taken = seconds(lambda: engine.generate(prompts, max_new_tokens=lengths, **options))
         stats = engine.stats()
         cache = f"a cache of {stats.cache_tokens:,} tokens, {stats.preemptions} pre-emptions"

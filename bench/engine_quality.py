@@ -23,7 +23,9 @@ def cache_error(model: Any, ids: list[int], windows: int, length: int) -> None:
         with gemcut.Engine(model, kv_cache, cache_tokens=length) as engine:
             done = engine.generate(prompts, max_new_tokens=0, prompt_logprobs=True, top_logprobs=1)
         scores[kv_cache] = torch.tensor([answer.prompt_logprobs[1:] for answer in done])
-        best[kv_cache] = torch.tensor([[min(top) for top in answer.prompt_top_logprobs[1:]] for answer in done])
+        best[kv_cache] = torch.tensor(
+            [[min(top) for top in answer.prompt_top_logprobs[1:]] for answer in done]
+        )
         print(f"kv_cache={kv_cache}: perplexity {(-scores[kv_cache].mean()).exp():.3f}")
     error, same = (scores["fp8"] - scores[None]).abs().mean(), (best["fp8"] == best[None]).float().mean()
     print(f"a log-probability moves by {error:.3f} on average; the likeliest token is the same at {same:.1%}")
@@ -32,12 +34,16 @@ def cache_error(model: Any, ids: list[int], windows: int, length: int) -> None:
 def acceptance(model: Any, tokenizer: Any) -> None:
     tasks = {
         "copying": [f"Repeat this text exactly:\n\n{topics[name][:500]}" for name in PASSAGES],
-        "free writing": [f"Write a short story about {thing}." for thing in ("a fox", "the sea", "a clock", "rain")],
+        "free writing": [
+            f"Write a short story about {thing}." for thing in ("a fox", "the sea", "a clock", "rain")
+        ],
     }
     for task, prompts in tasks.items():
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         for count in (4, 8):
-            with gemcut.Engine(model, tokenizer=tokenizer, prompt_lookup_num_tokens=count, cache_tokens=2048) as engine:
+            with gemcut.Engine(
+                model, tokenizer=tokenizer, prompt_lookup_num_tokens=count, cache_tokens=2048
+            ) as engine:
                 engine.generate(chats, max_new_tokens=96)
                 stats = engine.stats()
             held, steps = stats.accepted_tokens, stats.new_tokens - stats.accepted_tokens

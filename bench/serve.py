@@ -27,7 +27,9 @@ def make_load(seed: int, clients: int, requests: int, tokens: int, vocabulary: i
     def size() -> int:
         return rng.randint(tokens // 2, 3 * tokens // 2)
 
-    return [[(" ".join(rng.choices(words, k=size())), size()) for _ in range(requests)] for _ in range(clients)]
+    return [
+        [(" ".join(rng.choices(words, k=size())), size()) for _ in range(requests)] for _ in range(clients)
+    ]
 
 
 def word_tokenizer(vocabulary: int) -> Any:
@@ -61,7 +63,12 @@ def over_http(port: int, load: Load) -> tuple[float, list[list[float]]]:
     """New tokens a second, and each client's times to a first token. Plain sockets keep the clients cheap."""
 
     async def ask(prompt: str, count: int) -> tuple[float, int]:
-        settings = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        settings = {
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         body = json.dumps({"prompt": prompt, "max_tokens": count} | settings).encode()
         start, events = time.perf_counter(), []
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -95,7 +102,9 @@ def main() -> None:
     parser.add_argument("--format", default="int4")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--requests", type=int, default=4, help="of each client; at least 2")
-    parser.add_argument("--tokens", type=int, default=256, help="the mean length of a prompt, and of an answer")
+    parser.add_argument(
+        "--tokens", type=int, default=256, help="the mean length of a prompt, and of an answer"
+    )
     arguments = parser.parse_args()
 
     import torch  # only here, since the clients' process imports this file too

@@ -74,7 +74,9 @@ def serving(model, tokenizer, **settings):
 def site():
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 264}
-    with serving(build("qwen3", "cpu", None, tie_word_embeddings=False, **sizes), byte_tokenizer(), cache_tokens=4096) as started:
+    with serving(
+        build("qwen3", "cpu", None, tie_word_embeddings=False, **sizes), byte_tokenizer(), cache_tokens=4096
+    ) as started:
         yield started
 
 

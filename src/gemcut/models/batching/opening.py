@@ -52,8 +52,8 @@ class Opened:
     prepared: dict[Any, decoder.Prepared]  # by model. They keep alive the weights that the graphs point at
 
     def is_current(self) -> bool:
-        """Whether the modules and the addresses of their weights are what they were."""
-        return all(changes.fingerprint(model) == one.fingerprint for model, one in self.prepared.items())
+        """Whether it is fused, with the modules and the addresses of their weights that it had."""
+        return all(one.network and changes.fingerprint(model) == one.fingerprint for model, one in self.prepared.items())
 
     def refresh(self) -> None:
         """Takes the present values of the weights that kernels read copies of."""
