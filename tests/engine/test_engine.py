@@ -460,3 +460,28 @@ def test_a_mistake_is_named_and_queues_nothing(writer, batch, options, cause):
 def test_a_wrong_setting_is_named(settings, cause):
     with pytest.raises(ArgumentError, match=cause):
         gemcut.Engine(shared(), **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_cache", [None, "fp8"])
+def test_many_requests_through_graphs_and_large_steps_never_wait_for_the_stream(kv_cache):
+    model, rng = shared("llama", "cuda"), random.Random(0)
+    engine, batch = engine_of(model, kv_cache=kv_cache, cache_tokens=8192), prompts(*range(1, 200, 2))
+    options = {
+        "max_new_tokens": [rng.randint(1, 60) for _ in batch],
+        "temperature": [rng.choice([0, 1.0]) for _ in batch],
+        "seed": [rng.choice([None, 1]) for _ in batch],
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.1,
+        "logit_bias": {5: 1.0},
+        "top_logprobs": 2,
+    }
+    engine.generate(batch, **options)
+    engine.reset()
+    torch.cuda.set_sync_debug_mode("error")  # which lets a wait for an event pass
+    try:
+        done = engine.generate(batch, **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_right(model, done, 0.4 if kv_cache else None)
+    assert engine.stats().cache_usage == 0

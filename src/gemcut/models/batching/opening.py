@@ -53,7 +53,10 @@ class Opened:
 
     def is_current(self) -> bool:
         """Whether it is fused, with the modules and the addresses of their weights that it had."""
-        return all(one.network and changes.fingerprint(model) == one.fingerprint for model, one in self.prepared.items())
+        return all(
+            one.network and changes.fingerprint(model) == one.fingerprint
+            for model, one in self.prepared.items()
+        )
 
     def refresh(self) -> None:
         """Takes the present values of the weights that kernels read copies of."""
