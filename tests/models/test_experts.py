@@ -110,6 +110,21 @@ def test_stored_experts_that_differ_keep_the_slow_path(tmp_path):
     assert_computes(other, reference)
 
 
+def test_the_config_alone_shows_an_expert_that_is_left_plain(tmp_path):
+    odd = "model.layers.1.mlp.experts.2."
+    settings = tiny.INT4_SETTINGS | {"ignore": ["lm_head", "re:.*gate$", f"re:{odd}"]}
+    _, reference = tiny.quantize_folder(
+        tiny.saved(tmp_path, "qwen2_moe"),
+        settings,
+        lambda _, n, k: tiny.compressed_int4(n, k),
+        lambda layer: layer.endswith("proj") and not layer.startswith(odd),
+    )
+    with pytest.warns(gemcut.SlowPathWarning, match="some of their layers are not packed"):
+        model = gemcut.load(tmp_path, device="cpu")
+    assert_computes(model, reference)
+    assert gemcut.explain(outline(tmp_path), gpu="h100").layers == gemcut.explain(model, gpu="h100").layers
+
+
 def test_autogptqs_biases_of_zeros_do_not_hinder_stacking(tmp_path):
     tiny.saved(tmp_path, "qwen2_moe")
     _, reference = tiny.quantize_folder(tmp_path, tiny.GPTQ_SETTINGS, with_zero_biases)

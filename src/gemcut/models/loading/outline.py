@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -35,6 +36,7 @@ from gemcut.models.quantizing.swap import Recipe, expert_names
 from gemcut.routing.policy import Policy
 
 Plan = Callable[[str], Forecast | Recipe | None]  # how the layer of this name is packed, if it is
+_NUMBERED_EXPERT = re.compile(r"experts\W*\d")
 
 
 def outline(
@@ -66,8 +68,14 @@ def outline(
             return selection.recipes.get(name, request.recipe and request.recipe.for_experts())
         return forecast(reader, (stored.get(name, name), name), scale_dtype)
 
+    # A block's experts are alike, unless the config names some by number.
+    are_alike = not (reader and _NUMBERED_EXPERT.search(repr(reader.settings.values)))
+    names = expert_names(model)
     for name in track(chosen, "Outlining"):
-        (_pack if is_linear(model.get_submodule(name)) else _pack_experts)(model, name, plan)
+        if is_linear(model.get_submodule(name)):
+            _pack(model, name, plan)
+        else:
+            _pack_experts(model, name, plan, names, are_alike)
     if reader:
         found = {module.format for module in model.modules() if isinstance(module, Linear | Experts)}
         request = request.given_stored(found, checkpoint.source.name)
@@ -110,11 +118,11 @@ def _pack(model: nn.Module, name: str, plan: Plan) -> None:
         model.set_submodule(name, packed)
 
 
-def _pack_experts(model: nn.Module, name: str, plan: Plan) -> None:
+def _pack_experts(model: nn.Module, name: str, plan: Plan, names: tuple[str, ...], are_alike: bool) -> None:
     plain = PlainStack(stack := model.get_submodule(name))
-    names, matrices = plain.own_names(expert_names(model)), plain.matrices()
+    names, matrices = plain.own_names(names), plain.matrices()
     paths = [[f"{name}.{expert}.{part}" for part in names] for expert in range(len(matrices[0]))]
-    kinds = {tuple(map(plan, expert)) for expert in paths}
+    kinds = {tuple(map(plan, expert)) for expert in (paths[:1] if are_alike else paths)}
     if not any(map(any, kinds)):
         return
 
@@ -129,7 +137,10 @@ def _pack_experts(model: nn.Module, name: str, plan: Plan) -> None:
             for kind in kinds
         ]
         check_alike(experts)
-        return [one.map(lambda buffer: buffer.repeat(len(paths), 1)) for one in experts[0]]
+        return [
+            one.map(lambda buffer: buffer.new_empty(len(paths) * len(buffer), buffer.shape[1]))
+            for one in experts[0]
+        ]
 
     try:
         model.set_submodule(name, PackedExperts.replacing(stack, pack, names, name))
