@@ -65,6 +65,25 @@ def test_every_layout_is_stacked_saved_and_explained(tmp_path, kind):
         assert gemcut.explain(twin, gpu="h100").layers == gemcut.explain(model, gpu="h100").layers
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text"])
+def test_a_gpu_loads_and_computes_what_the_cpu_does(tmp_path, kind):
+    # With every expert chosen, no rounding error can change the choice.
+    model = gemcut.quantize(tiny.model(kind, torch.float16, num_experts_per_tok=3), "mxfp4", skip="self_attn")
+    gemcut.save(model, tmp_path)
+    loaded = gemcut.load(tmp_path, device="cuda")
+    assert blocks(loaded) and tiny.distance(tiny.output(loaded), tiny.output(model.float())) < 1e-2
+
+
+def test_a_device_map_counts_the_stacks_at_their_packed_size(tmp_path):
+    tiny.saved(tmp_path / "plain", "gpt_oss", torch.bfloat16, intermediate_size=1024)
+    options = {"device_map": "sequential", "max_memory": {"cpu": 1_500_000}}
+    gemcut.save(gemcut.load(tmp_path / "plain", "mxfp4", skip="self_attn", **options), tmp_path / "saved")
+    assert blocks(gemcut.load(tmp_path / "saved", **options))
+    with pytest.raises(gemcut.GemcutError, match="do not fit"):
+        gemcut.load(tmp_path / "plain", **options)
+
+
 def test_an_activation_that_gemcut_lacks_keeps_the_slow_path():
     plain = tiny.model("mixtral", hidden_act="relu")
     with pytest.warns(gemcut.SlowPathWarning, match="cannot be stacked, since their activation"):
@@ -174,5 +193,8 @@ def test_lora_on_all_linear_layers_trains_and_names_the_experts(tmp_path, kind):
     with warnings.catch_warnings(action="ignore"):
         again = peft.PeftModel.from_pretrained(load(), tmp_path / "adapter")
     assert torch.equal(tiny.output(again), tiny.output(model))
+    with pytest.warns(UserWarning, match="stay frozen"):
+        (own := load()).add_adapter(peft.LoraConfig(target_modules="all-linear", r=4))
+        own.train()
     with warnings.catch_warnings(action="error"):
         peft.get_peft_model(load(), peft.LoraConfig(target_modules=["q_proj"]))

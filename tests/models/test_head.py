@@ -1,5 +1,7 @@
 """`head=` with a format of its own."""
 
+import warnings
+
 import pytest
 import tiny
 import torch
@@ -44,6 +46,9 @@ def test_every_way_in_gives_the_same_model(tmp_path, kind):
             "lm_head": "fp8"
         }
         assert formats(outline(tmp_path / "plain", format, head="fp8")) == {"lm_head": "fp8"}
+    with warnings.catch_warnings(action="error"):
+        later = gemcut.quantize(gemcut.load(tmp_path / "body", device="cpu"), "int4", head="fp8")
+    tiny.assert_same_weights(later, model)
     with pytest.raises(ArgumentError, match="lm_head quantised already"):
         gemcut.load(tmp_path / "saved", device="cpu", head="int4")
 

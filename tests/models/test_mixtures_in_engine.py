@@ -27,6 +27,15 @@ def test_only_the_wait_for_the_router_keeps_a_gpu_from_the_engine(name, monkeypa
         assert any("one by one" in note for note in found.notes) == waits
 
 
+@pytest.mark.parametrize("name", ["granitemoe", "gpt-oss"])
+def test_many_requests_at_once(name):
+    model, prompts = build(name, "cpu"), [[5, 6, 7], list(range(2, 30))]
+    done = gemcut.Engine(model).generate(prompts, max_new_tokens=3, logprobs=True)
+    for ids, result in zip(prompts, done, strict=True):
+        logits = model(torch.tensor([[*ids, *result.tokens]])).logits[0, len(ids) - 1 : -1]
+        torch.testing.assert_close(torch.tensor(result.logprobs), logits.log_softmax(1).amax(1))
+
+
 def test_plain_experts_are_fused_on_the_cpu_alone(fast_on_cpu):
     model = build("qwen2-moe", "cpu", None)
     assert_same_logits(model, prompt(model, 9, 4), 3)

@@ -93,6 +93,8 @@ MADE = CUTS | {
     "fused-projections": ("phi3", {}, {"format": "int4"}),
     "interleaved-qkv": ("gpt_neox", {}, {"format": "fp8"}),
     "experts": ("mixtral", {}, {"format": "int4"}),
+    "biased-experts": ("gpt_oss", {}, {"format": "mxfp4", "head": "fp8"}),
+    "narrow-experts": ("mixtral", {"intermediate_size": 16}, {"format": "fp8"}),
     "stored-experts": ("qwen2_moe", {}, {}),
     "random-weights": ("qwen2_moe", {}, {"format": "int4", "weights": "random", "skip": "o_proj"}),
 }
@@ -147,6 +149,9 @@ def test_a_sharded_model_is_the_whole_model(job):
 
     assert "cannot be divided evenly" in results[0]["odd-sizes"]["warned"][0]
     assert not results[0]["int4"]["warned"]
+    if "experts" in results[0]:
+        assert not results[0]["experts"]["warned"] and results[0]["experts"]["held"] < 0.6
+        assert "tp_plan cuts their layers apart" in results[0]["narrow-experts"]["warned"][0]
     assert all(rank["behaviour"]["sampled"] == results[0]["behaviour"]["sampled"] for rank in results)
     assert results[0]["behaviour"]["decoded"] < (2e-5 if device == "cpu" else 4e-2)
 

@@ -11,6 +11,7 @@ from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import BEFORE_TRAINING, Linear
 from gemcut.errors import ArgumentError
 from gemcut.models import compat
+from gemcut.models.experts.adapters import adapter_note
 from gemcut.models.quantizing.selection import is_peft
 
 
@@ -89,6 +90,8 @@ def warn_before_training(model: nn.Module) -> None:
 
 def _warn_of_frozen_weights(reference: "weakref.ref[nn.Module]") -> None:
     model = reference()
+    if model is not None and compat.has_own_adapter(model) and (note := adapter_note(model)):
+        warnings.warn(note, stacklevel=2)  # `add_adapter` makes no `PeftModel`, which would have said it
     if model is None or any(map(is_peft, model.modules())):
         return
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -60,10 +60,11 @@ def quantize(
     if not selection.packed and not selection.dense:
         raise ArgumentError(f"there is nothing to quantise: {_why_nothing(module, selection.left)}")
 
-    if request.recipe and (earlier := _earlier_quantisation(module)):
+    body = [name for name, recipe in selection.recipes.items() if recipe is not request.head_recipe]
+    if body and (earlier := _earlier_quantisation(module)):
         warnings.warn(
             f"the model is quantised already ({earlier}). Its packed layers stay as they are, and only its "
-            f"{len(selection.packed)} plain ones, such as {selection.packed[0]}, become {format}; to change "
+            f"{len(body)} plain ones, such as {body[0]}, become {format}; to change "
             "the whole model's format, start from the unquantised one",
             stacklevel=3,
         )

@@ -16,8 +16,8 @@ def gradients(
     grad_biases = Biases(*(None if bias is None else torch.zeros_like(bias) for bias in biases))
     for expert, places in by_expert(ids, len(weights.down)):
         rows, grad_y, share = x[places // top_k], grad[places // top_k], shares[places, None]
-        gate = weights.gate.project(expert, rows, biases.gate) if weights.gate else None
-        up = weights.up.project(expert, rows, biases.up)
+        gate = weights.gate.project(expert, rows, biases.gate).float() if weights.gate else None
+        up = weights.up.project(expert, rows, biases.up).float()
 
         # y = share * (down(inner) + bias), so one product with down's transpose serves both gradients.
         grad_inner = weights.down.matmul(expert).transposed(grad_y).float()

@@ -85,8 +85,8 @@ class Stack:
         return self._matmuls[index]
 
     def project(self, index: int, x: Tensor, bias: Tensor | None) -> Tensor:
-        """By that expert and its row of `bias`. The result is float32."""
-        return self.matmul(index)(x, None if bias is None else bias[index]).float()
+        """By that expert and its row of `bias`."""
+        return self.matmul(index)(x, None if bias is None else bias[index])
 
     @cached_property
     def _matmuls(self) -> dict[int, Matmul]:
@@ -123,9 +123,18 @@ def multiply_in_turn(weights: Weights, biases: Biases, x: Tensor, ids: Tensor, r
     """One expert after another, as dense layers. It is the CPU's path and the kernels' reference."""
     tokens, top_k = ids.shape
     parts = x.new_zeros(tokens * top_k, weights.down.packed.layout.n, dtype=torch.float32)
-    for expert, places in by_expert(ids, len(weights.down)):
+    chosen = dict(by_expert(ids, len(weights.down)))
+    sizes = [len(own) for own in chosen.values()]
+
+    def project(stack: Stack, bias: Tensor | None, rows: Tensor) -> Tensor:
+        """`rows` are sorted by expert, so that all but the matmuls is done once for them all."""
+        pairs = zip(chosen, rows.split(sizes), strict=True)
+        return torch.cat([stack.project(expert, own, bias) for expert, own in pairs]).float()
+
+    if chosen:
+        places = torch.cat(list(chosen.values()))
         rows = x[places // top_k]
-        gate = None if weights.gate is None else weights.gate.project(expert, rows, biases.gate)
-        inner = weights.activation(gate, weights.up.project(expert, rows, biases.up)).to(x.dtype)
-        parts[places] = weights.down.project(expert, inner, biases.down) * routing.flatten()[places, None]
+        gate = None if weights.gate is None else project(weights.gate, biases.gate, rows)
+        inner = weights.activation(gate, project(weights.up, biases.up, rows)).to(x.dtype)
+        parts[places] = project(weights.down, biases.down, inner) * routing.flatten()[places, None]
     return parts.unflatten(0, (tokens, top_k)).sum(1).to(x.dtype)
