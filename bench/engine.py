@@ -104,7 +104,9 @@ class Cases:
         engine.generate(
             [self._prompt(3) for _ in range(count)], max_new_tokens=range(1, count + 1), **options
         )
-        taken = seconds(lambda: engine.generate(prompts, max_new_tokens=lengths, **options))
+        done = []
+        taken = seconds(lambda: done.extend(engine.generate(prompts, max_new_tokens=lengths, **options)))
+        assert [len(answer.tokens) for answer in done] == lengths, "some answers ended early"
         stats = engine.stats()
         cache = f"a cache of {stats.cache_tokens:,} tokens, {stats.preemptions} pre-emptions"
         return f"{sum(lengths) / taken:,.0f} new tokens/s over {taken:.1f} s ({cache})"

@@ -228,6 +228,7 @@ PICTURE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAA
         pytest.param(b"[" * 10000, "not JSON", id="nested"),
         (b"[]", "JSON object"),
         ({"messages": []}, "`messages`"),
+        ({"messages": [{"role": "user", "content": None}]}, "needs `content`"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": PICTURE}]}, "only parts of the type `text`"),
         ({"messages": [{"role": "user", "content": "a" * 2048}]}, "context_length_exceeded"),

@@ -128,6 +128,8 @@ def prompts_of(body: CompletionBody) -> list[Any]:
 
 def _turn(message: Message, index: int) -> dict[str, Any]:
     """As chat templates take it."""
+    if "content" not in message.model_fields_set and message.role != "assistant":
+        raise Refusal(f"a message of the role `{message.role}` needs `content`", f"messages.{index}.content")
     turn = message.model_dump(exclude_none=True, exclude={"annotations", "parsed"})
     turn["role"] = "system" if message.role == "developer" else message.role
     if isinstance(parts := message.content, list):
