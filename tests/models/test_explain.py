@@ -14,9 +14,10 @@ from gemcut.backend.routes import _warned
 from gemcut.backend.torch import dispatch as dispatching
 from gemcut.errors import CoreError, SlowPathError
 from gemcut.models.explaining import explain as explaining
+from gemcut.models.explaining.explain import explain_on
 from gemcut.models.loading.outline import outline
 from gemcut.routing import CublasScope, GemmDispatch
-from gemcut.routing.devices import Device
+from gemcut.routing.devices import CPU, Device
 
 NO_CORE = Device("H100", (9, 0), no_core="there is no nvcc")
 
@@ -199,6 +200,10 @@ def test_experts_are_predicted_to_take_the_stock_loop():
     gemcut.set_fast_generate(model)
     loop = gemcut.explain(model, gpu="h100").loop
     assert loop.kind == "stock" and "router" in loop.reason
+
+
+def test_an_outline_is_explained_where_there_is_no_gpu(tmp_path):
+    assert explain_on(outline(tiny.saved(tmp_path), "int4"), 1, CPU).loop.kind == "stock"
 
 
 def assert_same_explanation(outlined, loaded):

@@ -24,7 +24,8 @@ FUSED = Loop("fused", "gemcut's engine runs the prompt and each token, over a pa
 
 def autocast_dtype(model: Any, device_type: str = "cuda") -> torch.dtype | None:
     """What a trainer's wrapper turns on, or else the caller has."""
-    ambient = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    ambient = torch.get_autocast_dtype(device_type) if is_on else None
     return unwrap_forward(model).autocast or ambient
 
 
