@@ -7,6 +7,7 @@ from gemcut.errors import ControlError, GemcutError, SlowPathWarning
 
 if TYPE_CHECKING:
     from gemcut.backend.torch.binding import is_torch_binding_available
+    from gemcut.backend.torch.experts import Experts
     from gemcut.backend.torch.linear import Linear
     from gemcut.build import precompile
     from gemcut.models.batching.engine import Engine
@@ -23,6 +24,7 @@ __all__ = [
     "Config",
     "ControlError",
     "Engine",
+    "Experts",
     "GemcutError",
     "Linear",
     "SlowPathWarning",
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "Config": "gemcut.models.integration.config",
     "Engine": "gemcut.models.batching.engine",
+    "Experts": "gemcut.backend.torch.experts",
     "Linear": "gemcut.backend.torch.linear",
     "explain": "gemcut.models.explaining.explain",
     "is_torch_binding_available": "gemcut.backend.torch.binding",

@@ -231,6 +231,21 @@ def test_eighty_blocks_are_explained_on_one_screen_without_their_weights(run, tm
     assert found["layers"][0]["passed_over"][0]["kernel"] == "decode"
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "wanted"),
+    [
+        ([], [], "float32"),
+        (["--head"], [], "int4"),
+        ([], ["--head"], "int4"),
+        (["--head", "FP8"], [], "fp8"),
+        ([], ["--head=nf4"], "nf4"),
+    ],
+)
+def test_head_stands_alone_or_takes_a_format(run, folder, before, after, wanted):
+    status, out, _ = run("explain", *before, folder, "--format", "int4", "--json", *after)
+    assert status == 0 and json.loads(out)["layers"][-1]["format"].startswith(wanted)
+
+
 def test_explain_fails_clearly(run, folder):
     for arguments, words in [
         (["--gpu", "z80"], "a100"),

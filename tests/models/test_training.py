@@ -316,10 +316,13 @@ def test_ddp_sends_packed_weights_once(tmp_path, monkeypatch):
     try:
         lora = adapted(gemcut.quantize(tiny.model(), "int4"))
         own = torch.nn.Sequential(gemcut.quantize(torch.nn.Linear(6, 8), "fp8"), torch.nn.Linear(8, 8))
-        for model, inputs in ((lora, tiny.IDS), (own, tiny.IDS.float())):
+        mixture = gemcut.quantize(tiny.model("mixtral").model.layers[0].mlp, "int4")
+        for model, inputs in ((lora, tiny.IDS), (own, tiny.IDS.float()), (mixture, torch.randn(1, 5, 64))):
             sent.clear()
             ddp = torch.nn.parallel.DistributedDataParallel(model)
-            assert sum(sent) >= 2 * len(tiny.packed(model))  # ranks may start out different
+            assert sum(sent) >= 2 * sum(
+                hasattr(one, "format") for one in model.modules()
+            )  # ranks may start out different
             sent.clear()
             for _ in range(2):
                 ddp(inputs)[0].sum().backward()

@@ -16,12 +16,17 @@ from gemcut.cli.doctor import doctor
 from gemcut.cli.explain import explain
 from gemcut.cli.generate import generate
 from gemcut.cli.listing import listing
+from gemcut.cli.options import Commands
 from gemcut.cli.quantize import quantize
 from gemcut.cli.run import SETTINGS, run
 from gemcut.cli.serve import serve
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=Commands,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 app.command()(generate)
 app.command()(chat)

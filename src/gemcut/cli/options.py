@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 import gemcut
 from gemcut.models.explaining.report import size_text
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from gemcut.routing import devices
 
 UNQUANTISED = "unquantised"
+_LIKE_THE_REST = "same"  # the value that a bare --head is given
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, or a model id on Hugging Face.")]
 Format = Annotated[
@@ -31,7 +33,16 @@ Symmetric = Annotated[
         show_default="in experts alone",
     ),
 ]
-Head = Annotated[bool, Option("--head", help="Quantise the output head too.")]
+Head = Annotated[
+    Any,
+    Option(
+        "--head",
+        parser=lambda value: value and (value == _LIKE_THE_REST or value.lower()),
+        metavar="[FORMAT]",
+        help="Quantise the output head too, to this format or else like the rest.",
+        show_default=False,
+    ),
+]
 Skip = Annotated[list[str] | None, Option(help="Leave layers of this name plain. May be repeated.")]
 Expand = Annotated[bool, Option("--expand", help="Round stored weights that cannot stay packed to 16 bits.")]
 Strict = Annotated[bool, Option("--strict", help="Fail if a layer would take a slow path.")]
@@ -46,10 +57,29 @@ TrustRemoteCode = Annotated[
 ]
 
 
-def formats_of(model: Any) -> str:
-    from gemcut.backend.torch.experts import Experts
+class Commands(TyperGroup):
+    """Lets `--head` stand alone or take a format, since typer has no option whose value may be left out."""
 
-    formats = {module.format for module in model.modules() if isinstance(module, gemcut.Linear | Experts)}
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, words = super().resolve_command(ctx, args)
+        if command and any(parameter.name == "head" for parameter in command.params):
+            words = [
+                f"--head={_LIKE_THE_REST}" if word == "--head" and not _is_format(following) else word
+                for word, following in zip(words, [*words[1:], "-"], strict=False)
+            ]
+        return name, command, words
+
+
+def _is_format(word: str) -> bool:
+    from gemcut.formats import FORMATS  # it imports torch
+
+    return word.lower() in FORMATS
+
+
+def formats_of(model: Any) -> str:
+    formats = {
+        module.format for module in model.modules() if isinstance(module, gemcut.Linear | gemcut.Experts)
+    }
     return ", ".join(sorted(formats)) or UNQUANTISED
 
 

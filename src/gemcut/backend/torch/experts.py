@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gemcut import formats, quantizers
-from gemcut.backend.torch import state
+from gemcut.backend.torch import state, wrappers
 from gemcut.backend.torch.linear import BEFORE_TRAINING, Linear
 from gemcut.backend.torch.op import is_traced
 from gemcut.backend.torch.ops.experts import Activation, Biases, Stack, Weights, multiply, op
@@ -35,6 +35,7 @@ class Experts(nn.Module):
     """
 
     _is_hf_initialized = True  # or transformers would try to give the weights random values
+    PACKED_BUFFERS = op.BUFFERS
     policy = Policy()
 
     def __init__(
@@ -206,6 +207,7 @@ class Experts(nn.Module):
         return self[int(name)] if name.isdecimal() and int(name) < len(self) else super().__getattr__(name)
 
     def _bind(self, weights: Weights) -> None:
+        wrappers.watch()
         self._weights, self._bound, self.description = weights, op.buffers_of(weights), op.bind(weights)
         for name, buffer in zip(op.BUFFERS, self._bound, strict=True):
             self.register_buffer(name, buffer, persistent=False)

@@ -37,6 +37,7 @@ class Linear(nn.Linear):
     """
 
     _is_hf_initialized = True  # or transformers would try to give the weight random values
+    PACKED_BUFFERS = op.BUFFERS
     codes: Tensor
     policy = Policy()
     bias: nn.Parameter | None  # type: ignore[assignment]

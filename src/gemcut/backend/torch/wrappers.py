@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from gemcut import formats
-from gemcut.backend.torch import linear, op
+from gemcut.backend.torch import linear
 from gemcut.quantizers.update import requantize
 
 _FIRST_CALL = "_gemcut_first_call"
@@ -47,8 +47,11 @@ def _stop_syncing(ddp: Any, arguments: tuple) -> None:
 
 
 def _packed_buffers(root: nn.Module) -> list[str]:
-    layers = (path for path, module in root.named_modules() if isinstance(module, linear.Linear))
-    return [f"{path}.{buffer}".lstrip(".") for path in layers for buffer in op.BUFFERS]
+    return [
+        f"{path}.{buffer}".lstrip(".")
+        for path, module in root.named_modules()
+        for buffer in getattr(type(module), "PACKED_BUFFERS", ())
+    ]
 
 
 class _Unload:  # users' pickles name it
