@@ -33,7 +33,8 @@ NUMBERS = [
 ]
 WORDS = ["", " ", "\0", "\ud800", "auto", "re:(", "re:(.*)*x", "re:(a{9999}){9999}", "-:[", "../x", "4",
          "x" * 5000, "int8", "gptq", "awq", "fp8", "modelopt", "compressed-tensors", "block", "channel",
-         "mixtral", "gpt2", "AutoModel", "F32", "U8", "I64", "F8_E4M3", "BOOL", "mxfp4", "bitsandbytes"]  # fmt: skip
+         "mixtral", "gpt2", "AutoModel", "F32", "U8", "I64", "F8_E4M3", "BOOL",
+         "mxfp4", "bitsandbytes"]  # fmt: skip
 JUNK = [None, True, False, [], {}, [[]], [None], [0, 0], [128], {"": None}, {"a": {"b": 1}}]
 # Keys that are read, and that the samples lack.
 KEYS = ["auto_map", "text_config", "layer_types", "sliding_window", "num_labels", "id2label", "dynamic",

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from gemcut.availability.shipped import KERNELS
-from gemcut.core import abi, vendor
+from gemcut.core import abi, experts, vendor
 
 HEADER, VENDOR_HEADER = KERNELS / "gemcut.h", KERNELS / "vendor/vendor.h"
 VENDOR_FUNCTIONS = {name: (abi.Queue, *arguments) for name, arguments in vendor.ARGUMENTS.items()}
@@ -101,6 +101,10 @@ def faults(header, module, functions):
 
 def test_the_core_is_mirrored():
     assert faults(HEADER, abi, abi._ARGUMENTS) == []
+
+
+def test_the_experts_part_is_mirrored():
+    assert faults(KERNELS / "experts/experts.h", experts, experts.ARGUMENTS) == []
 
 
 def test_the_vendor_part_is_mirrored():

@@ -4,11 +4,13 @@ import itertools
 
 import torch
 from engine_ops import check_attention, check_epilogues, check_sampling, has_wgmma, variant
+from expert_ops import ACTIVATIONS, Block, check_router
 from reference import BF16, FP16, KINDS, assert_matches
 from tilings import W8A8, WGMMA, tilings
 
 from gemcut import formats
 from gemcut.backend.torch.ops import native
+from gemcut.backend.torch.ops.experts import Selection
 from gemcut.backend.torch.ops.sampling import Sampling
 from gemcut.core.abi import Schedule
 
@@ -67,6 +69,15 @@ def epilogues():
         check_epilogues("cuda", BF16, "int4-g64-zeros", *sizes)
 
 
+def experts():
+    for kind, hidden, width, gated in [("int4-g64-zeros", 3400, 40, True), ("fp8-block", 72, 1099, False)]:
+        block = Block("cuda", kind, 3, hidden, width, ACTIVATIONS[-1], gated, BF16)
+        for kernel, tokens in [("by_token", 2), ("grouped", 20), ("grouped", 101)]:
+            inputs = block.inputs(tokens, 2, BF16, "some none")
+            block.check(block.run(kernel, *inputs), *inputs)
+    check_router("cuda", BF16, 35, 520, 40, Selection(4, groups=4, top_groups=2), FP16, BF16)
+
+
 def attention():
     steps = [(300, 1, 15), (1, 1, 1), (20, 1, 1)]
     for dtype, settings, fp8 in [
@@ -97,6 +108,7 @@ if __name__ == "__main__":
     if torch.cuda.get_device_capability() == (9, 0):
         hopper_kernels()
     epilogues()
+    experts()
     attention()
     sampler()
     print("every result matched")

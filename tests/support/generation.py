@@ -8,7 +8,6 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gemcut
-from gemcut.backend.torch.ops.experts import READS_ROUTING_BACK
 from gemcut.models.generation import decoder
 
 SIZES = {"vocab_size": 200, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2,
@@ -75,8 +74,6 @@ def build(name="llama", device="cuda", format="int4", dtype=None, skip=(), **cha
     dtype = dtype or (torch.float16 if device == "cuda" else torch.float32)
     settings, maker = SIZES | copy.deepcopy(settings) | changes, AutoModelForCausalLM
     if device == "cuda" and "num_experts_per_tok" in settings:
-        if READS_ROUTING_BACK:
-            pytest.skip("on a GPU, experts take the stock loop")
         # All experts, so that no rounding changes the choice.
         counts = [settings.get(key, 0) for key in ("num_experts", "num_local_experts", "n_routed_experts")]
         settings |= {"num_experts_per_tok": max(counts), "topk_group": settings.get("n_group")}

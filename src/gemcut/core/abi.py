@@ -16,45 +16,45 @@ ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1}
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class Queue(Structure):
-    _fields_ = _fields(c_void_p, "stream") + _fields(c_int32, "device overlap")
+    _fields_ = fields(c_void_p, "stream") + fields(c_int32, "device overlap")
 
 
 class Weight(Structure):
     _fields_ = (
-        _fields(c_void_p, "codes scales row_scales")
-        + _fields(c_int32, "format n k strip_scale_bytes record_bytes group block_rows")
-        + _fields(c_int32, "scale_type zeros_offset divides fits_float16")
+        fields(c_void_p, "codes scales row_scales")
+        + fields(c_int32, "format n k strip_scale_bytes record_bytes group block_rows")
+        + fields(c_int32, "scale_type zeros_offset divides fits_float16")
     )
 
 
 class Schedule(Structure):
-    _fields_ = _fields(c_int32, "clusters split slots stages in_flight lead reserved")
+    _fields_ = fields(c_int32, "clusters split slots stages in_flight lead reserved")
 
 
 class Tiling(Structure):
-    _fields_ = _fields(c_int32, "tokens outputs groups teams split pair stages clusters band lead")
+    _fields_ = fields(c_int32, "tokens outputs groups teams split pair stages clusters band lead")
 
 
 class Lora(Structure):
-    _fields_ = _fields(c_void_p, "up inner") + _fields(c_int32, "rank layers second third")
+    _fields_ = fields(c_void_p, "up inner") + fields(c_int32, "rank layers second third")
 
 
 class Fusion(Structure):
     _fields_ = [
-        *_fields(c_void_p, "residual gain y_squares x_squares x_factor"),
+        *fields(c_void_p, "residual gain y_squares x_squares x_factor"),
         ("lora", Lora),
         ("epsilon", c_float),
-        *_fields(c_int32, "x_width gated activation"),
+        *fields(c_int32, "x_width gated activation"),
     ]
 
 
 class Norm(Structure):
-    _fields_ = _fields(c_void_p, "gain factor") + _fields(c_float, "epsilon")
+    _fields_ = fields(c_void_p, "gain factor") + fields(c_float, "epsilon")
 
 
 class Matmul(Structure):
@@ -64,8 +64,8 @@ class Matmul(Structure):
         ("schedule", Schedule),
         ("tiling", Tiling),
         ("bias", c_void_p),
-        *_fields(c_int64, "m x_stride"),
-        *_fields(c_int32, "x_columns type bias_type device overlap invariant"),
+        *fields(c_int64, "m x_stride"),
+        *fields(c_int32, "x_columns type bias_type device overlap invariant"),
     ]
 
     @property
@@ -74,24 +74,24 @@ class Matmul(Structure):
 
 
 class Span(Structure):
-    _fields_ = _fields(c_int32, "first tokens cached table")
+    _fields_ = fields(c_int32, "first tokens cached table")
 
 
 class Attention(Structure):
     _fields_ = (
-        _fields(c_void_p, "qkv out pages spans tables positions slots")
-        + _fields(c_void_p, "frequencies query_gain key_gain sinks parts counters")
-        + _fields(c_float, "scale soft_cap epsilon gain_offset rotary_scale key_scale value_scale")
-        + _fields(c_int32, "type fp8 rows span_count heads key_heads head_size")
-        + _fields(c_int32, "rotary_size interleaved window shares least_pages")
+        fields(c_void_p, "qkv out pages spans tables positions slots")
+        + fields(c_void_p, "frequencies query_gain key_gain sinks parts counters")
+        + fields(c_float, "scale soft_cap epsilon gain_offset rotary_scale key_scale value_scale")
+        + fields(c_int32, "type fp8 rows span_count heads key_heads head_size")
+        + fields(c_int32, "rotary_size interleaved window shares least_pages")
     )
 
 
 class Sampling(Structure):
     _fields_ = [
-        *_fields(c_float, "penalty temperature"),
+        *fields(c_float, "penalty temperature"),
         ("top_k", c_int32),
-        *_fields(c_float, "top_p min_p"),
+        *fields(c_float, "top_p min_p"),
     ]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gemcut.availability import Kernel, Rule, device_table, guard_of, kernel_sources, kernels_in
 from gemcut.routing.devices import CORE, CPU, Device
-from gemcut.routing.methods import DENSE, METHODS, Method, Problem
+from gemcut.routing.methods import BY_TOKEN, DENSE, GROUPED, METHODS, Method, Problem
 from gemcut.routing.policy import Policy
 
 
@@ -19,13 +19,14 @@ class Entry:
 
 
 def list_kernels(device: Device) -> list[Entry]:
-    main = {method.needs.kernels[0] for method in METHODS if method.needs.kernels}
+    routes = (*METHODS, BY_TOKEN, GROUPED)
+    main = {method.needs.kernels[0] for method in routes if method.needs.kernels}
     found = [
         Kernel(module, name) for module, text in kernel_sources().modules.items() for name in kernels_in(text)
     ]
     others = [kernel for kernel in found if kernel not in main and kernel.function.endswith("_kernel")]
     return [
-        *(_entry(method, device) for method in METHODS),
+        *(_entry(method, device) for method in routes),
         *(_entry(Method("", "", Rule((kernel,), (), (CORE,))), device) for kernel in others),
         Entry("cpu", "PyTorch", False, None, True, "runs")
         if device == CPU

@@ -167,3 +167,9 @@ FUSED_STEP = _method(
 PREFILL = _method("prefill", "prefill", (), "prefill.prefill_kernel")
 PREFILL_WGMMA = _method("prefill_wgmma", "prefill_wgmma", (), "prefill_wgmma.prefill_wgmma_kernel")
 SAMPLE = _method("sample", "sample", (), "sample.sample_kernel")
+# For a mixture of experts.
+BY_TOKEN = _method("by-token", "by_token", PACKED, "by_token.by_token_kernel", _in_range)
+GROUPED = _method(
+    "grouped", "grouped", PACKED, "grouped.grouped_kernel sort.sort_kernel combine.combine_kernel", _in_range
+)
+ROUTER = _method("router", "route", (), "router.logits_kernel router.choose_kernel")

@@ -25,8 +25,12 @@ class Router(Part):
             raise Unsupported("its router's weights are not contiguous")
         self.op = ops.Router(selection, *tensors)
 
+    def attach(self, binding: Binding) -> None:
+        self._policy = binding.policy
+        self.has_kernel = ops.takes_kernel(self.op, binding.dtype, binding.policy)
+
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.route(self.op, x)
+        return ops.route(self.op, x, self._policy)
 
 
 class Mixture(Part):
@@ -46,7 +50,7 @@ class Mixture(Part):
         self._stacks = (module.weights, module.biases) if isinstance(module, Experts) else None
 
     def is_own(self, rows: int) -> bool:
-        return False  # the router is torch's operations
+        return self.router.has_kernel and self.shared is None  # a shared expert is added by torch
 
     def __call__(self, x: Normed) -> Tensor:
         values = x.values()

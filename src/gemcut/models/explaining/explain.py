@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Explanation", "LayerReport", "explain"]
 
+USUAL_TOP_K = 8
 SEPARATE = "separate"  # in the place of a kernel, for experts that cannot be stacked
 
 
@@ -92,8 +93,11 @@ def _notes(
             yield f"The kernels have never run on {device.name}. Each checks itself before its first use."
     if note := adapter_note(model):
         yield note
-    if expert_ops.READS_ROUTING_BACK and any(isinstance(module, Experts) for module in model.modules()):
-        yield "Experts run one by one, and each block waits for its router; there is no grouped kernel."
+    blocks = [module for module in model.modules() if isinstance(module, Experts)]
+    gpus = [device for device in devices if device != CPU]
+    causes = (expert_ops.why_no_kernel(block.weights, block.dtype, gpu) for gpu in gpus for block in blocks)
+    if cause := next(filter(None, causes), None):
+        yield f"Experts run one by one, and each block waits for its router, because {cause}."
     if lacking:
         yield f"W4A4 has no FP4 kernel here, so 16-bit inputs are kept in {len(lacking)} of the layers."
     levers = {policy.dispatch for _, policy in kinds} - {GemmDispatch()}
@@ -126,7 +130,7 @@ def _layers(model: nn.Module, rows: int, elsewhere: Device | None) -> Iterator[L
         if isinstance(module, Linear):
             yield _quantized(name, module.matmul, module.dtype, rows, elsewhere or _device(module))
         elif isinstance(module, Experts):
-            yield from _stacked(name, module, rows, elsewhere or _device(module))
+            yield from _stacked(name, module, rows, _top_k(model), elsewhere or _device(module))
         elif isinstance(module, SeparateExperts):
             reason = f"the experts cannot be stacked, since {module.why_not_stacked()}"
             yield LayerReport(name, "experts", 0, SEPARATE, reason, slow=True, family=role_of(name).family)
@@ -136,9 +140,20 @@ def _layers(model: nn.Module, rows: int, elsewhere: Device | None) -> Iterator[L
             yield _left_alone(name, module)
 
 
-def _stacked(name: str, experts: Experts, rows: int, device: Device) -> Iterator[LayerReport]:
-    """A report for each projection of each expert, which runs as a dense layer would."""
+def _top_k(model: nn.Module) -> int:
+    """How many experts a token takes. A bare `Experts` learns that only from a call."""
+    config = model.config.get_text_config() if hasattr(model, "config") else None  # type: ignore[operator,union-attr]
+    counts = (
+        getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    )
+    return next((count for count in counts if isinstance(count, int) and count > 0), USUAL_TOP_K)
+
+
+def _stacked(name: str, experts: Experts, rows: int, top_k: int, device: Device) -> Iterator[LayerReport]:
+    """A report for each projection of each expert. With no kernel for the block, they run as dense layers."""
     reports = [_quantized(name, stack.matmul(0), experts.dtype, rows, device) for stack in experts.stacks]
+    if (route := expert_ops.route_of(experts.weights, rows, top_k, experts.dtype, device)).method:
+        reports = [_routed(name, one.format, one.bytes, route, 0, one.family) for one in reports]
     for expert in range(len(experts)):
         for part, report in zip(experts.names, reports, strict=True):
             yield replace(report, name=f"{name}.{expert}.{part}")

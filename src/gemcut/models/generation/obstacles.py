@@ -44,11 +44,10 @@ def check_for_any_graph(model: Any, stock_class: type, dtype: torch.dtype, devic
     for function in filter(None, attention_functions(model)):
         if not getattr(function, "__module__", "").startswith("transformers."):
             raise Unsupported("its attention function is one that the program has registered")
-    waiting = Experts | SeparateExperts if expert_ops.READS_ROUTING_BACK else SeparateExperts
     for name, module in model.named_modules():
         _check_module(name or "the model", module, is_root=module is model)
-        if device.capability is not None and isinstance(module, waiting):
-            raise Unsupported("each block reads its router's choice back from the GPU")
+        if device.capability is not None and (cause := _why_it_waits(module, dtype, device)):
+            raise Unsupported(f"each block reads its router's choice back from the GPU, since {cause}")
     if any(type(layer) not in CACHE_LAYERS for layer in _cache_layers(model)):
         raise Unsupported("it keeps state other than keys and values")
 
@@ -93,6 +92,12 @@ def check_for_capture(model: Any) -> None:
             raise Unsupported("gradient checkpointing is on in training mode; call model.eval()")
         if vars(module).get("rope_type") == "dynamic":
             raise Unsupported("its rotary embedding reads the positions back from the GPU")
+
+
+def _why_it_waits(module: nn.Module, dtype: torch.dtype, device: Device) -> str | None:
+    if isinstance(module, Experts):
+        return expert_ops.why_no_kernel(module.weights, dtype, device)
+    return "its experts are not stacked" if isinstance(module, SeparateExperts) else None
 
 
 def _check_module(name: str, module: nn.Module, is_root: bool) -> None:
