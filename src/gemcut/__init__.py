@@ -1,4 +1,4 @@
-"""Fast int4, FP8 and NVFP4 language models in plain PyTorch and transformers."""
+"""Fast quantised language models in plain PyTorch and transformers."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

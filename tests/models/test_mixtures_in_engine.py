@@ -1,12 +1,14 @@
 """Which loop a mixture takes. `MODELS` holds each architecture to the logits of transformers."""
 
+import re
+
 import pytest
 import torch
 from generation import MODELS, assert_same_logits, build, last_loop, prompt, with_lora
 
 import gemcut
-from gemcut.backend.torch.ops import experts as ops
 from gemcut.models.generation import decoder
+from gemcut.routing import GemmDispatch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 MIXTURES = [name for name, (_, settings, _) in MODELS.items() if "num_experts_per_tok" in settings]
@@ -18,13 +20,25 @@ def fast_on_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MIXTURES)
-def test_only_the_wait_for_the_router_keeps_a_gpu_from_the_engine(name, monkeypatch):
+def test_explain_names_the_kernels_and_the_loop(name):
     model = build(name, "cpu", "fp8", torch.bfloat16)
-    for waits, kind in ((True, "stock"), (False, "fused")):
-        monkeypatch.setattr(ops, "READS_ROUTING_BACK", waits)
-        found = gemcut.explain(model, gpu="h100")
-        assert found.loop.kind == kind and ("router's choice" in found.loop.reason) == waits, found.loop
-        assert any("one by one" in note for note in found.notes) == waits
+    for rows, kernel in ((1, "by-token"), (64, "grouped")):
+        found = gemcut.explain(model, rows, gpu="a100")
+        assert found.loop.kind == "fused" and not any("one by one" in note for note in found.notes)
+        assert {layer.kernel for layer in found.layers if ".experts." in layer.name} == {kernel}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "cause"),
+    [("t4", {}, "sm_75"), ("h100", {"dispatch": GemmDispatch(batch_invariant=True)}, "a lever")],
+)
+def test_experts_without_a_kernel_keep_the_stock_loop_and_say_why(gpu, options, cause):
+    model = gemcut.quantize(build("mixtral", "cpu", None, torch.float16), "int4", **options)
+    found = gemcut.explain(model, gpu=gpu)
+    assert found.loop.kind == "stock" and re.search(f"router's choice.*{cause}", found.loop.reason), (
+        found.loop
+    )
+    assert any("one by one" in note and cause in note for note in found.notes)
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "gpt-oss"])

@@ -51,7 +51,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Fast int4, FP8 and NVFP4 language models in plain PyTorch and transformers."""
+    """Fast quantised language models in plain PyTorch and transformers."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -296,3 +297,14 @@ def masks_by_window(model: Any) -> bool:
     }
     makers = "create_sliding_window_causal_mask", "create_chunked_causal_mask", "create_masks_for_generate"
     return any(hasattr(home, name) for home in homes for name in makers)
+
+
+# Serving
+
+
+def family_response_template(config: Any, tokenizer: Any) -> dict[str, Any] | None:
+    """The one that `transformers serve` has for a model's family."""
+    from transformers.cli.serving.utils import get_response_template
+
+    # 5.17 asks for the model, and 5.27 for its config.
+    return get_response_template(tokenizer, SimpleNamespace(config=config, model_type=config.model_type))

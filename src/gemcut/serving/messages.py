@@ -6,23 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gemcut.models import compat
+
 _FIELDS = {"content": "content", "reasoning_content": "reasoning_content", "thinking": "reasoning_content"}
 
 
 def response_template(model: Any, tokenizer: Any) -> dict[str, Any] | None:
     """The tokenizer's own, or else the one that `transformers serve` has for this family."""
-    if own := getattr(tokenizer, "response_template", None):
-        return own
-    from transformers.cli.serving.utils import get_response_template
-
-    return get_response_template(tokenizer, _ModelAndConfig(model.config))
-
-
-class _ModelAndConfig:
-    """transformers 5.17 asks for the model, and 5.27 for its config."""
-
-    def __init__(self, config: Any) -> None:
-        self.config, self.model_type = config, config.model_type
+    own = getattr(tokenizer, "response_template", None)
+    return own or compat.family_response_template(model.config, tokenizer)
 
 
 @dataclass

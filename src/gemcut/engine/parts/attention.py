@@ -104,6 +104,10 @@ class Attention(Part):
         self._variant = replace(self._variant, norms=norms, sinks=sinks, rotation=rotation)
         self._device, self._policy = device_for(binding.device, binding.policy), binding.policy
 
+    def scale_cache(self, key_scale: float, value_scale: float) -> None:
+        """An FP8 cache then holds keys and values divided by these."""
+        self._variant = replace(self._variant, key_scale=key_scale, value_scale=value_scale)
+
     def __call__(self, x: Normed, batch: Batch) -> Product:
         paged = batch.paged(self.layer)
         prefill = prefill_method(self.cached.head_size, paged.pages.dtype == E4M3, self._device, self._policy)

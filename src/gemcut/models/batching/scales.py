@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,5 +42,4 @@ def stored_scales(model: Any) -> dict[tuple[int, str], float]:
 def apply_scales(network: Network, scales: dict[tuple[int, str], float]) -> None:
     """To a bound network, before any of its steps is recorded. A layer that has none keeps 1."""
     for attention in network.find(Attention):
-        key_scale, value_scale = (scales.get((attention.layer, half), 1.0) for half in "kv")
-        attention._variant = replace(attention._variant, key_scale=key_scale, value_scale=value_scale)
+        attention.scale_cache(*(scales.get((attention.layer, half), 1.0) for half in "kv"))
