@@ -23,6 +23,7 @@ from gemcut.routing.devices import (
     named_gpu,
     present_gpu,
 )
+from gemcut.routing.experts import Mixture, route_experts
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
 from gemcut.routing.roles import Role, role_of
@@ -392,3 +393,28 @@ def test_fallbacks(gpu, more, kernel, slow, word):
 def test_layers_may_treat_all_large_row_counts_alike(gpu, format):
     assert len({ask(gpu, format, rows) for rows in (MANY_ROWS, 9999, 10**6)}) == 1
     assert len({ask(gpu, "dense", rows, **EVERY_LEVER) for rows in (1, 10**6)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "hidden", "gpu", "kernel", "said"),
+    [
+        (1, 8, 2048, "h100", "by-token", "few tokens"),
+        (8, 8, 2048, "a100", "by-token", "few tokens"),
+        (16, 8, 2048, "h100", "grouped", "the same expert"),
+        (1, 22, 2048, "h100", "grouped", "more than 16"),
+        (1, 8, 2044, "h100", "in turn", "no multiple of 8"),
+        (1, 8, 2048, "t4", "in turn", "sm_75"),
+    ],
+)
+def test_the_route_of_experts(tokens, top_k, hidden, gpu, kernel, said):
+    up, down = Problem("int4", 768, hidden, 1, "float16"), Problem("int4", hidden, 768, 1, "float16")
+    chosen = route_experts(Mixture((up, up, down), 128), tokens, top_k, named_gpu(gpu), Policy())
+    assert chosen.kernel == kernel and said in f"{chosen.reason} {chosen.passed_over}"
+
+
+def test_mxfp4_outside_float16s_range_has_no_float16_kernel():
+    problem = Problem("mxfp4", 256, 256, 1, "float16", False, True, True, True)
+    chosen = route(problem, named_gpu("h100"))
+    assert chosen.kernel == "eager" and chosen.slow and "use bfloat16" in chosen.reason
+    assert route(replace(problem, dtype="bfloat16"), named_gpu("h100")).kernel == "decode"
+    assert route_experts(Mixture((problem,) * 3, 8), 1, 2, named_gpu("h100"), Policy()).kernel == "in turn"

@@ -57,14 +57,14 @@ def route(router: Router, x: Tensor, policy: Policy) -> tuple[Tensor, Tensor]:
 
 
 def takes_kernel(router: Router, dtype: torch.dtype, policy: Policy) -> bool:
-    weight, selection = router.weight, router.selection
+    weight, (experts, hidden), groups = router.weight, router.weight.shape, router.selection.groups
     small = (tensor for tensor in (router.bias, router.correction) if tensor is not None)
     return (
         weight.is_cuda
         and weight.dtype == dtype != torch.float32
         and weight.data_ptr() % 16 == 0
         and all(tensor.dtype in FLOATS for tensor in small)
-        and router_has_kernel(*weight.shape, selection.groups, device_for(weight.device, policy), policy)
+        and router_has_kernel(experts, hidden, groups, device_for(weight.device, policy), policy)
     )
 
 
