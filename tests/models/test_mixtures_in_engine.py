@@ -30,7 +30,7 @@ def test_explain_names_the_kernels_and_the_loop(name):
 
 @pytest.mark.parametrize(
     ("gpu", "options", "cause"),
-    [("t4", {}, "sm_75"), ("h100", {"dispatch": GemmDispatch(batch_invariant=True)}, "a lever")],
+    [("t4", {}, "sm_80"), ("h100", {"dispatch": GemmDispatch(batch_invariant=True)}, "a lever")],
 )
 def test_experts_without_a_kernel_keep_the_stock_loop_and_say_why(gpu, options, cause):
     model = gemcut.quantize(build("mixtral", "cpu", None, torch.float16), "int4", **options)

@@ -403,7 +403,7 @@ def test_layers_may_treat_all_large_row_counts_alike(gpu, format):
         (16, 8, 2048, "h100", "grouped", "the same expert"),
         (1, 22, 2048, "h100", "grouped", "more than 16"),
         (1, 8, 2044, "h100", "in turn", "no multiple of 8"),
-        (1, 8, 2048, "t4", "in turn", "sm_75"),
+        (1, 8, 2048, "t4", "in turn", "sm_80 or later"),
     ],
 )
 def test_the_route_of_experts(tokens, top_k, hidden, gpu, kernel, said):

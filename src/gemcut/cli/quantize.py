@@ -11,7 +11,7 @@ from gemcut.errors import ArgumentError
 
 def quantize(
     source: options.Model,
-    format: Annotated[str, Option(help="int4, fp8 or nvfp4.")],
+    format: Annotated[str, Option(help="int4, int8, fp8, nvfp4, mxfp4 or nf4.")],
     out: Annotated[str, Option(metavar="DIR", help="The folder to write.")],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the checkpoint that is there.")] = False,
     group_size: options.GroupSize = None,
@@ -24,12 +24,13 @@ def quantize(
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Quantise a model and save it as a compressed-tensors checkpoint."""
+    """Quantise a model and save it as a checkpoint that other tools open."""
     if format.lower() == "dense":
-        raise ArgumentError("dense layers are not quantised; choose int4, fp8 or nvfp4")
+        raise ArgumentError("dense layers are not quantised; choose another format, such as int4")
 
     from gemcut.checkpoints import Checkpoint
     from gemcut.checkpoints.staging import check_destination
+    from gemcut.models.experts import packed_layers
 
     checkpoint = Checkpoint.open(source, revision)
     if checkpoint.adapter:
@@ -53,6 +54,6 @@ def quantize(
         trust_remote_code=trust_remote_code,
     )
     gemcut.save(model, folder, overwrite=overwrite)
-    layers = sum(isinstance(module, gemcut.Linear) for module in model.modules())
+    layers = len(dict(packed_layers(model)))
     written = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     print(f"Saved {out}: {layers} layers in {format.lower()}, {options.size(written)} of weights")

@@ -29,7 +29,7 @@ BEFORE_TRAINING: WeakKeyDictionary[nn.Module, Callable[[], None]] = WeakKeyDicti
 
 
 class Linear(nn.Linear):
-    """`y = x W^T + bias` with W in int4, FP8 or NVFP4. Make one with `from_float`.
+    """`y = x W^T + bias` with W quantised and packed. Make one with `from_float`.
 
     The weight is frozen; gradients reach x and the bias. Casting the layer changes its bias and never
     its scales, and it takes bfloat16, float16 or float32 whatever it was cast to. It is an
