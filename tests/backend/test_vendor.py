@@ -23,7 +23,7 @@ from gemcut.core import abi, cublaslt
 from gemcut.core import vendor as vendor_abi
 from gemcut.core.cublaslt import Scaling
 from gemcut.errors import CoreError
-from gemcut.formats.nvfp4 import MAGNITUDES
+from gemcut.formats.e2m1 import MAGNITUDES
 from gemcut.formats.tiles import ceil_div, pad_to, split_nibbles
 
 gpu = pytest.mark.gpu

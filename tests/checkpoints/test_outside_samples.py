@@ -4,6 +4,7 @@ GEMCUT_TEST_MODELS: a folder of checkpoints, each with its producer's results in
 GEMCUT_TEST_SCRIPTS: a folder of scripts, each of which exits 0 if gemcut gets its case right.
 """
 
+import math
 import os
 import runpy
 from pathlib import Path
@@ -40,7 +41,8 @@ def test_model_gives_its_producers_weights_and_logits(tmp_path, folder):
 
     contents = checkpoint.contents()
     used = [contents[name] for name in contents.keys() - checkpoint.drafts(contents)]
-    assert len(tiny.packed(model)) == sum(isinstance(s, StoredWeight) for s in used)
+    packed = sum(layer.out_features * layer.in_features for layer in tiny.packed(model).values())
+    assert packed == sum(math.prod(s.shape) for s in used if isinstance(s, StoredWeight))
     (key,) = (key for key in expected if key.startswith("weight:"))
     assert any(torch.equal(layer.dequantize(), expected[key]) for layer in tiny.packed(model).values())
 

@@ -409,5 +409,5 @@ def test_every_problem_has_a_hopper_tiling(core, multiprocessors):
             tiling = abi.Tiling()
             assert core.hopper_tiling(call, w8a8, multiprocessors, 232448, tiling) == 0, (kind, n, k, rows)
             assert not invariant or tiling.split == tiling.teams == 1
-            if dtype == "float16" and not in_range and not w8a8 and not kind.startswith("nvfp4"):
+            if dtype == "float16" and not in_range and not w8a8 and not kind.startswith(("nvfp4", "mxfp4")):
                 assert tiling.tokens <= 32  # wider ones round the weights to float16

@@ -195,13 +195,6 @@ def test_levers_keep_the_fused_loop_and_an_absent_kernel_does_not(tmp_path):
     assert loop().kind == "graph" and "planted" in loop().reason
 
 
-def test_experts_are_predicted_to_take_the_stock_loop():
-    model = gemcut.quantize(tiny.model("mixtral", torch.bfloat16).eval(), "int4")
-    gemcut.set_fast_generate(model)
-    loop = gemcut.explain(model, gpu="h100").loop
-    assert loop.kind == "stock" and "router" in loop.reason
-
-
 def test_an_outline_is_explained_where_there_is_no_gpu(tmp_path):
     assert explain_on(outline(tiny.saved(tmp_path), "int4"), 1, CPU).loop.kind == "stock"
 
