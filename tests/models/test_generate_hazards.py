@@ -4,22 +4,65 @@ import contextlib
 import gc
 import threading
 import time
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from generation import OUTPUTS, assert_same_logits, build, last_loop, prompt, with_lora
+from generation import MODELS, OUTPUTS, assert_same_logits, build, last_loop, prompt, with_lora
 from generation import device as device
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemcut
 from gemcut.core import graphs as driver
-from gemcut.models.generation import probe
+from gemcut.engine.graphs import Graphs
+from gemcut.engine.parts import mixture, projection
+from gemcut.models.generation import decoder, probe
+from gemcut.routing import methods
+from gemcut.routing.crossovers import FUSED_ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
 gpu = pytest.mark.gpu
 # The three ways to a graph: node by node, the engine by stream capture, and the model's forward by capture.
 WAYS = {"built": {}, "captured": {"skip": "down_proj"}, "forward": {"name": "llama-gelu"}}
+
+
+class TorchKernels(TorchDispatchMode):
+    """The operations that engine code asks of torch itself. The ops' references stand for the core."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        in_an_op = any(
+            frame.f_globals["__name__"].startswith("gemcut.backend.torch.ops")
+            for frame, _ in traceback.walk_stack(None)
+        )
+        if not (in_an_op or op.is_view or "empty" in op.__name__):
+            self.found.add(op.__name__)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", [name for name, (*_, loop) in MODELS.items() if loop == "fused"])
+def test_a_step_that_is_built_node_by_node_leaves_nothing_to_torch(name, monkeypatch):
+    """torch's kernel would run once, while the graph is built, and never again."""
+    monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
+    monkeypatch.setattr(projection.Projection, "_method", lambda self, rows: methods.DECODE)
+    monkeypatch.setattr(mixture.ops, "takes_kernel", lambda *_: True)
+    model, steps = build(name, "cpu"), []
+    assert gemcut.explain(model).loop.kind == "fused"
+
+    def run(self, key, work, is_own):
+        with TorchKernels() as kernels:
+            work()
+        steps.append((is_own(), kernels.found))
+
+    monkeypatch.setattr(Graphs, "run", run)
+    for rows in (1, FUSED_ROWS + 1):
+        logits(model, prompt(model, *[2] * rows), 2)
+    assert steps and all(is_own != bool(found) for is_own, found in steps), steps
 
 
 def logits(model, inputs, tokens=5):

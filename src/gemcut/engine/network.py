@@ -7,17 +7,7 @@ from torch import Tensor, nn
 
 from gemcut.engine.batch import Batch
 from gemcut.engine.cache import KeysAndValues
-from gemcut.engine.parts import (
-    Attention,
-    Binding,
-    Gains,
-    Mixture,
-    Part,
-    Projection,
-    RmsNorm,
-    Rotary,
-    Unsupported,
-)
+from gemcut.engine.parts import Attention, Binding, Gains, Part, RmsNorm, Rotary, Unsupported
 from gemcut.engine.stream import Stream
 
 
@@ -59,8 +49,7 @@ class Network(Part):
 
     def is_own(self, rows: int) -> bool:
         """Whether `forward` launches the core's kernels alone."""
-        parts: list[Projection | Mixture] = [*self.find(Projection), *self.find(Mixture)]
-        return all(part.is_own(rows) for part in parts)
+        return not any(part.launches_torch(rows) for part in self.find(Part))
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         """`tokens` are ids, or embeddings already."""

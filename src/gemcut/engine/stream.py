@@ -40,7 +40,7 @@ class Stream:
         self._held: _Addition | None = None
 
     def add(self, product: Product | Tensor, through: "RmsNorm | None" = None, scale: float = 1) -> None:
-        """`through` is a norm of the product times `scale`, before it is added."""
+        """`through` is a norm of the product times `scale`, before it is added. torch applies the scale."""
         assert self._held is None, "a norm comes between two additions"
         self._held = _Addition(product, through.op if through else None, scale)
 

@@ -19,6 +19,9 @@ class GraniteMoeBlock(llama.LlamaBlock):
         m = layer.block_sparse_moe
         return Mixture(Router(m.router, Selection(m.router.top_k)), m.experts)
 
+    def launches_torch(self, rows: int) -> bool:
+        return self.multiplier != 1
+
     def __call__(self, h: Stream, batch: Batch) -> None:
         h.add(self.attention(h.norm(self.norms[0]), batch), scale=self.multiplier)
         h.add(self.mlp(h.norm(self.norms[1])), scale=self.multiplier)

@@ -56,6 +56,10 @@ class Part:
     def attach(self, binding: Binding) -> None:
         """Makes what its kernels need. The parts that it holds have been attached."""
 
+    def launches_torch(self, rows: int) -> bool:
+        """Whether its own call runs a kernel of torch's, which only stream capture can put in a graph."""
+        return False
+
     def find(self, kind: type[Kind]) -> list[Kind]:
         """The parts of this kind that it holds at any depth, each once and after those that it holds."""
         return [part for part in dict.fromkeys(self._walk()) if isinstance(part, kind)]

@@ -27,7 +27,10 @@ class Router(Part):
 
     def attach(self, binding: Binding) -> None:
         self._policy = binding.policy
-        self.has_kernel = ops.takes_kernel(self.op, binding.dtype, binding.policy)
+        self._has_kernel = ops.takes_kernel(self.op, binding.dtype, binding.policy)
+
+    def launches_torch(self, rows: int) -> bool:
+        return not self._has_kernel
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return ops.route(self.op, x, self._policy)
@@ -49,8 +52,8 @@ class Mixture(Part):
         module, self._binding = self._module, binding
         self._stacks = (module.weights, module.biases) if isinstance(module, Experts) else None
 
-    def is_own(self, rows: int) -> bool:
-        return self.router.has_kernel and self.shared is None  # a shared expert is added by torch
+    def launches_torch(self, rows: int) -> bool:
+        return self._stacks is None or self.shared is not None  # a shared expert is added by torch
 
     def __call__(self, x: Normed) -> Tensor:
         values = x.values()

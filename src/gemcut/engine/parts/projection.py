@@ -56,9 +56,8 @@ class Projection(Part):
         whole_strips = self.outputs % (STRIP << gated) == 0
         return self._weights if self._decodes and rows <= FUSED_ROWS and whole_strips else None
 
-    def is_own(self, rows: int) -> bool:
-        """Whether it launches the core's kernels alone."""
-        return self._weights is not None and self._method(rows) in _OWN_METHODS
+    def launches_torch(self, rows: int) -> bool:
+        return self._weights is None or self._method(rows) not in _OWN_METHODS
 
     def __call__(self, x: Tensor, gate: elementwise.Activation | None = None) -> Tensor:
         if weights := self.fusable(len(x), bool(gate)):
