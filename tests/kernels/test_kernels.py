@@ -70,6 +70,17 @@ def test_model_shapes(format, n, k):
             layer.check(layer(x), x, values)
 
 
+@pytest.mark.parametrize("format", formats.FORMATS)
+@pytest.mark.parametrize(("kernel", "rows"), [("decode", 1), ("decode", 16), ("wgmma", 32)])
+def test_no_slot_is_filled_again_while_it_is_read(format, kernel, rows):
+    """Such a race spoils one tile, and seldom. So the ring wraps often, and the call is repeated."""
+    (route,) = (route for route in NATIVE_ROUTES if route.name == kernel)
+    layer = route.bind(formats.random((37888, 3584), format, None, True, BF16, torch.Generator("cuda")))
+    x = inputs(rows, 3584)
+    first = layer(x)
+    assert sum((layer(x) != first).any() for _ in range(2000)) == 0
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("route", [route.param() for route in NATIVE_ROUTES])
 def test_every_code_and_scale_is_unpacked_exactly(route, dtype):

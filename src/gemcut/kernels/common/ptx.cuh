@@ -267,6 +267,10 @@ class StreamingCopy {
     asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
   }
 
+  // Before copies into memory that other threads have loaded from. They may arrive on a barrier with those
+  // loads still under way, and only a proxy fence orders the copy engine after them.
+  GEMCUT_DEVICE void follow_loads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
   GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier& done) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -286,6 +290,8 @@ class StreamingCopy {
   static constexpr int kLanes = kWarp;
 
   static GEMCUT_DEVICE bool takes_part() { return true; }
+
+  GEMCUT_DEVICE void follow_loads() {}
 
   GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier&) {
     for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16) copy_16_bytes(to + at, from + at);

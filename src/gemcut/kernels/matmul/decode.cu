@@ -149,6 +149,7 @@ class Block {
             oldest.advance(schedule_.slots);
           }
           header_.slot_free[slot.index].wait(slot.lap ^ 1);
+          if (issued > schedule_.slots) copy.follow_loads();
           Barrier& full = header_.slot_full[slot.index];
           uint8_t* to = slot_strip(slot.index, 0);
           copy.add(to, codes, code_bytes, full);
