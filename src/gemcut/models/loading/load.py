@@ -148,7 +148,7 @@ def load(
     if isinstance(devices, str):
         devices = share_out(outline, stored | _chosen_formats(model, recipes), devices, max_memory)
     placement = Placement.checked(model, devices)
-    sharding = Sharding(model) if tp_plan and ranks.count() > 1 else None
+    sharding = Sharding(model, recipes) if tp_plan and ranks.count() > 1 else None
     _report(placement.spill() if automatic else None, strict)
     _report(sharding.slowness() if sharding else None, strict)
     if is_random:

@@ -7,6 +7,7 @@ heads do not divide among the ranks, each layer takes a whole input and returns 
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -20,7 +21,7 @@ from gemcut.errors import ArgumentError
 from gemcut.formats import QuantizedWeight
 from gemcut.formats.window import Window, length
 from gemcut.models import compat
-from gemcut.models.experts import PackedExperts, SeparateExperts
+from gemcut.models.experts import PackedExperts, SeparateExperts, holds_experts
 from gemcut.models.parallel import experts as stacks
 from gemcut.models.parallel import ranks
 from gemcut.models.quantizing.selection import obstacle
@@ -92,8 +93,8 @@ class Share:
 
 
 class Sharding:
-    def __init__(self, model: Any) -> None:
-        """Reads the plan of a model that is still whole."""
+    def __init__(self, model: Any, chosen: Container[str]) -> None:
+        """Reads the plan of a model that is still whole. The `chosen` modules will be quantised."""
         self.model, self.count = model, ranks.count()
         self.shares: dict[str, Share] = {}
         self._unpaired: list[str] = []  # modules whose layers the plan pairs, in vain
@@ -105,7 +106,11 @@ class Sharding:
         for name, _ in (*model.named_modules(), *model.named_parameters()):
             if style := plan.get(re.sub(r"(?<![^.])\d+(?![^.])", "*", name)):
                 families[name.rpartition(".")[0]][name] = style
-        if not families.keys() - {""}:
+        cuts_experts = any(  # they need no plan
+            isinstance(module, PackedExperts | SeparateExperts) or (name in chosen and holds_experts(module))
+            for name, module in model.named_modules()
+        )
+        if not families.keys() - {""} and not cuts_experts:
             raise ArgumentError(
                 f"transformers has no tensor-parallel plan for {type(model).__name__}; "
                 'use device_map="auto" in a single process'
