@@ -358,10 +358,11 @@ def test_speculation_changes_no_answer(device, name, drafter):
             "assistant_model": shared("mistral-window", device, vocab_size=190, num_hidden_layers=1)
         },
     }[drafter]
-    bias = {5: 7.0, 6: 6.0} if drafter == "lookup" else None
+    # Two tokens in a random order, so that lookup both hits and misses.
+    bias, temperature = ({5: 100.0, 6: 100.0}, 10.0) if drafter == "lookup" else (None, 1.0)
     options = {
         "max_new_tokens": 24,
-        "temperature": [0, 1.0, 1.0],
+        "temperature": [0, 1.0, temperature],
         "seed": 1,
         "logprobs": True,
         "logit_bias": bias,
