@@ -44,8 +44,9 @@ def microseconds(calls: list) -> float:
 
 
 def copy_bytes_per_us() -> float:
-    source, target = torch.ones(2, 1 << 29, dtype=torch.uint8, device="cuda")
-    return 2 * source.nbytes / microseconds([lambda _: target.copy_(source)])
+    source, target = torch.ones(2, 1 << 27, device="cuda")
+    # In a graph `copy_` goes to the copy engine, which is a third slower than a kernel.
+    return 2 * source.nbytes / microseconds([lambda _: torch.neg(source, out=target)])
 
 
 def measure(experts: Experts, top_k: int, tokens: int, sweep: bool) -> tuple[dict[str, float], float]:
