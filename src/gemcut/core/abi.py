@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from gemcut.errors import CoreError
 
-ABI = 5
+ABI = 6
 PAGE_TOKENS = 16
 SPAN_TOKENS = 128
 PART_TAIL = 4
@@ -81,9 +81,10 @@ class Attention(Structure):
     _fields_ = (
         fields(c_void_p, "qkv out pages spans tables positions slots")
         + fields(c_void_p, "frequencies query_gain key_gain sinks parts counters")
-        + fields(c_float, "scale soft_cap epsilon gain_offset rotary_scale key_scale value_scale")
+        + fields(c_float, "scale soft_cap epsilon gain_offset rotary_scale key_scale value_scale sharpening")
         + fields(c_int32, "type fp8 rows span_count heads key_heads head_size")
-        + fields(c_int32, "rotary_size interleaved window shares least_pages")
+        + fields(c_int32, "rotary_size interleaved window sharpening_period")
+        + fields(c_int32, "gated keys_are_values normed_values borrows shares least_pages")
     )
 
 

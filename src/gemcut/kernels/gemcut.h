@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-#define GEMCUT_ABI 5
+#define GEMCUT_ABI 6
 #define GEMCUT_API extern "C" __attribute__((visibility("default")))
 
 enum { GEMCUT_BAD_ARGUMENT = -1, GEMCUT_UNSUPPORTED_DEVICE = -2 };
@@ -130,7 +130,7 @@ struct gemcut_span {
 // One layer's causal attention over a ragged batch and a paged KV cache. attention/page.cuh has a page's
 // layout. Only qkv may come from the kernel just before.
 struct gemcut_attention {
-  void* qkv;  // [rows, heads + 2 * key_heads, head_size]
+  void* qkv;  // [rows, heads + 2 * key_heads, head_size], but see `gated`, `keys_are_values` and `borrows`
   void* out;  // [rows, heads, head_size]
   // The layer's pages. Their address is read from GPU memory, so that a CUDA graph outlives them.
   void* const* pages;
@@ -151,6 +151,7 @@ struct gemcut_attention {
   float rotary_scale;  // of cosines and sines
   float key_scale;     // the cache holds keys / key_scale
   float value_scale;
+  float sharpening;  // a query is multiplied by 1 + sharpening * log(1 + floor(position / sharpening_period))
   int32_t type;
   int32_t fp8;  // the cache holds E4M3 instead of `type`
   int32_t rows;
@@ -161,8 +162,13 @@ struct gemcut_attention {
   int32_t rotary_size;  // leading dimensions that are rotated: a multiple of 4, or 0
   int32_t interleaved;  // they pair up as neighbours, and not as two halves
   int32_t window;       // tokens that one sees, itself included; 0 for all
-  int32_t shares;       // split-KV: the most blocks that share a decoding sequence's pages
-  int32_t least_pages;  // in a share
+  int32_t sharpening_period;
+  int32_t gated;            // each query is followed by a gate, whose sigmoid multiplies its head's output
+  int32_t keys_are_values;  // qkv has no values: the keys serve, as they are before their norm
+  int32_t normed_values;    // each value has an RMS norm without a gain
+  int32_t borrows;          // qkv has only queries: an earlier layer has written the tokens to these pages
+  int32_t shares;           // split-KV: the most blocks that share a decoding sequence's pages
+  int32_t least_pages;      // in a share
 };
 
 // How one row's token is drawn. Each step means what transformers' does, and they come in this order.
