@@ -218,6 +218,13 @@ GEMCUT_DEVICE void copy_16_bytes(void* to, const void* from, bool present = true
                : "memory");
 }
 
+// The same through L1, for what every warp of the GPU reads: one slice of L2 would have to serve them all.
+GEMCUT_DEVICE void copy_16_popular_bytes(void* to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
 // An asynchronous copy under a predicate, which unlike a branch can be scheduled among the multiplies.
 template <int kBytes>
 GEMCUT_DEVICE void copy_if(bool wanted, void* to, const void* from) {

@@ -31,6 +31,20 @@ GEMCUT_DEVICE void arrive_in_cluster(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// ---- Counters by which the blocks of one launch wait for each other's results
+
+// Adds one, after this thread's writes and those that it has synchronised with.
+GEMCUT_DEVICE void count_up(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+GEMCUT_DEVICE void wait_for_count(const int* counter, int wanted) {
+  for (int count;;) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    if (count == wanted) return;
+  }
+}
+
 // ---- Tensor copies. A box is named by its first element, fastest axis first. What lies outside the
 // tensor loads as zero and is not stored.
 
@@ -232,6 +246,13 @@ GEMCUT_DEVICE void wgmma_e4m3(float (&sums)[kCount], Operand first, Operand b, i
   uint4 a = {};
   uint64_t a_bits = first.bits(), b_bits = b.bits();
   GEMCUT_WGMMA("k32.f32.e4m3.e4m3", "%4, %5, add, 1, 1");
+}
+
+// The same with a in registers.
+template <int kCount>
+GEMCUT_DEVICE void wgmma_e4m3(float (&sums)[kCount], uint4 a, Operand b, int add) {
+  uint64_t a_bits = 0, b_bits = b.bits();
+  GEMCUT_WGMMA("k32.f32.e4m3.e4m3", "{%0, %1, %2, %3}, %5, add, 1, 1");
 }
 
 }  // namespace gemcut::hopper
