@@ -8,16 +8,16 @@ large copy. With --sweep it times each kernel, which is what routing/experts.py 
 import argparse
 from functools import partial
 from statistics import median
-from unittest import mock
 
 import torch
 from timing import capture, replay_us
 
 from gemcut import formats
+from gemcut.backend.torch.dispatch import describe
 from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.ops.experts import Activation, native
 from gemcut.backend.torch.ops.experts.stacking import pack_stacks
-from gemcut.core.experts import NARROW_ROWS, WIDE_ROWS
+from gemcut.routing.methods import BY_TOKEN, EXPERT_METHODS
 
 # Experts, chosen, hidden size, an expert's width.
 SHAPES = {
@@ -62,10 +62,12 @@ def measure(experts: Experts, top_k: int, tokens: int, sweep: bool) -> tuple[dic
     times = {"gemcut": time(experts)}
     if sweep:
         kernels = native.NativeExperts(experts.weights)
-        times["by-token"] = time(partial(kernels.by_token, experts.biases)) if tokens <= 32 else torch.nan
-        for rows in (NARROW_ROWS, WIDE_ROWS):
-            with mock.patch.object(native, "group_rows", return_value=rows):
-                times[f"groups of {rows}"] = time(partial(kernels.grouped, experts.biases))
+        for method in EXPERT_METHODS:
+            is_far_off = method is BY_TOKEN and tokens > 32
+            takes_format = experts.weights.up.packed.layout.format in method.formats
+            if takes_format and not method.unavailable(describe(x.device)):
+                kernel = partial(getattr(kernels, method.call), experts.biases)
+                times[method.name] = torch.nan if is_far_off else time(kernel)
     return times, len(first.unique()) / count * sum(stack.packed.nbytes for stack in experts.stacks)
 
 

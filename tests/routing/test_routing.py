@@ -399,9 +399,12 @@ def test_layers_may_treat_all_large_row_counts_alike(gpu, format):
     ("tokens", "top_k", "hidden", "gpu", "kernel", "said"),
     [
         (1, 8, 2048, "h100", "by-token", "few tokens"),
+        (4, 8, 2048, "h100", "by-token", "few tokens"),
         (8, 8, 2048, "a100", "by-token", "few tokens"),
-        (16, 8, 2048, "h100", "grouped", "the same expert"),
-        (1, 22, 2048, "h100", "grouped", "more than 16"),
+        (8, 8, 2048, "h100", "grouped-wgmma", "the same expert"),
+        (16, 8, 2048, "h100", "grouped-wgmma", "the same expert"),
+        (16, 8, 2048, "a100", "grouped", "the same expert"),
+        (1, 32, 2048, "h100", "grouped-wgmma", "more than 31"),
         (1, 8, 2044, "h100", "in turn", "no multiple of 8"),
         (1, 8, 2048, "t4", "in turn", "sm_80 or later"),
     ],
@@ -410,6 +413,19 @@ def test_the_route_of_experts(tokens, top_k, hidden, gpu, kernel, said):
     up, down = Problem("int4", 768, hidden, 1, "float16"), Problem("int4", hidden, 768, 1, "float16")
     chosen = route_experts(Mixture((up, up, down), 128), tokens, top_k, named_gpu(gpu), Policy())
     assert chosen.kernel == kernel and said in f"{chosen.reason} {chosen.passed_over}"
+
+
+def test_experts_take_fp8_activations_only_with_many_tokens_each():
+    problem = Problem("fp8", 512, 512, 1, "bfloat16")
+    routes = (route_experts(Mixture((problem,) * 3, 8), tokens, 2, named_gpu(gpu), Policy())
+              for tokens, gpu in ((128, "h100"), (129, "h100"), (4096, "a100")))  # fmt: skip
+    assert [chosen.kernel for chosen in routes] == ["grouped-wgmma", "grouped-w8a8", "grouped"]
+
+
+def test_experts_outside_float16s_range_keep_their_scales_apart():
+    problem = Problem("int4", 512, 512, 1, "float16", fits_float16=False)
+    chosen = route_experts(Mixture((problem,) * 3, 8), 999, 2, named_gpu("h100"), Policy())
+    assert dict(chosen.options) == {"exact": True} and "bfloat16 is faster" in chosen.reason
 
 
 def test_mxfp4_outside_float16s_range_has_no_float16_kernel():

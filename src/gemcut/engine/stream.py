@@ -1,11 +1,11 @@
 """The residual stream, and so the one place that decides what is fused.
 
-A part returns its last matmul without launching it. The stream holds that back until it knows the next norm
-and the matmul after it. If both matmuls can take the decode kernel's epilogue, the residual add and the norm
-happen inside them. Otherwise one small kernel does the two.
+A part returns its last matmul, or its experts, without launching them. The stream holds that back until it
+knows the next norm and the matmul or router after it. If both have the decode kernel's epilogue, the residual
+add and the norm happen inside them. Otherwise one small kernel does the two.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,21 +16,43 @@ if TYPE_CHECKING:
     from gemcut.engine.parts import Projection, RmsNorm
 
 
+class Deferred(Protocol):
+    """A part's last step, which has not been launched."""
+
+    def compute(self) -> Tensor: ...
+
+    def can_add(self) -> bool:
+        """Whether it has the epilogue that `add_to` needs."""
+
+    def add_to(self, residual: Tensor, norm: elementwise.Norm) -> fused.HalfNormed:
+        """residual += its result, and the first half of the norm that follows."""
+
+
 class Product(NamedTuple):
-    """A matmul that has not been launched."""
+    """A deferred matmul."""
 
     projection: "Projection"
     x: Tensor
 
+    def compute(self) -> Tensor:
+        return self.projection(self.x)
+
+    def can_add(self) -> bool:
+        return self.projection.fusable(len(self.x)) is not None
+
+    def add_to(self, residual: Tensor, norm: elementwise.Norm) -> fused.HalfNormed:
+        weights = self.projection.fusable(len(self.x))
+        assert weights is not None
+        return fused.multiply_and_add(weights, self.x, residual, norm)
+
 
 class _Addition(NamedTuple):
-    product: Product | Tensor
+    product: Deferred | Tensor
     through: elementwise.Norm | None
     scale: float
 
     def compute(self) -> Tensor:
-        product = self.product
-        values = product if isinstance(product, Tensor) else product.projection(product.x)
+        values = self.product if isinstance(self.product, Tensor) else self.product.compute()
         return values if self.scale == 1 else values * self.scale
 
 
@@ -39,7 +61,7 @@ class Stream:
         self._residual = residual
         self._held: _Addition | None = None
 
-    def add(self, product: Product | Tensor, through: "RmsNorm | None" = None, scale: float = 1) -> None:
+    def add(self, product: Deferred | Tensor, through: "RmsNorm | None" = None, scale: float = 1) -> None:
         """`through` is a norm of the product times `scale`, before it is added. torch applies the scale."""
         assert self._held is None, "a norm comes between two additions"
         self._held = _Addition(product, through.op if through else None, scale)
@@ -58,16 +80,20 @@ class Normed:
 
     def feed(self, projection: "Projection", gate: elementwise.Activation | None = None) -> Tensor:
         """The projection of it. With `gate`, that activation of its first half times its second half."""
-        (rows, width), held = self._residual.shape, self._held
-        # A norm of the product needs its whole row, which no block of a matmul has.
-        product = held.product if held and not held.through and held.scale == 1 else None
-        if isinstance(product, Product) and width % fused.WIDTH_MULTIPLE == 0:
-            before, after = product.projection.fusable(rows), projection.fusable(rows, bool(gate))
-            if before and after:
-                self._held = None
-                half = fused.multiply_and_add(before, product.x, self._residual, self._norm)
-                return fused.multiply(after, half, gate)
+        if (weights := projection.fusable(len(self._residual), bool(gate))) and (half := self.half()):
+            return fused.multiply(weights, half, gate)
         return projection(self.values(), gate)
+
+    def half(self) -> fused.HalfNormed | None:
+        """For a user that does the norm's second half, if the step before it can do the first."""
+        held = self._held
+        # A norm of the product needs its whole row, which no block of a matmul has.
+        if not held or held.through or held.scale != 1 or self._residual.shape[1] % fused.WIDTH_MULTIPLE:
+            return None
+        if isinstance(held.product, Tensor) or not held.product.can_add():
+            return None
+        self._held = None
+        return held.product.add_to(self._residual, self._norm)
 
     def values(self, out: Tensor | None = None) -> Tensor:
         held, self._held = self._held, None

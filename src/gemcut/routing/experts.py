@@ -4,13 +4,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gemcut.core.experts import (
+    EXACT_ROWS,
     MOST_CHOICES_BY_TOKEN,
     MOST_EXPERTS,
+    MOST_ROUTED_CHOICES,
     MOST_ROUTED_EXPERTS,
     NARROW_ROWS,
+    W8A8_ROWS,
+    WGMMA_ROWS,
     WIDE_ROWS,
 )
 from gemcut.routing import methods
+from gemcut.routing.crossovers import W8A16_ROWS
 from gemcut.routing.devices import CPU, Device
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
@@ -18,8 +23,20 @@ from gemcut.routing.rules import Route, is_levered
 
 IN_TURN = "in turn"  # in the place of a kernel: each chosen expert runs as dense layers do
 
-# Sorting takes two more launches, and pays once an expert would be read this many times.
+# Sorting takes two more launches. On other GPUs than Hopper it pays once an expert is read this often.
 REREADING = 1.25
+# On Hopper it pays once it saves the time of reading this many bytes. Besides reading each expert once, the
+# grouped kernel reads faster. Both are fitted to bench/experts.py --sweep on an H200.
+SORTING_BYTES = 22e6
+BY_TOKEN_SLOWNESS = 1.12
+
+_SORTED = "the tokens are sorted by expert, so that each expert is read once for many"
+_REASONS = {
+    methods.BY_TOKEN: "few tokens, so each reads the experts that it chose, with no sorting",
+    methods.GROUPED_W8A8: f"{_SORTED}, and activations become FP8, with a scale per 128",
+    methods.GROUPED_WGMMA: f"{_SORTED}, by one persistent kernel",
+    methods.GROUPED: _SORTED,
+}
 
 
 @dataclass(frozen=True)
@@ -33,18 +50,46 @@ def route_experts(mixture: Mixture, tokens: int, top_k: int, device: Device, pol
     if cause := why_in_turn(mixture, device, policy):
         reason = f"one expert after another, once the router's choice is known, because {cause}"
         return Route(IN_TURN, reason, False, ((methods.GROUPED.name, cause),))
+    passed_over, hopper = {}, methods.GROUPED_WGMMA.unavailable(device, policy.absent) is None
+    for method in methods.EXPERT_METHODS:
+        if method.formats and any(one.format not in method.formats for one in mixture.projections):
+            continue
+        objections = (method.objection(one, device, policy) for one in mixture.projections)
+        objection = next(filter(None, objections), None) or _unsuited(method, mixture, tokens, top_k, hopper)
+        if objection is None:
+            break
+        passed_over[method.name] = objection
+    reason = _REASONS[method]
+    options: tuple[tuple[str, bool], ...] = ()
+    if method is methods.GROUPED_WGMMA and not all(map(_survives_rounding, mixture.projections)):
+        reason += "; some weights lie outside float16's range, so its groups are small and bfloat16 is faster"
+        options = (("exact", True),)
+    return Route(method.name, reason, False, tuple(passed_over.items()), method, options)
+
+
+def _unsuited(method: methods.Method, mixture: Mixture, tokens: int, top_k: int, hopper: bool) -> str | None:
     pairs, count = tokens * top_k, mixture.experts
-    chosen = count * (1 - (1 - min(top_k, count) / count) ** tokens)  # expected, under uniform routing
-    objection = methods.BY_TOKEN.objection(mixture.projections[0], device, policy)
+    if method is methods.GROUPED_W8A8 and pairs <= W8A16_ROWS * count:
+        return f"an expert has no more than {W8A16_ROWS} tokens on average"
+    if method is not methods.BY_TOKEN:
+        return None
     if top_k > MOST_CHOICES_BY_TOKEN:
-        objection = f"a token chooses more than {MOST_CHOICES_BY_TOKEN} experts"
-    elif pairs > REREADING * chosen:
-        objection = "several tokens choose the same expert"
-    if objection is None:
-        reason = "few tokens, so each reads the experts that it chose, with no sorting"
-        return Route(methods.BY_TOKEN.name, reason, False, (), methods.BY_TOKEN)
-    reason = "the tokens are sorted by expert, so that each expert is read once for many"
-    return Route(methods.GROUPED.name, reason, False, ((methods.BY_TOKEN.name, objection),), methods.GROUPED)
+        return f"a token chooses more than {MOST_CHOICES_BY_TOKEN} experts"
+    chosen = count * (1 - (1 - min(top_k, count) / count) ** tokens)  # expected, under uniform routing
+    size = sum(one.n * one.k / (2 if one.format in methods.FOUR_BIT else 1) for one in mixture.projections)
+    sorting_pays = (
+        (BY_TOKEN_SLOWNESS * pairs - chosen) * size > SORTING_BYTES if hopper else pairs > REREADING * chosen
+    )
+    # Tiny experts would never save that much, however many tokens there are.
+    return (
+        "several tokens choose the same expert"
+        if tokens > 1 and (sorting_pays or pairs > 2 * chosen)
+        else None
+    )
+
+
+def _survives_rounding(problem: Problem) -> bool:
+    return problem.dtype != "float16" or problem.fits_float16 or problem.scales_fold_exactly
 
 
 def why_in_turn(mixture: Mixture, device: Device, policy: Policy) -> str | None:
@@ -62,12 +107,21 @@ def why_in_turn(mixture: Mixture, device: Device, policy: Policy) -> str | None:
     )
 
 
-def group_rows(pairs: int, experts: int) -> int:
-    """The most pairs in a block of the grouped kernel. A wide one computes all its rows, full or not."""
+def portable_group_rows(pairs: int, experts: int) -> int:
+    """The most pairs in a block of the portable kernel. A wide one computes all its rows, full or not."""
     return NARROW_ROWS if pairs <= 2 * NARROW_ROWS * experts else WIDE_ROWS
 
 
-def router_has_kernel(experts: int, hidden: int, groups: int, device: Device, policy: Policy) -> bool:
+def hopper_group_rows(tokens: int, fp8: bool = False, exact: bool = False) -> int:
+    """The same on Hopper, where a group computes only its own rows. So a favourite expert has room."""
+    most = W8A8_ROWS if fp8 else EXACT_ROWS if exact else WGMMA_ROWS
+    return min(most, next((rows for rows in (16, 32, 48, 64, 96, 128) if tokens <= rows), most))
+
+
+def router_has_kernel(
+    experts: int, hidden: int, top_k: int, groups: int, device: Device, policy: Policy
+) -> bool:
     """For 16-bit weights of the activations' type. Any other router is a few of PyTorch's operations."""
-    fits = experts <= MOST_ROUTED_EXPERTS and hidden % 8 == 0 and (groups == 1 or 2 * groups <= experts)
+    fits = experts <= MOST_ROUTED_EXPERTS and hidden % 8 == 0 and max(top_k, groups) <= MOST_ROUTED_CHOICES
+    fits &= groups == 1 or 2 * groups <= experts
     return fits and policy.impl != "eager" and methods.ROUTER.unavailable(device, policy.absent) is None

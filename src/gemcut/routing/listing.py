@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gemcut.availability import Kernel, Rule, device_table, guard_of, kernel_sources, kernels_in
 from gemcut.routing.devices import CORE, CPU, Device
-from gemcut.routing.methods import BY_TOKEN, DENSE, GROUPED, METHODS, Method, Problem
+from gemcut.routing.methods import DENSE, EXPERT_METHODS, METHODS, Method, Problem
 from gemcut.routing.policy import Policy
 
 
@@ -19,7 +19,7 @@ class Entry:
 
 
 def list_kernels(device: Device) -> list[Entry]:
-    routes = (*METHODS, BY_TOKEN, GROUPED)
+    routes = (*METHODS, *EXPERT_METHODS)
     main = {method.needs.kernels[0] for method in routes if method.needs.kernels}
     found = [
         Kernel(module, name) for module, text in kernel_sources().modules.items() for name in kernels_in(text)

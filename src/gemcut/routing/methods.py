@@ -164,12 +164,23 @@ FUSED_STEP = _method(
     "attention.attention_kernel append.append_kernel prefill.prefill_kernel "
     "between.add_and_normalize_kernel between.gate_kernel lora.lora_down_kernel lora.lora_up_kernel",
 )
+DECODE_PLAIN = _method("decode-plain", "decode_plain", (DENSE,), "plain.plain_kernel")
 PREFILL = _method("prefill", "prefill", (), "prefill.prefill_kernel")
 PREFILL_WGMMA = _method("prefill_wgmma", "prefill_wgmma", (), "prefill_wgmma.prefill_wgmma_kernel")
 SAMPLE = _method("sample", "sample", (), "sample.sample_kernel")
 # For a mixture of experts.
+_SORTING = "sort.sort_kernel combine.combine_kernel"
 BY_TOKEN = _method("by-token", "by_token", PACKED, "by_token.by_token_kernel", _in_range)
-GROUPED = _method(
-    "grouped", "grouped", PACKED, "grouped.grouped_kernel sort.sort_kernel combine.combine_kernel", _in_range
+GROUPED = _method("grouped", "grouped", PACKED, f"grouped.grouped_kernel {_SORTING}", _in_range)
+GROUPED_WGMMA = _method(
+    "grouped-wgmma", "grouped_wgmma", PACKED, f"grouped_wgmma.grouped_wgmma_kernel {_SORTING}", _in_range
 )
+GROUPED_W8A8 = _method(
+    "grouped-w8a8",
+    "grouped_w8a8",
+    ("fp8",),
+    f"grouped_w8a8.grouped_w8a8_kernel {_SORTING} {_QUANTIZE_ROWS}",
+    x="fp8",
+)
+EXPERT_METHODS = BY_TOKEN, GROUPED_W8A8, GROUPED_WGMMA, GROUPED
 ROUTER = _method("router", "route", (), "router.logits_kernel router.choose_kernel")

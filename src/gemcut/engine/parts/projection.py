@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemcut.backend.torch.dense import DenseLinear
 from gemcut.backend.torch.dispatch import device_for
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.matmul import Matmul
 from gemcut.backend.torch.ops import elementwise, fused, joining, lora
+from gemcut.backend.torch.ops.plain import PlainWeights, can_decode
 from gemcut.engine.parts import adapters
 from gemcut.engine.parts.base import Binding, Part, Unsupported
+from gemcut.formats.base import dtype_name
 from gemcut.formats.tiles import STRIP
 from gemcut.routing import methods
 from gemcut.routing.crossovers import FUSED_ROWS
+from gemcut.routing.methods import DENSE, Problem
 from gemcut.routing.rules import is_levered
 
 _OWN_METHODS = (methods.DECODE, methods.TILED, methods.WGMMA, methods.W8A8)
@@ -29,7 +33,10 @@ def linear_layer(module: Any) -> nn.Linear | None:
 
 
 class Projection(Part):
-    """Packed layers that are alike become one matmul. Others are run one by one, and their results joined."""
+    """Packed layers that are alike become one matmul, and so do plain ones for a few rows.
+
+    Others are run one by one, and their results joined.
+    """
 
     def __init__(self, *modules: nn.Module) -> None:
         layers = [linear_layer(module) for module in modules]
@@ -41,23 +48,35 @@ class Projection(Part):
 
     def attach(self, binding: Binding) -> None:
         self._binding, self._weights = binding, _as_one_matmul(self._modules, binding)
+        self._plain = None if self._weights else _as_plain_matrices(self._modules, binding)
         self._apart = []
         if self._weights is None and len(self._modules) > 1:
             self._apart = [Projection(module) for module in self._modules]
             for part in self._apart:
                 part.attach(binding)
         # One row's route is the decode kernel unless a lever or the model's own declaration says otherwise.
-        self._decodes = self._weights is not None and (
-            binding.device.type == "cpu" or self._method(1) is methods.DECODE
-        )
+        decodes = self._weights and (binding.device.type == "cpu" or self._method(1) is methods.DECODE)
+        self._decodable = self._weights if decodes else self._plain
 
-    def fusable(self, rows: int, gated: bool = False) -> fused.Weights | None:
+    def fusable(self, rows: int, gated: bool = False) -> fused.Decodable | None:
         """Its weights, if the decode kernel's epilogue can serve it."""
-        whole_strips = self.outputs % (STRIP << gated) == 0
-        return self._weights if self._decodes and rows <= FUSED_ROWS and whole_strips else None
+        fits = self._plain or self.outputs % (STRIP << gated) == 0  # a packed weight needs whole strips
+        return self._decodable if rows <= FUSED_ROWS and fits else None
+
+    def bare_layers(self) -> tuple[Matmul, ...]:
+        """Its packed layers, if they are all that it computes."""
+        weights = self._weights
+        is_bare = weights and self._decodable and weights.bias is None and not weights.adapters
+        return weights.layers if weights and is_bare else ()
+
+    def bare_matrices(self) -> tuple[Tensor, ...]:
+        """The same for plain ones."""
+        return self._plain.matrices if self._plain and self._plain.bias is None else ()
 
     def launches_torch(self, rows: int) -> bool:
-        return self._weights is None or self._method(rows) not in _OWN_METHODS
+        if self._weights is None:
+            return not self.fusable(rows)
+        return self._method(rows) not in _OWN_METHODS
 
     def __call__(self, x: Tensor, gate: elementwise.Activation | None = None) -> Tensor:
         if weights := self.fusable(len(x), bool(gate)):
@@ -94,11 +113,42 @@ def _as_one_matmul(modules: Sequence[nn.Module], binding: Binding) -> fused.Weig
     else:
         return None
 
-    bias = None
-    if any(layer.bias is not None for layer in layers):
-        bias = binding.zeros(sum(outputs))
-        for layer, place in zip(layers, bias.split(list(outputs)), strict=True):
-            if layer.bias is not None:
-                binding.mirror(layer.bias, place)
     stacked = adapters.stack(adapted, inputs, outputs, binding) if any(adapted) else None
-    return fused.Weights(matmul, tuple(layer.matmul for layer in layers), bias, stacked)
+    return fused.Weights(
+        matmul, tuple(layer.matmul for layer in layers), _joined_bias(layers, binding), stacked
+    )
+
+
+def _as_plain_matrices(modules: Sequence[nn.Module], binding: Binding) -> PlainWeights | None:
+    bases, adapted = zip(*map(adapters.unwrap, modules), strict=True)
+    if any(adapted) or not all(map(_is_plain, bases)):
+        return None
+    matrices, policy = [layer.weight.detach() for layer in bases], binding.policy
+    if binding.device.type == "cuda":
+        problem = Problem(DENSE, 1, 1, 1, dtype_name(binding.dtype))
+        if methods.DECODE_PLAIN.objection(problem, device_for(binding.device, policy), policy):
+            return None
+    return (
+        PlainWeights(tuple(matrices), _joined_bias(bases, binding))
+        if can_decode(matrices, binding.dtype)
+        else None
+    )
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """A subclass of torch's layer or tensor may compute anything, and a lever names another kernel."""
+    is_torchs = type(layer) is nn.Linear or (
+        type(layer) is DenseLinear and not is_levered(DENSE, layer.policy)
+    )
+    return is_torchs and type(layer.weight) in (nn.Parameter, Tensor)
+
+
+def _joined_bias(layers: Sequence[nn.Linear], binding: Binding) -> Tensor | None:
+    if all(layer.bias is None for layer in layers):
+        return None
+    outputs = [layer.out_features for layer in layers]
+    bias = binding.zeros(sum(outputs))
+    for layer, place in zip(layers, bias.split(outputs), strict=True):
+        if layer.bias is not None:
+            binding.mirror(layer.bias, place)
+    return bias

@@ -1,13 +1,19 @@
-// Experts for a few tokens, with no sorting. A block makes one strip of outputs:
+// Experts for a few tokens, with no sorting. A stream is one strip of weights along all of K, and a unit
+// makes one strip of outputs:
 //
-//   up     of one pair, from two streams of weights: the gate's strip and up's
+//   up     of one pair, from two streams: the gate's and up's
 //   down   of one token, from a stream for each of its choices, so that their sum needs no launch of its own
 //
-// A warp takes a part of one stream's K, through a ring of its own that holds both weights and x. So warps
-// meet only once, at the end, and each has as many tiles on their way as its ring is deep. The token is all
-// eight columns of the mma. Every sum has a fixed order.
-#include <algorithm>
-
+// There is one block to a multiprocessor, with a run of one token's units. Their streams' tiles, laid end to
+// end, are dealt out evenly to its warps:
+//
+//     | stream 0         | stream 1         | stream 2         |
+//     | warp 0    | warp 1    | warp 2    | warp 3    | warp 4 |
+//
+// Each warp has two stages of its own, each for a span of a few tiles with their x, so warps meet only at the
+// end. A block takes half of its multiprocessor, and the next launch fills its stages in the other half. The
+// token is all eight columns of the mma. Every sum has a fixed order.
+#include "choice.cuh"
 #include "projection.cuh"
 
 #ifndef GEMCUT_NO_WARP_BF16_MMA
@@ -15,121 +21,314 @@
 namespace gemcut::experts {
 namespace {
 
-constexpr int kUsualWarps = 8;
-constexpr int kMostWarps = GEMCUT_MOST_CHOICES_BY_TOKEN;
-constexpr int kMaxStages = 6;
-constexpr int kPartialBytes = kMostWarps * kStrip * sizeof(float);
+constexpr int kWarps = 16;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kMostStreams = kThreads / kStrip;  // in a block: a thread finishes one output of one
+static_assert(kMostStreams == kWarp, "a lane describes a stream");
+static_assert(GEMCUT_MOST_CHOICES_BY_TOKEN < kMostStreams,
+              "a block holds a token's choices and a shared expert");
 
-struct Schedule {
-  int streams, parts, stages, stage_bytes;
+// Copying costs as many instructions as multiplying, unless tiles are copied several at a time.
+__host__ __device__ constexpr int most_span_tiles(int tile_bytes) { return tile_bytes > 1024 ? 1 : 3; }
 
-  Schedule(const Projection& p, const Device& device)
-      : streams(p.is_down ? p.call.top_k : 1 + p.is_gated),
-        parts(std::clamp(kUsualWarps / streams, 1, p.tiles())),
-        stage_bytes(p.strip_bytes + kTileRowBytes) {
-    // A third of a multiprocessor, so that other blocks' loads cover this one's start and end.
-    const int room = (device.shared_bytes / 3 - 1024 - kPartialBytes) / (warps() * stage_bytes);
-    stages = std::clamp(std::min(ceil_div(p.tiles(), parts), room), 2, kMaxStages);
-  }
-
-  __host__ __device__ int warps() const { return streams * parts; }
-  int shared_bytes() const { return kPartialBytes + warps() * stages * stage_bytes; }
+struct alignas(16) Stream {
+  int stack;   // of the projection's four
+  int expert;  // in that stack
+  int strip;
+  int x_row;
 };
 
-// A warp's sums for its part of a stream: those of output lane / 4, and of the one 8 after it.
+struct alignas(128) Header {
+  Stream streams[kMostStreams];
+  float routing[kMostStreams], shared_routing;
+  float partials[kWarps + kMostStreams][kStrip];  // warp w's sums for stream s are in row w + s
+  float values[kMostStreams][kStrip];
+};
+
+struct Schedule {
+  int choices;  // of a token, with the shared expert last
+  int unit_streams;
+  int units, blocks;  // of a token
+  int span_tiles;
+  int records, inputs, stage_bytes;  // a stage holds codes, and then these two
+  int shared_bytes;
+  int ahead;  // tiles past its stages that a warp asks L2 for at the start
+
+  Schedule(const Projection& p, const Device& device)
+      : choices(p.call.top_k + has_shared(p.call)),
+        unit_streams(p.is_down ? choices : 1 + p.is_gated),
+        units(p.strips * (p.is_down ? 1 : choices)) {
+    const int fewest_blocks = ceil_div(units, kMostStreams / unit_streams);
+    const int rounds = ceil_div(fewest_blocks * p.call.tokens, device.multiprocessors);
+    blocks = rounds * device.multiprocessors / p.call.tokens;
+    // As in the decode kernel: up takes a little over half, so that two of its blocks do not share one
+    // needlessly.
+    const bool has_room = device.code >= 90 && device.shared_bytes > 200 * 1024;
+    shared_bytes = has_room ? (device.shared_bytes - 1024) / 2 + (p.is_down || rounds > 1 ? -512 : 512)
+                            : device.shared_bytes;
+    const int tile_bytes = code_bytes(p.weight().format, kStrip * kTile),
+              record_bytes = p.strip_bytes - tile_bytes;
+    const int room = (shared_bytes - sizeof(Header)) / (2 * kWarps * (p.strip_bytes + kTileRowBytes));
+    span_tiles = std::min({room, most_span_tiles(tile_bytes), kWarp * kChunk / record_bytes});
+    records = span_tiles * tile_bytes, inputs = span_tiles * p.strip_bytes;
+    stage_bytes = inputs + span_tiles * kTileRowBytes;
+    const char* text = getenv(p.is_down ? "K_DOWN" : "K_UP");
+    ahead = text ? atoi(text) : 0;
+  }
+};
+
+// Where a warp is in its tiles.
+struct Span {
+  int stream, tile;
+  int left;   // from here to the warp's end
+  int tiles;  // which never cross into another stream
+
+  GEMCUT_DEVICE Span(int stream, int tile, int left, const Projection& p, const Schedule& s)
+      : stream(stream), tile(tile), left(left), tiles(min(min(s.span_tiles, p.tiles - tile), left)) {}
+
+  GEMCUT_DEVICE Span next(const Projection& p, const Schedule& s) const {
+    const bool is_last = tile + tiles == p.tiles;
+    return {stream + is_last, is_last ? 0 : tile + tiles, left - tiles, p, s};
+  }
+};
+
 template <typename Format>
-GEMCUT_DEVICE float2 multiply_part(const Projection& p, const Schedule& s, const Strip<Format>& strip,
-                                   const uint16_t* x, int part, uint8_t* ring) {
-  const int lane = threadIdx.x % kWarp;
-  const int first = p.tiles() * part / s.parts, end = p.tiles() * (part + 1) / s.parts;
-  auto copy_x = [&](uint8_t* stage, int tile) {
-    const int column = tile * kTile + lane * 8;
-    if (tile < end && lane < kTileRowBytes / kChunk)
-      copy_16_bytes(stage + p.strip_bytes + lane * kChunk, x + column, column < p.columns);
+class Block {
+  using T = typename Format::Value;
+  static constexpr int kMostSpanTiles = most_span_tiles(Format::kTileBytes);
+
+ public:
+  GEMCUT_DEVICE Block(const Projection& projection, const Schedule& schedule, uint8_t* shared)
+      : p_(projection),
+        call_(projection.call),
+        s_(schedule),
+        header_(*reinterpret_cast<Header*>(shared)),
+        stages_(shared + sizeof(Header) + warp_ * 2 * schedule.stage_bytes) {}
+
+  GEMCUT_DEVICE void run() {
+    const unsigned start = warp_ * warp_tiles_;
+    const Span first(start / p_.tiles, start % p_.tiles, min(warp_tiles_, streams_ * p_.tiles - int(start)),
+                     p_, s_);
+    const Span second = first.next(p_, s_);
+    if (warp_ == 0) describe_streams();
+    __syncthreads();
+
+    // Up knows x already, and its first span should not wait for the second.
+    copy_weights(first, stage(0));
+    if (!p_.is_down) copy_inputs(first, stage(0));
+    copy_weights(second, stage(1));
+    const Stream own = header_.streams[threadIdx.x / kStrip];
+    PendingAffine affine;
+    if (own.expert != kNone) affine = {stack(own), own.expert, own.strip * kStrip + lane_ % kStrip};
+    if (p_.is_down) wait_for_previous_kernel(), copy_inputs(first, stage(0));
+    copy_inputs(second, stage(1));
+    prefetch(second.next(p_, s_));
+    const Ending ending = p_.is_down ? fetch_ending() : Ending{};
+    multiply(first);
+    __syncthreads();
+
+    const float value = own.expert != kNone ? affine.value(stack(own), Format::kOutputScale)(own_sum()) : 0;
+    p_.is_down ? finish_down(value, ending) : finish_up(value);
+  }
+
+ private:
+  GEMCUT_DEVICE void describe_streams() const {
+    const unsigned unit = first_unit_ + unsigned(lane_) / s_.unit_streams;
+    const int index = p_.is_down ? unsigned(lane_) % s_.choices : unit / p_.strips;  // of the stream's choice
+    if (!p_.is_down) wait_for_previous_kernel();
+    // At once: a multiprocessor that had fallen empty would get two of the next launch's blocks.
+    let_next_kernel_start();
+    const Choice choice = choose();
+    const int expert = pin(choice.expert, index);
+    header_.streams[lane_] = {2 * (index == call_.top_k) + lane_ % 2, lane_ < streams_ ? expert : kNone,
+                              int(p_.is_down ? unit : unit - index * p_.strips),
+                              p_.is_down ? token() * s_.choices + index : token()};
+    const float routing = __shfl_sync(kAllLanes, choice.routing, index);
+    header_.routing[lane_] = expert != kNone ? routing : 0;
+    if (lane_ == call_.top_k) header_.shared_routing = choice.routing;
+  }
+
+  // Lane j's is choice j, and the next lane's is the shared expert. Up needs no weights.
+  GEMCUT_DEVICE Choice choose() const {
+    const float* shared_routing = call_.ending.shared_routing;
+    Choice choice = {0, p_.is_down && shared_routing ? __ldcg(shared_routing + token()) : 1};
+    if (call_.selection.logits != nullptr) {
+      const Choice routed = experts::choose<GEMCUT_MOST_LOGITS_BY_TOKEN>(call_.selection, call_.experts,
+                                                                         token(), call_.top_k, p_.is_down);
+      if (lane_ < call_.top_k) choice = routed;
+    } else if (const int pair = token() * call_.top_k + lane_; lane_ < call_.top_k) {
+      const PendingFloat routing(call_.routing, call_.routing_type, pair);
+      choice = {expert_of(call_, pair), routing.value(call_.routing_type)};
+    }
+    return choice;
+  }
+
+  GEMCUT_DEVICE void copy_weights(const Span& span, uint8_t* to) const {
+    if (span.tiles <= 0) return;
+    const Stream stream = header_.streams[span.stream];
+    if (stream.expert != kNone)
+      strip(stream).template copy<kMostSpanTiles>(to, to + s_.records, span.tile, span.tiles);
+  }
+
+  // Two stages alone would leave memory idle while they are multiplied.
+  GEMCUT_DEVICE void prefetch(Span span) const {
+#pragma unroll 1
+    for (const int end = span.left - s_.ahead; span.tiles > 0 && span.left > end; span = span.next(p_, s_)) {
+      const Stream stream = header_.streams[span.stream];
+      if (stream.expert != kNone) strip(stream).prefetch(span.tile, span.tiles);
+    }
+  }
+
+  GEMCUT_DEVICE Strip<Format> strip(const Stream& stream) const {
+    return {stack(stream).weight, stream.expert * p_.strips + stream.strip};
+  }
+
+  GEMCUT_DEVICE void copy_inputs(const Span& span, uint8_t* to) const {
+    if (span.tiles > 0) {
+      const int column = span.tile * kTile + lane_ * 8;
+      const uint16_t* x = p_.x + int64_t(header_.streams[span.stream].x_row) * p_.columns + column;
+      to += s_.inputs + lane_ * kChunk;
+#pragma unroll
+      for (int at = 0; at < kMostSpanTiles * kTile; at += kWarp * 8) {
+        if (at + lane_ * 8 < span.tiles * kTile)
+          copy_16_popular_bytes(to + at * sizeof(T), x + at, column + at < p_.columns);
+      }
+    }
     close_copy_group();
+  }
+
+  // The sums of a stream with no expert are of whatever lies in the stages, and are dropped.
+  GEMCUT_DEVICE void multiply(Span span) const {
+    float sums[1][4] = {};
+#pragma unroll 1
+    for (int index = 0; span.tiles > 0; index ^= 1) {
+      const gemcut_weight weight = stack(header_.streams[span.stream]).weight;
+      const uint8_t *codes = stage(index), *x = codes + s_.inputs + lane_ / 8 * kChunk;
+      const uint8_t* record = codes + s_.records + Strip<Format>::record_offset(weight, span.tile);
+      wait_for_copy_groups<1>(1);
+      __syncwarp();
+#pragma unroll 1
+      for (int i = 0; i < span.tiles;
+           ++i, codes += Format::kTileBytes, record += weight.record_bytes, x += kTileRowBytes) {
+        uint2 inputs[1][kTileSteps];
+#pragma unroll
+        for (int step = 0; step < kTileSteps; step += 2)
+          load_matrices(inputs[0][step], inputs[0][step + 1], x + 2 * step * kChunk);
+        multiply_steps(sums, read_tile<Format>(weight, codes, record, lane_), inputs);
+      }
+      __syncwarp();
+      const Span next = span.next(p_, s_), after = next.next(p_, s_);
+      copy_weights(after, stage(index));
+      copy_inputs(after, stage(index));
+      if (next.stream != span.stream || next.tiles == 0) {
+        float* partials = header_.partials[warp_ + span.stream] + lane_ / 4;
+        if (lane_ % 4 == 0) partials[0] = sums[0][0], partials[8] = sums[0][2];
+        sums[0][0] = sums[0][2] = 0;
+      }
+      span = next;
+    }
+  }
+
+  // Over the warps that had tiles of this thread's stream.
+  GEMCUT_DEVICE float own_sum() const {
+    const unsigned stream = threadIdx.x / kStrip, first = stream * p_.tiles;
+    float sum = 0;
+#pragma unroll 2
+    for (unsigned warp = first / warp_tiles_; warp * warp_tiles_ < first + p_.tiles; ++warp)
+      sum += header_.partials[warp + stream][threadIdx.x % kStrip];
+    return sum;
+  }
+
+  // A warp has a gate's stream in its first half, and up's in its second.
+  GEMCUT_DEVICE void finish_up(float value) const {
+    const float inner =
+        activate(call_.activation, p_.is_gated, value, __shfl_down_sync(kAllLanes, value, kStrip));
+    const unsigned stream = threadIdx.x / kStrip;
+    if (stream >= streams_ || (p_.is_gated && stream % 2 != 0)) return;
+    const int64_t unit = int64_t(token()) * s_.units + first_unit_ + (stream >> p_.is_gated);
+    static_cast<T*>(call_.inner)[unit * kStrip + threadIdx.x % kStrip] = T(inner);
+  }
+
+  // For the output of y that this thread writes, if any.
+  struct Ending {
+    PendingFloat shared, residual;
+    float gain;
   };
 
-  // The up launch knows x already, and its first tile should not wait for all the others.
-#pragma unroll 1
-  for (int i = 0; i < s.stages; ++i) {
-    if (first + i < end) strip.copy(ring + i * s.stage_bytes, first + i);
-    if (!p.is_down) copy_x(ring + i * s.stage_bytes, first + i);
+  GEMCUT_DEVICE int own_output() const { return first_unit_ * kStrip + threadIdx.x; }
+  GEMCUT_DEVICE bool has_output() const {
+    return threadIdx.x < units_ * kStrip && own_output() < hidden(call_);
   }
-  if (p.is_down) {
-    wait_for_previous_kernel();
-#pragma unroll 1
-    for (int i = 0; i < s.stages; ++i) copy_x(ring + i * s.stage_bytes, first + i);
-  }
-  let_next_kernel_start();
 
-  float sums[1][4] = {};
-  Cursor cursor;
-#pragma unroll 1
-  for (int tile = first; tile < end; ++tile, cursor.advance(s.stages)) {
-    uint8_t* stage = ring + cursor.index * s.stage_bytes;
-    wait_for_copy_groups<kMaxStages - 1>(s.stages - 1);
-    __syncwarp();
-    uint2 inputs[1][kTileSteps];
-#pragma unroll
-    for (int step = 0; step < kTileSteps; step += 2)
-      load_matrices(inputs[0][step], inputs[0][step + 1],
-                    stage + p.strip_bytes + (2 * step + lane / 8) * kChunk);
-    multiply_steps(sums, strip.read(stage, tile), inputs);
-    __syncwarp();
-    if (tile + s.stages < end) strip.copy(stage, tile + s.stages);
-    copy_x(stage, tile + s.stages);
+  GEMCUT_DEVICE Ending fetch_ending() const {
+    const gemcut_ending& e = call_.ending;
+    const int64_t at = int64_t(token()) * hidden(call_) + own_output();
+    Ending own = {};
+    if (has_output() && e.shared) own.shared = {e.shared, call_.type, at};
+    if (has_output() && e.residual)
+      own.residual = {e.residual, call_.type, at}, own.gain = e.gain[own_output()];
+    return own;
   }
-  return {sums[0][0], sums[0][2]};
+
+  GEMCUT_DEVICE void finish_down(float value, const Ending& own) const {
+    const int stream = threadIdx.x / kStrip;
+    header_.values[stream][lane_ % kStrip] = value * header_.routing[stream];
+    __syncthreads();
+    float sum = 0;
+    if (has_output()) {
+#pragma unroll 4
+      for (int i = 0; i < s_.choices; ++i)
+        sum += header_.values[threadIdx.x / kStrip * s_.choices + i][lane_ % kStrip];
+    }
+    const gemcut_ending& e = call_.ending;
+    const int64_t at = int64_t(token()) * hidden(call_) + own_output();
+    if (e.shared) sum += own.shared.value(call_.type) * header_.shared_routing;
+    if (e.residual) {
+      const T residual = T(own.residual.value(call_.type) + sum);
+      const float squares = sum_over_lanes<kStrip>(float(residual) * float(residual));
+      if (has_output()) static_cast<T*>(e.residual)[at] = residual;
+      if (has_output() && lane_ % kStrip == 0) e.y_squares[at / kStrip] = squares;
+      sum = float(residual) * own.gain;
+    }
+    if (has_output()) static_cast<T*>(call_.y)[at] = T(sum);
+  }
+
+  GEMCUT_DEVICE const gemcut_stack& stack(const Stream& stream) const { return p_.stack(stream.stack); }
+  GEMCUT_DEVICE uint8_t* stage(int index) const { return stages_ + index * s_.stage_bytes; }
+  static GEMCUT_DEVICE int token() { return blockIdx.y; }
+
+  const Projection& p_;
+  const gemcut_experts& call_;
+  const Schedule& s_;
+  const int lane_ = pin(threadIdx.x % kWarp, threadIdx.x % kWarp), warp_ = pin(threadIdx.x / kWarp);
+  Header& header_;
+  uint8_t* const stages_;
+  const int first_unit_ = s_.units * blockIdx.x / gridDim.x;
+  const int units_ = s_.units * (blockIdx.x + 1) / gridDim.x - first_unit_,
+            streams_ = units_ * s_.unit_streams;
+  const int warp_tiles_ = ceil_div(streams_ * p_.tiles, kWarps);  // while they last
+};
+
+// The bound leaves 56 registers a thread, so that a block of the decode kernel fits beside this one.
+template <typename Format>
+__global__ void __launch_bounds__(kThreads + 2 * kWarp, 2)
+    by_token_kernel(const __grid_constant__ Projection p, const __grid_constant__ Schedule s) {
+  extern __shared__ __align__(128) uint8_t shared[];
+  Block<Format>(p, s, pin_shared(shared)).run();
 }
 
-template <typename Format>
-__global__ void __launch_bounds__(kMostWarps* kWarp, 2)
-    by_token_kernel(const __grid_constant__ Projection p, const __grid_constant__ Schedule s) {
-  using T = typename Format::Value;
-  extern __shared__ __align__(128) uint8_t shared[];
-  const gemcut_experts& call = p.call;
-  const int warp = pin(threadIdx.x / kWarp), lane = threadIdx.x % kWarp;
-  const int stream = warp / s.parts, part = warp % s.parts;
-  const int row = blockIdx.x / strips(p.stack(0)), strip_index = blockIdx.x % strips(p.stack(0));
-  const int pair = p.is_down ? row * call.top_k + stream : row;
-
-  if (!p.is_down) wait_for_previous_kernel();
-  float2 values = {};
-  if (const int expert = expert_of(call, pair); expert != kNone) {
-    const Strip<Format> strip(p, stream, expert, strip_index);
-    const uint16_t* x = p.x + int64_t(p.is_down ? pair : pair / call.top_k) * p.columns;
-    uint8_t* ring = shared + kPartialBytes + warp * s.stages * s.stage_bytes;
-    const PendingFloat routing(call.routing, call.routing_type, pair);
-    const float2 sums = multiply_part(p, s, strip, x, part, ring);
-    Affine top = strip.affine(0), bottom = strip.affine(1);
-    if (part != 0) top.bias = bottom.bias = 0;
-    values = {top(sums.x), bottom(sums.y)};
-    if (p.is_down) {
-      const float share = routing.value(call.routing_type);
-      values.x *= share, values.y *= share;
-    }
-  } else {
-    wait_for_previous_kernel();
-  }
-
-  auto partials = reinterpret_cast<float (*)[kStrip]>(shared);
-  if (lane % 4 == 0) partials[warp][lane / 4] = values.x, partials[warp][lane / 4 + 8] = values.y;
-  __syncthreads();
-  if (threadIdx.x >= kStrip) return;
-  auto total = [&](int first, int end) {
-    float sum = 0;
-#pragma unroll 4
-    for (int i = first; i < end; ++i) sum += partials[i][lane];
-    return sum;
+bool suits(const gemcut_experts& call) {
+  const gemcut_mlp &routed = call.routed, &shared = call.shared;
+  auto are_alike = [](const gemcut_stack& a, const gemcut_stack& b) {
+    return have_one_format(a.weight, b.weight) && have_one_shape(a.weight, b.weight);
   };
-  const int output = strip_index * kStrip + lane;
-  if (p.is_down) {
-    const int hidden = call.down.weight.n;
-    if (output < hidden) static_cast<T*>(call.y)[int64_t(row) * hidden + output] = T(total(0, s.warps()));
-  } else {
-    const float inner = activate(p, total(0, s.parts), total(s.parts, s.warps()));
-    static_cast<T*>(call.inner)[int64_t(blockIdx.x) * kStrip + lane] = T(inner);
-  }
+  const bool takes_shared = is_valid(shared) && are_alike(shared.up, routed.up) &&
+                            are_alike(shared.down, routed.down) &&
+                            !shared.gate.weight.codes == !routed.gate.weight.codes && !call.ending.shared;
+  const bool takes_logits =
+      call.experts <= GEMCUT_MOST_LOGITS_BY_TOKEN && is_valid(call.selection, call.experts, call.top_k);
+  return is_valid(call) && call.top_k <= GEMCUT_MOST_CHOICES_BY_TOKEN && call.tokens <= 65535 &&
+         (!has_shared(call) || takes_shared) && (!call.selection.logits || takes_logits);
 }
 
 }  // namespace
@@ -138,13 +337,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
 int gemcut_experts_by_token(gemcut_queue queue, const gemcut_experts* call) {
   using namespace gemcut;
   using namespace gemcut::experts;
-  if (!is_valid(*call) || call->top_k > kMostWarps) return GEMCUT_BAD_ARGUMENT;
+  if (!suits(*call)) return GEMCUT_BAD_ARGUMENT;
   return launch_both(queue, *call, [](const Launcher& launcher, const Projection& p) {
-    const Schedule schedule(p, launcher.device());
-    const int blocks = p.call.tokens * (p.is_down ? 1 : p.call.top_k) * strips(p.stack(0));
+    const Schedule s(p, launcher.device());
     return p.with_its_format([&](auto tag) {
-      return launcher.run<by_token_kernel<typename decltype(tag)::Type>>(
-          blocks, schedule.warps() * kWarp, schedule.shared_bytes(), 1, p, schedule);
+      return launcher.run<by_token_kernel<typename decltype(tag)::Type>>(dim3(s.blocks, p.call.tokens),
+                                                                         kThreads, s.shared_bytes, 1, p, s);
     });
   });
 }

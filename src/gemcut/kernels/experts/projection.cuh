@@ -1,9 +1,12 @@
-// What the two matmuls for experts share. Each runs twice: up, with the gate and the activation, and down.
+// What the matmuls for experts share. Each has two projections: up, with the gate and the activation, and
+// down.
 //
-// Neither can read a weight before it knows the routing. But the up launch lets the down launch start only
-// once it has waited itself. By then the routing is final, so the down launch fills its rings with weights
-// while the up launch still runs.
+// Neither can read a weight before it knows the routing. But where they are two launches, up lets down start
+// only once it has waited itself. By then the routing is final, so down fills its rings with weights while up
+// still runs.
 #pragma once
+
+#include <algorithm>
 
 #include "../formats/all.cuh"
 #include "../matmul/multiply.cuh"
@@ -16,39 +19,49 @@ namespace gemcut::experts {
 constexpr int kChunk = 16;                // bytes in a copy
 constexpr int kTileRowBytes = kTile * 2;  // of a row of x
 
-// One of the two launches.
+// The bytes of scales that come with each tile.
+__host__ __device__ inline int record_pitch(const gemcut_weight& weight) {
+  return weight.record_bytes ? (weight.record_bytes + kChunk - 1) & -kChunk : weight.strip_scale_bytes;
+}
+
 struct Projection {
   gemcut_experts call;
   bool is_down, is_gated;
   const uint16_t* x;
-  int columns;       // of x
-  int record_bytes;  // that come with each tile
-  int strip_bytes;   // in a stage: a tile's codes, then its record
+  int columns;      // of x
+  int tiles;        // along K
+  int strips;       // of the result
+  int strip_bytes;  // in a stage: a tile's codes, then its record
+  // The gate's and then up's, or else the only one twice; of the routed experts, and of a shared one.
+  gemcut_stack stacks[4];
+
+  Projection() = default;
 
   Projection(const gemcut_experts& call, bool is_down)
       : call(call),
         is_down(is_down),
-        is_gated(!is_down && call.gate.weight.codes != nullptr),
+        is_gated(!is_down && call.routed.gate.weight.codes != nullptr),
         x(static_cast<const uint16_t*>(is_down ? call.inner : call.x)),
-        columns(is_down ? strips(call.up) * kStrip : call.down.weight.n) {
-    const gemcut_weight& own = weight();
-    record_bytes = own.record_bytes ? ceil_div(own.record_bytes, kChunk) * kChunk : own.strip_scale_bytes;
-    strip_bytes = code_bytes(own.format, kStrip * kTile) + record_bytes;
+        columns(is_down ? experts::strips(call.routed.up) * kStrip : hidden(call)) {
+    for (const bool is_shared : {false, true}) {
+      const gemcut_mlp& mlp = is_shared && has_shared(call) ? call.shared : call.routed;
+      stacks[2 * is_shared + 1] = is_down ? mlp.down : mlp.up;
+      stacks[2 * is_shared] = is_gated ? mlp.gate : stacks[2 * is_shared + 1];
+    }
+    tiles = ceil_div(weight().k, kTile), strips = experts::strips(stack(0));
+    strip_bytes = code_bytes(weight().format, kStrip * kTile) +
+                  std::max(record_pitch(weight()), record_pitch(stack(2).weight));
   }
 
-  // A gated projection's first stack is the gate, and its second is up.
-  __host__ __device__ const gemcut_stack& stack(int index) const {
-    return is_down ? call.down : is_gated && index == 0 ? call.gate : call.up;
-  }
-  __host__ __device__ const gemcut_weight& weight() const { return stack(1).weight; }
-  __host__ __device__ int tiles() const { return ceil_div(weight().k, kTile); }
+  __host__ __device__ const gemcut_stack& stack(int index) const { return stacks[index]; }
+  __host__ __device__ const gemcut_weight& weight() const { return stack(0).weight; }
 
   // Calls body(Tag<Format>()).
   template <typename Body>
   int with_its_format(Body body) const {
-    gemcut_weight both = weight();
-    both.fits_float16 &= stack(0).weight.fits_float16;
-    return with_format(both, call.type, body);
+    gemcut_weight all = weight();
+    for (const gemcut_stack& stack : stacks) all.fits_float16 &= stack.weight.fits_float16;
+    return with_format(all, call.type, body);
   }
 };
 
@@ -57,74 +70,92 @@ struct Affine {
   float scale, bias;
 
   GEMCUT_DEVICE float operator()(float sum) const { return sum * scale + bias; }
+  GEMCUT_DEVICE Affine of_lane(int lane) const {
+    return {__shfl_sync(kAllLanes, scale, lane), __shfl_sync(kAllLanes, bias, lane)};
+  }
 };
 
-// A warp's view of one strip of one expert.
-template <typename Format>
-class Strip {
+// One output's scale and bias, on their way from memory while the sums are made. Padding gives zero.
+class PendingAffine {
  public:
-  GEMCUT_DEVICE Strip(const Projection& projection, int stack_index, int expert, int strip)
-      : p_(projection), weight_(projection.weight()), stack_(projection.stack(stack_index)) {
-    const int64_t first = int64_t(expert) * strips(stack_);
-    codes_ = stack_.weight.codes + (first + strip) * row_bytes() + lane() * kChunk;
-    records_ = stack_.weight.scales + (first + strip) * weight_.strip_scale_bytes + lane() * kChunk;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int output = strip * kStrip + i * 8 + lane() / 4;
-      if (output >= weight_.n) {
-        scales_[i] = stack_.weight.divides ? INFINITY : 0;  // padding gives zero
-        continue;
-      }
-      scales_[i] = stack_.weight.row_scales ? stack_.weight.row_scales[first * kStrip + output] : 1;
-      if (stack_.bias != nullptr) biases_[i] = {stack_.bias, stack_.bias_type, expert * weight_.n + output};
-    }
+  PendingAffine() = default;
+
+  GEMCUT_DEVICE PendingAffine(const gemcut_stack& stack, int expert, int output) {
+    const gemcut_weight& weight = stack.weight;
+    scale_ = weight.divides ? INFINITY : 0;
+    if (output >= weight.n) return;
+    scale_ = weight.row_scales ? weight.row_scales[int64_t(expert) * strips(stack) * kStrip + output] : 1;
+    if (stack.bias != nullptr) bias_ = {stack.bias, stack.bias_type, expert * weight.n + output};
   }
 
-  // Starts to copy a tile to `to`. The missing half of a last tile becomes zero.
-  GEMCUT_DEVICE void copy(uint8_t* to, int tile) const {
-    const int first = tile * Format::kTileBytes;
-    to += lane() * kChunk;
-#pragma unroll
-    for (int at = 0; at < Format::kTileBytes; at += kWarp * kChunk)
-      copy_16_bytes(to + at, codes_ + first + at, at < Format::kTileBytes / 2 || first + at < row_bytes());
-    const unsigned record = tile * weight_.record_bytes;  // four of FP8's share a chunk
-    copy_if<kChunk>(lane() * kChunk < p_.record_bytes, to + Format::kTileBytes,
-                    records_ + record / kChunk * kChunk);
-  }
-
-  // That tile, once it has landed at `from`. With `second_half`, steps 0 to 3 are its last 64 inputs.
-  GEMCUT_DEVICE Format read(const uint8_t* from, int tile, bool second_half = false) const {
-    const uint8_t* last = from + Format::kTileBytes / 2;
-    const uint8_t* record = from + Format::kTileBytes + unsigned(tile * weight_.record_bytes) % kChunk;
-    return Format(weight_, {{second_half ? last : from, last}, record, second_half}, lane());
-  }
-
-  // For this lane's first or second output.
-  GEMCUT_DEVICE Affine affine(int i) const {
-    const float scale =
-        stack_.weight.divides ? Format::kOutputScale / scales_[i] : Format::kOutputScale * scales_[i];
-    return {scale, biases_[i].value(stack_.bias_type)};
+  // For sums that lack `output_scale`, the power of two of their format.
+  GEMCUT_DEVICE Affine value(const gemcut_stack& stack, float output_scale) const {
+    return {stack.weight.divides ? output_scale / scale_ : output_scale * scale_,
+            bias_.value(stack.bias_type)};
   }
 
  private:
-  static GEMCUT_DEVICE int lane() { return threadIdx.x % kWarp; }
-  GEMCUT_DEVICE int row_bytes() const { return weight_.k * (Format::kTileBytes / kTile); }
-
-  const Projection& p_;
-  const gemcut_weight& weight_;
-  const gemcut_stack& stack_;
-  const uint8_t *codes_, *records_;  // this lane's chunk of the first tile's
-  float scales_[2];
-  PendingFloat biases_[2];
+  float scale_ = 0;
+  PendingFloat bias_;
 };
 
+// One strip of a stack, as a warp copies it to shared memory.
+template <typename Format>
+class Strip {
+ public:
+  // `index` counts through all the experts' strips.
+  GEMCUT_DEVICE Strip(const gemcut_weight& weight, int index)
+      : weight_(weight),
+        codes_(weight.codes + int64_t(index) * row_bytes() + own()),
+        records_(weight.scales + int64_t(index) * weight.strip_scale_bytes + own()) {}
+
+  // Starts to copy `count` tiles, at most kMost, whose records take at most a chunk a lane.
+  template <int kMost = 1>
+  GEMCUT_DEVICE void copy(uint8_t* codes, uint8_t* records, int tile, int count = 1) const {
+    const int first = tile * Format::kTileBytes, bytes = min(count * Format::kTileBytes, row_bytes() - first);
+#pragma unroll
+    for (int at = 0; at < kMost * Format::kTileBytes; at += kWarp * kChunk)
+      copy_if<kChunk>(at < Format::kTileBytes / 2 || at < bytes, codes + own() + at, codes_ + first + at);
+    const unsigned record = tile * weight_.record_bytes;  // four of FP8's share a chunk
+    const int record_bytes = record_pitch(weight_) + (count - 1) * weight_.record_bytes;
+    copy_if<kChunk>(own() < record_bytes, records + own(), records_ + record / kChunk * kChunk);
+  }
+
+  // Asks L2 for up to 4 KiB of such tiles.
+  GEMCUT_DEVICE void prefetch(int tile, int count) const {
+    const int first = tile * Format::kTileBytes, line = own() * (128 / kChunk);
+    if (line < min(count * Format::kTileBytes, row_bytes() - first))
+      prefetch_to_l2(codes_ + first + line - own());
+    if (own() < count * weight_.record_bytes) prefetch_to_l2(records_ + tile * weight_.record_bytes);
+  }
+
+  // From where the records landed to the first one.
+  static GEMCUT_DEVICE int record_offset(const gemcut_weight& weight, int tile) {
+    return Format::kTileBytes > 1024 ? unsigned(tile * weight.record_bytes) % kChunk : 0;
+  }
+
+ private:
+  static GEMCUT_DEVICE int own() { return threadIdx.x % kWarp * kChunk; }
+  GEMCUT_DEVICE int row_bytes() const { return weight_.k * (Format::kTileBytes / kTile); }
+
+  const gemcut_weight& weight_;
+  const uint8_t *codes_, *records_;  // this lane's chunk of the first tile's
+};
+
+// A tile in shared memory. With `second_half`, steps 0 to 3 are its last 64 inputs.
+template <typename Format>
+GEMCUT_DEVICE Format read_tile(const gemcut_weight& weight, const uint8_t* codes, const uint8_t* record,
+                               int lane, bool second_half = false) {
+  const uint8_t* last = codes + Format::kTileBytes / 2;
+  return Format(weight, {{second_half ? last : codes, last}, record, second_half}, lane);
+}
+
 // x is the gate; or up, where there is no gate. The clamps are comparisons, since fminf would lose a NaN.
-GEMCUT_DEVICE float activate(const Projection& p, float x, float up) {
-  const gemcut_activation& f = p.call.activation;
+GEMCUT_DEVICE float activate(const gemcut_activation& f, bool is_gated, float x, float up) {
   x = x > f.limit ? f.limit : x;
   const float square = fminf(x * x, 52);  // the sigmoid has saturated before the polynomial turns
   const float smooth = __fdividef(x, 1 + __expf(-x * (f.linear + square * (f.cubic + square * f.quintic))));
-  const float factor = p.is_gated ? (fabsf(up) > f.limit ? copysignf(f.limit, up) : up) + f.offset : 1;
+  const float factor = is_gated ? (fabsf(up) > f.limit ? copysignf(f.limit, up) : up) + f.offset : 1;
   return (f.squared_relu ? (x < 0 ? 0 : x * x) : smooth) * factor;
 }
 

@@ -2,102 +2,249 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from gemcut.backend.torch.binding import bound_core
 from gemcut.backend.torch.ops import native
-from gemcut.backend.torch.ops.experts.router import Router
+from gemcut.backend.torch.ops.experts.ending import Ending
+from gemcut.backend.torch.ops.experts.router import Router, Scored
 from gemcut.backend.torch.ops.experts.stack import Activation, Biases, Weights
+from gemcut.backend.torch.ops.fused import HalfNormed, new_squares
 from gemcut.backend.torch.ops.native import TYPE_CODES, address, weight_struct
 from gemcut.core import experts as abi
 from gemcut.core.abi import Queue
-from gemcut.formats.tiles import STRIP, ceil_div
-from gemcut.routing.experts import group_rows
+from gemcut.formats.tiles import STRIP, TILE, ceil_div
+from gemcut.routing.experts import hopper_group_rows, portable_group_rows
 
 # The terms of x, x^3 and x^5 under the sigmoid. Exact GELU's are a fit, which errs by at most 2.5e-5.
 _TANH = math.sqrt(8 / math.pi)
 _POLYNOMIALS = {"gelu": (1.5950151, 0.0740120493, -7.03194562e-4), "gelu_tanh": (_TANH, 0.044715 * _TANH, 0)}
+
+_NO_ENDING = Ending()
+
+Result = Tensor | HalfNormed  # the second, if the ending has a norm
+MakeParts = Callable[[abi.Experts, Tensor, Tensor], None]  # from a sorted call, its x and its `inner`
+
+
+class _Rows:
+    """The tensors of a call that have a row for each token."""
+
+    def __init__(
+        self, x: Tensor, ending: Ending, ids: Tensor | None = None, routing: Tensor | None = None
+    ) -> None:
+        self._norm, self.x, self._y = ending.norm, x, torch.empty_like(x)
+        self._squares = new_squares(x) if ending.norm else None
+        self._own = {"x": x, "y": self._y, "ids": ids, "routing": routing}
+        self._ending = {
+            "shared": ending.shared if isinstance(ending.shared, Tensor) else None,
+            "shared_routing": ending.shared_routing,
+            "residual": ending.residual,
+            "y_squares": self._squares,
+        }
+
+    def point(self, call: abi.Experts, first: int, end: int) -> None:
+        """At a run of tokens."""
+        for struct, tensors in ((call, self._own), (call.ending, self._ending)):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    setattr(struct, name, tensor.data_ptr() + first * tensor.stride(0) * tensor.itemsize)
+        call.tokens, call.type = end - first, TYPE_CODES[self.x.dtype]
+        call.ending.gain = address(self._norm.gain) if self._norm else None
+
+    def result(self) -> Result:
+        return (
+            self._y
+            if self._squares is None or self._norm is None
+            else HalfNormed(self._y, self._squares, self._norm)
+        )
 
 
 class NativeExperts:
     """It holds the buffers' addresses, and must not outlive its `Weights`."""
 
     def __init__(self, weights: Weights) -> None:
-        self._template = abi.Experts(activation=_activation(weights.activation), experts=len(weights.down))
-        for role in Biases._fields:
-            if stack := getattr(weights, role):
-                getattr(self._template, role).weight = weight_struct(stack.packed)
+        self._template = abi.Experts(
+            routed=_mlp(weights), activation=_activation(weights.activation), experts=len(weights.down)
+        )
         self._inner, self._outer = weights.up.strips * STRIP, weights.down.strips * STRIP
 
-    def by_token(self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor) -> Tensor:
-        y, inner = torch.empty_like(x), x.new_empty(ids.numel(), self._inner)
-        _launch("experts_by_token", self._call(biases, x, ids, routing, inner, y), x)
-        return y
+    def by_token(
+        self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor, ending: Ending = _NO_ENDING
+    ) -> Result:
+        return self._by_token(self._call(biases, ids, routing), _Rows(x, ending, ids, routing), ending)
 
-    def grouped(self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor) -> Tensor:
+    def by_logits(self, biases: Biases, scored: Scored, ending: Ending = _NO_ENDING) -> Result:
+        """`by_token`, which makes the router's choice too."""
+        call = self._call(biases)
+        call.selection, call.top_k = _selection(scored), scored.router.selection.top_k
+        return self._by_token(call, _Rows(scored.x, ending), ending)
+
+    def grouped(
+        self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor, ending: Ending = _NO_ENDING
+    ) -> Result:
+        def multiply(call: abi.Experts, x: Tensor, inner: Tensor) -> None:
+            _launch("experts_grouped", x, call)
+
+        group_rows = portable_group_rows(ids.numel(), self._template.experts)
+        return self._in_groups(
+            self._call(biases, ids, routing), _Rows(x, ending, ids, routing), group_rows, multiply
+        )
+
+    def grouped_wgmma(
+        self,
+        biases: Biases,
+        x: Tensor,
+        ids: Tensor,
+        routing: Tensor,
+        ending: Ending = _NO_ENDING,
+        exact: bool = False,
+    ) -> Result:
+        """With `exact`, no scale is rounded into its weights."""
+
+        def multiply(call: abi.Experts, x: Tensor, inner: Tensor) -> None:
+            _launch("experts_wgmma", x, call)
+
+        group_rows = hopper_group_rows(len(x), exact=exact)
+        return self._in_groups(
+            self._call(biases, ids, routing), _Rows(x, ending, ids, routing), group_rows, multiply
+        )
+
+    def grouped_w8a8(
+        self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor, ending: Ending = _NO_ENDING
+    ) -> Result:
+        def multiply(call: abi.Experts, x: Tensor, inner: Tensor) -> None:
+            for values in (x, inner):
+                (rows, columns), tiles = values.shape, ceil_div(values.shape[1], TILE)
+                codes = x.new_empty(rows, tiles * TILE, dtype=torch.uint8)
+                scales = x.new_empty(tiles, ceil_div(rows, 4) * 4, dtype=torch.float32)
+                native.launch(
+                    "quantize_rows", x, values, call.type, rows, columns, columns, False, codes, scales
+                )
+                _launch(
+                    "experts_w8a8", x, call, abi.Quantized(address(codes), address(scales), values is inner)
+                )
+
+        group_rows = hopper_group_rows(len(x), fp8=True)
+        return self._in_groups(
+            self._call(biases, ids, routing), _Rows(x, ending, ids, routing), group_rows, multiply
+        )
+
+    def _by_token(self, call: abi.Experts, rows: _Rows, ending: Ending) -> Result:
+        choices = call.top_k
+        if isinstance(ending.shared, Weights):
+            call.shared, choices = _mlp(ending.shared), choices + 1
+        inner = rows.x.new_empty(len(rows.x) * choices, self._inner)
+        call.inner = address(inner)
+        rows.point(call, 0, len(rows.x))
+        _launch("experts_by_token", inner, call)
+        return rows.result()
+
+    def _in_groups(self, call: abi.Experts, rows: _Rows, group_rows: int, multiply: MakeParts) -> Result:
         """In as few equal runs of tokens as the scratch memory allows."""
-        (tokens, top_k), y = ids.shape, torch.empty_like(x)
-        most = max(1, native.SCRATCH_BYTES // (top_k * (self._inner + self._outer) * x.itemsize))
-        if tokens <= most:
-            self._grouped_into(biases, x, ids, routing, y)
-            return y
-        for run in zip(
-            *(tensor.chunk(ceil_div(tokens, most)) for tensor in (x, ids, routing, y)), strict=True
-        ):
-            self._grouped_into(biases, *run)
-        return y
+        x = rows.x
+        most = max(1, native.SCRATCH_BYTES // (call.top_k * (self._inner + self._outer) * x.itemsize))
+        step = ceil_div(len(x), ceil_div(len(x), most))
+        for first in range(0, len(x), step):
+            rows.point(call, first, min(first + step, len(x)))
+            self._run_groups(call, x[first : first + step], group_rows, multiply)
+        return rows.result()
 
-    def _grouped_into(self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor, y: Tensor) -> None:
-        pairs, experts = ids.numel(), self._template.experts
-        rows = group_rows(pairs, experts)
-        count = min(pairs, (pairs + experts * (rows - 1)) // rows)
+    def _run_groups(self, call: abi.Experts, x: Tensor, group_rows: int, multiply: MakeParts) -> None:
+        pairs = call.tokens * call.top_k
+        count = min(pairs, (pairs + call.experts * (group_rows - 1)) // group_rows)
         inner, parts = x.new_empty(pairs, self._inner), x.new_empty(pairs, self._outer)
-        order = x.new_empty(pairs, dtype=torch.int32)
-        groups = x.new_empty(count * ctypes.sizeof(abi.Group), dtype=torch.uint8)
-        call = self._call(biases, x, ids, routing, inner, y)
-        call.parts, call.sorted, call.groups = address(parts), address(order), address(groups)
-        call.group_rows, call.group_count = rows, count
-        for step in ("experts_sort", "experts_grouped", "experts_combine"):
-            _launch(step, call, x)
+        call.inner, call.parts, call.group_rows, call.group_count = (
+            address(inner),
+            address(parts),
+            group_rows,
+            count,
+        )
+        sizes = {
+            "groups": count * ctypes.sizeof(abi.Group) // 4,
+            "counters": abi.COUNTERS + count,
+            "sorted": pairs,
+            "places": pairs,
+        }
+        words = x.new_empty(sum(sizes.values()), dtype=torch.int32)
+        at = words.data_ptr()
+        for name, size in sizes.items():
+            setattr(call, name, at)
+            at += size * words.itemsize
+        _launch("experts_sort", x, call)
+        multiply(call, x, inner)
+        _launch("experts_combine", x, call)
 
-    def _call(
-        self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor, inner: Tensor, y: Tensor
-    ) -> abi.Experts:
+    def _call(self, biases: Biases, ids: Tensor | None = None, routing: Tensor | None = None) -> abi.Experts:
         call = abi.Experts.from_buffer_copy(self._template)
-        for stack, bias in zip((call.gate, call.up, call.down), biases, strict=True):
+        for stack, bias in zip((call.routed.gate, call.routed.up, call.routed.down), biases, strict=True):
             stack.bias, stack.bias_type = _typed(bias)
-        (call.x, call.type), (call.routing, call.routing_type) = _typed(x), _typed(routing)
-        call.ids, call.id_bytes, (call.tokens, call.top_k) = address(ids), ids.itemsize, ids.shape
-        call.inner, call.y = address(inner), address(y)
+        if ids is not None and routing is not None:
+            call.id_bytes, call.top_k, call.routing_type = (
+                ids.itemsize,
+                ids.shape[1],
+                TYPE_CODES[routing.dtype],
+            )
         return call
 
 
-def route(router: Router, x: Tensor) -> tuple[Tensor, Tensor]:
-    selection, (tokens, hidden), experts = router.selection, x.shape, len(router.weight)
-    logits = x.new_empty(tokens, experts, dtype=torch.float32)
-    ids, routing = (x.new_empty(tokens, selection.top_k, dtype=kind) for kind in (torch.int64, torch.float32))
+def score(router: Router, x: Tensor | HalfNormed) -> Scored:
+    values = normed = x if isinstance(x, Tensor) else x.gained
+    (tokens, hidden), experts = values.shape, len(router.weight)
+    logits = values.new_empty(tokens, experts, dtype=torch.float32)
+    shared_routing = None if router.shared_gate is None else logits.new_empty(tokens)
     call = abi.Router(
         weight=address(router.weight),
         logits=address(logits),
-        ids=address(ids),
-        routing=address(routing),
-        scale=selection.scale,
+        shared_gate=address(router.shared_gate),
+        shared_routing=address(shared_routing),
         experts=experts,
         tokens=tokens,
         hidden=hidden,
-        top_k=selection.top_k,
+    )
+    (call.x, call.type), (call.bias, call.bias_type) = _typed(values), _typed(router.bias)
+    if isinstance(x, HalfNormed):
+        normed = torch.empty_like(values)
+        call.x_squares, call.x_factor, call.normed = (
+            address(x.squares),
+            address(x.norm.factor),
+            address(normed),
+        )
+        call.epsilon = x.norm.epsilon
+    _launch("router_logits", values, call)
+    return Scored(router, normed, logits, shared_routing)
+
+
+def choose(scored: Scored) -> tuple[Tensor, Tensor]:
+    (tokens, experts), top_k = scored.logits.shape, scored.router.selection.top_k
+    ids, routing = (scored.x.new_empty(tokens, top_k, dtype=kind) for kind in (torch.int64, torch.float32))
+    _launch(
+        "router_choose",
+        ids,
+        abi.Choice(_selection(scored), address(ids), address(routing), experts, tokens, top_k),
+    )
+    return ids, routing
+
+
+def _selection(scored: Scored) -> abi.Selection:
+    router, selection = scored.router, scored.router.selection
+    return abi.Selection(
+        logits=address(scored.logits),
+        correction=address(router.correction),
+        scales=address(router.scales),
+        scale=selection.scale,
         groups=selection.groups,
         top_groups=selection.top_groups,
         sigmoid=selection.scores == "sigmoid",
         renormalize=selection.renormalize,
     )
-    call.x, call.type = _typed(x)
-    call.bias, call.bias_type = _typed(router.bias)
-    call.correction, call.correction_type = _typed(router.correction)
-    _launch("route", call, x)
-    return ids, routing
+
+
+def _mlp(weights: Weights) -> abi.Mlp:
+    stacks = (getattr(weights, role) for role in Biases._fields)
+    return abi.Mlp(*(abi.Stack(weight_struct(stack.packed)) if stack else abi.Stack() for stack in stacks))
 
 
 def _activation(activation: Activation) -> abi.Activation:
@@ -109,7 +256,7 @@ def _typed(tensor: Tensor | None) -> tuple[int | None, int]:
     return (None, 0) if tensor is None else (tensor.data_ptr(), TYPE_CODES[tensor.dtype])
 
 
-def _launch(name: str, call: abi.Experts | abi.Router, beside: Tensor) -> None:
-    """These kernels read no weight before the one before them has ended, so even a first call may overlap."""
+def _launch(name: str, beside: Tensor, *arguments: ctypes.Structure) -> None:
+    """No expert is read before the kernel before this one has ended, so even a first call may overlap."""
     index = beside.get_device()
-    abi.launch(bound_core(), name, Queue(native.current_stream(index), index, native.OVERLAP), call)
+    abi.launch(bound_core(), name, Queue(native.current_stream(index), index, native.OVERLAP), *arguments)

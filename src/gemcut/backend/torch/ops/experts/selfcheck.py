@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemcut import formats
 from gemcut.backend.torch.ops.experts import native
-from gemcut.backend.torch.ops.experts.router import Router, Selection, route_reference
+from gemcut.backend.torch.ops.experts.router import Router, Selection, choose_reference, score_reference
 from gemcut.backend.torch.ops.experts.stack import Activation, Biases, Stack, Weights, multiply_in_turn
 from gemcut.backend.torch.ops.experts.stacking import pack_stacks
 from gemcut.errors import CoreError
@@ -37,6 +37,7 @@ def check_experts(format: str, dtype: torch.dtype, device: torch.device) -> None
         x = _normal(generator, tokens, _HIDDEN).to(dtype)
         routing, ids = _normal(generator, tokens, _EXPERTS).softmax(1).topk(2)
         found = kernel(Biases(), x.to(device), ids.to(device), routing.to(device))
+        assert isinstance(found, Tensor)
         expected = multiply_in_turn(reference, Biases(), x.float(), ids, routing)
         _judge(kernel, found, expected, device)
 
@@ -49,8 +50,9 @@ def check_router(dtype: torch.dtype, device: torch.device) -> None:
     def spread(ids: Tensor, routing: Tensor) -> Tensor:
         return routing.new_zeros(len(x), len(weight)).scatter_(1, ids.clamp(0, len(weight) - 1), routing)
 
-    found = native.route(Router(Selection(4), weight.to(device)), x.to(device))
-    _judge(native.route, spread(*found), spread(*route_reference(Router(Selection(4), weight), x)), device)
+    found = native.choose(native.score(Router(Selection(4), weight.to(device)), x.to(device)))
+    expected = choose_reference(score_reference(Router(Selection(4), weight), x))
+    _judge(native.choose, spread(*found), spread(*expected), device)
 
 
 def _normal(generator: torch.Generator, *shape: int) -> Tensor:
