@@ -26,6 +26,11 @@ VARIANTS = {
     "padded-96": lambda: variant(3, 3, 96, normed=True),
     "padded-24": lambda: variant(4, 2, 24, rotary=12),
     "padded-320": lambda: variant(2, 2, 320),
+    "gated": lambda: variant(6, 2, 256, rotary=64, normed=True, gated=True),
+    "gated-and-padded": lambda: variant(3, 1, 40, gated=True),
+    "keys-as-values": lambda: variant(16, 1, 512, normed="all", keys_are_values=True),
+    "borrowed-pages": lambda: variant(4, 2, 128, normed="all", window=70, borrows=True),
+    "sharpened": lambda: variant(4, 2, 128, sharpening=(0.1, 100)),
 }
 
 

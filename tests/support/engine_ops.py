@@ -100,6 +100,7 @@ def has_wgmma():
 
 
 def variant(heads, key_heads, size, rotary=None, interleaved=False, normed=False, sinks=False, **settings):
+    """`normed` is "all" where the values have a norm too."""
     rotary = size if rotary is None else rotary
     frequencies = 1e4 ** -torch.linspace(0, 1, rotary // 2)
     return attention.Variant(
@@ -108,7 +109,7 @@ def variant(heads, key_heads, size, rotary=None, interleaved=False, normed=False
         size,
         1.5 * size**-0.5,
         rotation=attention.Rotation(frequencies, 1.1, interleaved) if rotary else None,
-        norms=attention.HeadNorms(torch.randn(size) / 3, torch.randn(size) / 3, 0.01, 1.0)
+        norms=attention.HeadNorms(torch.randn(size) / 3, torch.randn(size) / 3, 0.01, 1.0, normed == "all")
         if normed
         else None,
         sinks=torch.randn(heads) + 2 if sinks else None,
@@ -123,10 +124,13 @@ def moved(value, device):
 
 
 def prepared_heads(v, qkv, positions):
-    """Queries, keys and values in float64. The rotation is a product of complex numbers."""
-    queries, keys, values = (
-        qkv.double().unflatten(1, (-1, v.head_size)).split([v.heads, v.key_heads, v.key_heads], 1)
-    )
+    """Queries, gates' sigmoids, keys and values in float64. The rotation is a product of complex numbers."""
+    queries, keys, values = qkv.double().unflatten(1, (-1, v.head_size)).split(v.input_heads, 1)
+    values = keys if v.keys_are_values else values
+    queries, *gates = queries.unflatten(1, (v.heads, -1)).unbind(2)
+    gates = gates[0].sigmoid() if gates else torch.ones_like(queries)
+    if v.norms and v.norms.values:
+        values = torch.nn.functional.rms_norm(values, (v.head_size,), eps=v.norms.epsilon)
 
     def prepare(x, gain):
         if v.norms:
@@ -142,7 +146,9 @@ def prepared_heads(v, qkv, positions):
         return x
 
     gains = (v.norms.query_gain, v.norms.key_gain) if v.norms else (None, None)
-    return prepare(queries, gains[0]), prepare(keys, gains[1]), values
+    slope, period = v.sharpening or (0, 1)
+    sharpness = 1 + slope * (1 + (positions / period).floor()).double().log()
+    return prepare(queries, gains[0]) * sharpness[:, None, None], gates, prepare(keys, gains[1]), values
 
 
 def dense_attention(v, queries, keys, values):
@@ -163,6 +169,7 @@ def dense_attention(v, queries, keys, values):
 def check_attention(device, dtype, v, steps, fp8=False, prefill="prefill"):
     """`steps` lists how many tokens each sequence gets in each. Returns the outputs."""
     device, stored = torch.device(device), E4M3 if fp8 else dtype
+    v, borrower = replace(v, borrows=False), v
     cache = PagedCache([KeysAndValues(v.key_heads, v.head_size, v.window)], stored, device)
     cache.pools[0].grow(sum(map(sum, steps)) // 16 + len(steps[0]) + 4)
     cache.pages(0).view(torch.uint8).fill_(0xFF)  # NaN: nothing but a sequence's own tokens may be used
@@ -180,13 +187,17 @@ def check_attention(device, dtype, v, steps, fp8=False, prefill="prefill"):
             cache.make_room(sequence, count)
         shape = shape_of(step)
         buffer.load(shape, cache, step, positions)
-        qkv = torch.randn(shape.rows, (v.heads + 2 * v.key_heads) * v.head_size).to(dtype)
+        qkv = torch.randn(shape.rows, sum(v.input_heads) * v.head_size).to(dtype)
         qkv[len(positions) :] = torch.nan
         paged = buffer.view(shape, cache).paged(0)
-        out = attention.attend(moved(v, device), qkv.to(device, copy=True), paged, prefill)[: len(positions)]
+        out = attention.attend(moved(v, device), qkv.to(device, copy=True), paged, prefill)
+        if borrower.borrows:
+            queries = qkv[:, : v.input_heads[0] * v.head_size].to(device, copy=True).contiguous()
+            out = attention.attend(moved(borrower, device), queries, paged, prefill)
+        out = out[: len(positions)]
 
         heads, expected = prepared_heads(v, qkv[: len(positions)], torch.from_numpy(positions)), []
-        for index, (queries, *new) in enumerate(
+        for index, (queries, gates, *new) in enumerate(
             zip(*(part.split(list(counts)) for part in heads), strict=True)
         ):
             for half, scale in enumerate((v.key_scale, v.value_scale)):
@@ -194,7 +205,9 @@ def check_attention(device, dtype, v, steps, fp8=False, prefill="prefill"):
                     (history[index][half], (new[half] / scale).float().to(stored).double() * scale)
                 )
             if len(queries):
-                expected.append(dense_attention(v, queries.to(dtype).double(), *history[index]))
+                expected.append(
+                    dense_attention(v, queries.to(dtype).double(), *history[index]) * gates.flatten(1)
+                )
             sequences[index].length += len(queries)
         # A key at the middle between two FP8 values may round either way.
         assert_close(out, torch.cat(expected), (2 if dtype == BF16 else 12) if fp8 else 1.5)

@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_kernel(const __grid_cons
   constexpr int kDim = Cache::kDim,
                 kAtOnce = kDim <= 128 ? 4 : 1;  // heads whose loads are in flight
   __shared__ __align__(8) float scratch[kWarps][kDim];
-  const int warp = threadIdx.x / kWarp, slot = a.slots[blockIdx.x], all_heads = a.heads + 2 * a.key_heads;
+  const int warp = threadIdx.x / kWarp, slot = a.slots[blockIdx.x],
+            all_heads = a.heads + (a.borrows ? 0 : 2 * a.key_heads);
   void* const pages = *a.pages;
   const Token<Cache> token(a, blockIdx.x, scratch[warp]);
   wait_for_previous_kernel();

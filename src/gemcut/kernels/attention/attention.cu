@@ -226,7 +226,10 @@ class Block {
   }
 
   GEMCUT_DEVICE void run() {
-    const int begin = window_start(a_, span_.cached), pages = ceil_div(span_.cached, kPage) - begin / kPage;
+    // Borrowed pages have the new token already, but only once the kernel that writes it is done.
+    if (a_.borrows) wait_for_previous_kernel();
+    const int cached = span_.cached + (a_.borrows != 0);
+    const int begin = window_start(a_, span_.cached), pages = ceil_div(cached, kPage) - begin / kPage;
     const int least_pages = pages <= kUnsplitPages ? kUnsplitPages : a_.least_pages;
     const int share_pages = max(least_pages, ceil_div(pages, kWarps * gridDim.x) * kWarps);
     const int shares = max(1, ceil_div(pages, share_pages)), first = begin / kPage + share() * share_pages;
@@ -236,7 +239,7 @@ class Block {
       return;
     }
     const int32_t* table = a_.tables + span_.table;
-    const int end = min(span_.cached, (first + share_pages) * kPage);
+    const int end = min(cached, (first + share_pages) * kPage);
     Walk<Cache> walk(a_, table, key_head_, shared_.warps[warp_].ring[0], first + warp_, begin, end);
     prepare_new_token(Cache::page_of(*a_.pages, table[span_.cached / kPage], key_head_, a_.key_heads));
     __syncthreads();
@@ -264,7 +267,7 @@ class Block {
     wait_for_previous_kernel();
     let_next_kernel_start();  // only now: beside the previous kernel's blocks, its own would spread unevenly
 
-    const bool takes_entry = share() == 0 && warp_ < 2;
+    const bool takes_entry = share() == 0 && warp_ < 2 && !a_.borrows;
     Vector queries[kHeads / kWarps], entry;
     if (takes_entry) entry = token.load(a_.heads + warp_ * a_.key_heads + key_head_);
 #pragma unroll
@@ -284,9 +287,12 @@ class Block {
 
   // Attention to the new token itself, and to the head's sink.
   GEMCUT_DEVICE Result new_token_part(int head, const Scoring& scoring) const {
-    const float product = Vector::load(shared_.queries[head]).dot(Vector::load(shared_.fresh[0]));
-    const float score = (scoring.is_capped() ? scoring.capped(product) : product) * scoring.factor();
-    Result result{score, 1, Vector::load(shared_.fresh[1])};
+    Result result;
+    if (!a_.borrows) {
+      const float product = Vector::load(shared_.queries[head]).dot(Vector::load(shared_.fresh[0]));
+      const float score = (scoring.is_capped() ? scoring.capped(product) : product) * scoring.factor();
+      result = {score, 1, Vector::load(shared_.fresh[1])};
+    }
     if (a_.sinks != nullptr) result.merge({a_.sinks[first_head_ + head] * kLog2E, 1});
     return result;
   }
@@ -314,6 +320,13 @@ class Block {
 
   GEMCUT_DEVICE void finish(Result& result, int head) const {
     result.values.multiply(__fdividef(a_.value_scale, result.total));
+    if (a_.gated) {
+      const T* query = head_in_qkv<T>(a_, span_.first, first_head_ + head);
+      const Vector gates = Vector::load(query + a_.head_size, a_.head_size);
+#pragma unroll
+      for (int i = 0; i < Vector::kPairs; ++i)
+        result.values.pairs[i] = through_gates(result.values.pairs[i], gates.pairs[i]);
+    }
     const int64_t index = int64_t(span_.first) * a_.heads + first_head_ + head;
     result.values.store(static_cast<T*>(a_.out) + index * a_.head_size, a_.head_size);
   }

@@ -78,9 +78,10 @@ class Token {
   GEMCUT_DEVICE Token(const gemcut_attention& a, int row, float* scratch)
       : a_(a), row_(row), scratch_(scratch) {
     if (a.query_gain != nullptr) {
-      query_gain_ = Vector::load(a.query_gain, a.head_size),
+      query_gain_ = Vector::load(a.query_gain, a.head_size);
       key_gain_ = Vector::load(a.key_gain, a.head_size);
     }
+    if (a.sharpening != 0) sharpness_ += a.sharpening * __logf(1 + a.positions[row] / a.sharpening_period);
     const float position = a.positions[row];
     const int half = a.rotary_size / 4;  // in pairs
 #pragma unroll
@@ -101,20 +102,22 @@ class Token {
     }
   }
 
-  // Queries come first, then keys, then values.
-  GEMCUT_DEVICE T* address(int head) const {
-    return static_cast<T*>(a_.qkv) + (int64_t(row_) * (a_.heads + 2 * a_.key_heads) + head) * a_.head_size;
-  }
+  GEMCUT_DEVICE T* address(int head) const { return head_in_qkv<T>(a_, row_, head); }
 
   GEMCUT_DEVICE Vector load(int head) const { return Vector::load(address(head), a_.head_size); }
 
-  GEMCUT_DEVICE void prepare_query(Vector& query) const { normalize(query, query_gain_), rotate(query); }
+  GEMCUT_DEVICE void prepare_query(Vector& query) const {
+    normalize(query, query_gain_), rotate(query), query.multiply(sharpness_);
+  }
 
   // These two leave what the cache will hold.
   GEMCUT_DEVICE void prepare_key(Vector& key) const {
     normalize(key, key_gain_), rotate(key), round_for_cache(key, a_.key_scale);
   }
-  GEMCUT_DEVICE void prepare_value(Vector& value) const { round_for_cache(value, a_.value_scale); }
+  GEMCUT_DEVICE void prepare_value(Vector& value) const {
+    if (a_.normed_values) divide_by_rms(value);
+    round_for_cache(value, a_.value_scale);
+  }
 
   // `row` is one of the page's 32.
   static GEMCUT_DEVICE void write(const Vector& head, uint8_t* page, int row) {
@@ -124,9 +127,13 @@ class Token {
   }
 
  private:
+  GEMCUT_DEVICE void divide_by_rms(Vector& head) const {
+    head.multiply(rsqrtf(__fdividef(head.dot(head), a_.head_size) + a_.epsilon));
+  }
+
   GEMCUT_DEVICE void normalize(Vector& head, const Vector& gain) const {
     if (a_.query_gain == nullptr) return;
-    head.multiply(rsqrtf(__fdividef(head.dot(head), a_.head_size) + a_.epsilon));
+    divide_by_rms(head);
 #pragma unroll
     for (int i = 0; i < Vector::kPairs; ++i) {
       head.pairs[i].x *= gain.pairs[i].x + a_.gain_offset,
@@ -161,6 +168,7 @@ class Token {
   float* const scratch_;
   Vector query_gain_, key_gain_, cos_, sin_;  // a sine has its term's sign
   int partners_[Vector::kPairs];
+  float sharpness_ = 1;
 };
 
 }  // namespace gemcut::attention

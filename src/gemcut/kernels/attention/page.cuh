@@ -17,6 +17,15 @@ namespace gemcut::attention {
 
 constexpr int kPage = GEMCUT_PAGE_TOKENS;
 
+// Where a head of a token lies in qkv. Heads are counted as queries, then keys, then values.
+template <typename T>
+GEMCUT_DEVICE T* head_in_qkv(const gemcut_attention& a, int row, int head) {
+  const int gates = a.gated ? a.heads : 0, cached = a.borrows ? 0 : a.key_heads * (a.keys_are_values ? 1 : 2);
+  if (a.keys_are_values && head >= a.heads + a.key_heads) head -= a.key_heads;
+  const int place = head + min(head, gates);
+  return static_cast<T*>(a.qkv) + (int64_t(row) * (a.heads + gates + cached) + place) * a.head_size;
+}
+
 // 16 rows of kDim elements in shared memory: a page's keys or values, or 16 queries.
 template <typename T, int kWidth, bool kFp8>
 struct Rows {
@@ -99,7 +108,8 @@ template <typename Body>
 int launch(const gemcut_queue& queue, const gemcut_attention& a, Body body) {
   if (a.rows < 1 || a.key_heads < 1 || a.heads < 1 || a.heads % a.key_heads != 0 || a.head_size < 8 ||
       a.head_size % 8 != 0 || a.head_size > 512 || a.rotary_size % 4 != 0 || a.rotary_size > a.head_size ||
-      !(a.scale > 0) || a.window < 0 || uintptr_t(a.qkv) % 16 != 0 || uintptr_t(a.spans) % 16 != 0) {
+      !(a.scale > 0) || a.window < 0 || (a.sharpening != 0 && a.sharpening_period < 1) ||
+      uintptr_t(a.qkv) % 16 != 0 || uintptr_t(a.spans) % 16 != 0) {
     return GEMCUT_BAD_ARGUMENT;
   }
   const Launcher launcher(queue);

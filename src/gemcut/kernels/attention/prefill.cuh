@@ -88,9 +88,7 @@ class Prefill {
     // A pair of lanes to a row, so that each asks for a whole 32-byte sector and divides only once.
 #pragma unroll
     for (int row = threadIdx.x / 2; row < kRows; row += kWarps * kWarp / 2) {
-      const T* from =
-          static_cast<const T*>(a_.qkv) +
-          head_index(min(first_row_ + row, end_row_ - 1), a_.heads + 2 * a_.key_heads) * a_.head_size;
+      const T* from = query_of(min(first_row_ + row, end_row_ - 1));
 #pragma unroll 4
       for (int chunk = threadIdx.x % 2; chunk < Queries::kChunks; chunk += 2) {
         const bool present = chunk * 8 < a_.head_size;
@@ -179,13 +177,24 @@ class Prefill {
     for (int i = 0; i < 2 * kWarpTiles; ++i) {
       const float factor = __fdividef(a_.value_scale, sum_over_lanes<4>(totals_[i]));
       if (own_row(i) >= end_row_) continue;
-      T* row = static_cast<T*>(a_.out) + head_index(own_row(i), a_.heads) * a_.head_size;
+      const int64_t index = int64_t(batch_row(own_row(i))) * a_.heads + head_of(own_row(i));
+      T* row = static_cast<T*>(a_.out) + index * a_.head_size;
+      // All at once, since the compiler may not move a load ahead of the stores below.
+      uint32_t gates[2 * kOwnSteps];
+      const T* from = query_of(own_row(i)) + a_.head_size;
+#pragma unroll
+      for (int j = 0; j < 2 * kOwnSteps; ++j)
+        gates[j] = a_.gated && dimension_of(j) < a_.head_size
+                       ? *reinterpret_cast<const uint32_t*>(from + dimension_of(j))
+                       : 0;
 #pragma unroll
       for (int j = 0; j < 2 * kOwnSteps; ++j) {
-        const int dimension = first_step() * 16 + j * 8 + lane_ % 4 * 2;
+        const int dimension = dimension_of(j);
         const float* sums = sums_[i / 2][j] + i % 2 * 2;
-        const uint32_t pair = Pair<T>::round(sums[0] * factor, sums[1] * factor);
-        if (dimension < a_.head_size) *reinterpret_cast<uint32_t*>(row + dimension) = pair;
+        if (dimension >= a_.head_size) continue;
+        float2 pair = {sums[0] * factor, sums[1] * factor};
+        if (a_.gated) pair = through_gates(pair, Pair<T>::widen(gates[j]));
+        *reinterpret_cast<uint32_t*>(row + dimension) = Pair<T>::round(pair.x, pair.y);
       }
     }
   }
@@ -203,12 +212,14 @@ class Prefill {
 
   GEMCUT_DEVICE int first_tile() const { return warp_ / Math::kWarpsAlongDim * kWarpTiles; }
   GEMCUT_DEVICE int first_step() const { return warp_ % Math::kWarpsAlongDim * kOwnSteps; }
+  GEMCUT_DEVICE int dimension_of(int tile) const { return first_step() * 16 + tile * 8 + lane_ % 4 * 2; }
   GEMCUT_DEVICE unsigned own_row(int i) const { return first_row_ + first_tile() * 16 + i * 8 + lane_ / 4; }
   GEMCUT_DEVICE int token_of(unsigned row) const { return span_.cached + row / group_; }  // in its sequence
 
-  // Of a row's head, in a matrix with this many heads to a token.
-  GEMCUT_DEVICE int64_t head_index(unsigned row, int heads) const {
-    return int64_t(span_.first + row / group_) * heads + blockIdx.x * group_ + row % group_;
+  GEMCUT_DEVICE int batch_row(unsigned row) const { return span_.first + row / group_; }
+  GEMCUT_DEVICE int head_of(unsigned row) const { return blockIdx.x * group_ + row % group_; }
+  GEMCUT_DEVICE const T* query_of(unsigned row) const {
+    return head_in_qkv<T>(a_, batch_row(row), head_of(row));
   }
 
   const unsigned lane_ = threadIdx.x % kWarp, warp_ = threadIdx.x / kWarp;

@@ -36,6 +36,11 @@ GEMCUT_DEVICE float max_over_quad(float value) {
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
+// Two outputs, each times the sigmoid of its gate.
+GEMCUT_DEVICE float2 through_gates(float2 pair, float2 gates) {
+  return {__fdividef(pair.x, 1 + __expf(-gates.x)), __fdividef(pair.y, 1 + __expf(-gates.y))};
+}
+
 // The first token that the one at `index` sees.
 GEMCUT_DEVICE int window_start(const gemcut_attention& a, int index) {
   return a.window != 0 ? max(0, index + 1 - a.window) : 0;

@@ -30,6 +30,7 @@ class HeadNorms:
     key_gain: Tensor
     epsilon: float
     offset: float = 0.0  # added to the gains
+    values: bool = False  # they have one too, without a gain
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,17 @@ class Variant:
     norms: HeadNorms | None = None
     key_scale: float = 1.0  # the cache holds keys / key_scale
     value_scale: float = 1.0
+    # A slope and a period: queries are multiplied by 1 + slope * log(1 + position // period).
+    sharpening: tuple[float, int] | None = None
+    gated: bool = False  # each query is followed by a gate, whose sigmoid multiplies its head's output
+    keys_are_values: bool = False  # as they are before their norm. qkv then has no values
+    borrows: bool = False  # an earlier layer has written the new tokens to the pages. qkv has only queries
+
+    @property
+    def input_heads(self) -> list[int]:
+        """How many heads of qkv are queries or gates, keys, and values."""
+        keys = 0 if self.borrows else self.key_heads
+        return [self.heads << self.gated, keys, 0 if self.keys_are_values else keys]
 
 
 @dataclass(frozen=True)
@@ -122,24 +134,33 @@ def _describe(variant: Variant, qkv: Tensor, out: Tensor, paged: Paged) -> abi.A
         key_heads=variant.key_heads,
         head_size=variant.head_size,
         window=min(variant.window or 0, 1 << 30),
+        gated=variant.gated,
+        keys_are_values=variant.keys_are_values,
+        borrows=variant.borrows,
     )
+    if variant.sharpening:
+        call.sharpening, call.sharpening_period = variant.sharpening
     if rotation := variant.rotation:
         call.frequencies, call.rotary_size = address(rotation.frequencies), 2 * len(rotation.frequencies)
         call.rotary_scale, call.interleaved = rotation.scale, rotation.interleaved
     if norms := variant.norms:
         call.query_gain, call.key_gain = address(norms.query_gain), address(norms.key_gain)
-        call.epsilon, call.gain_offset = norms.epsilon, norms.offset
+        call.epsilon, call.gain_offset, call.normed_values = norms.epsilon, norms.offset, norms.values
     return call
 
 
 def attend_reference(variant: Variant, qkv: Tensor, paged: Paged) -> Tensor:
-    counts = [variant.heads, variant.key_heads, variant.key_heads]
-    queries, keys, values = qkv.float().unflatten(1, (-1, variant.head_size)).split(counts, 1)
+    queries, keys, values = qkv.float().unflatten(1, (-1, variant.head_size)).split(variant.input_heads, 1)
+    queries, gates = (queries[:, ::2], queries[:, 1::2].sigmoid()) if variant.gated else (queries, None)
+    if variant.keys_are_values:
+        values = keys
     if norms := variant.norms:
-        queries, keys = (
-            _normalized(queries, norms.query_gain, norms),
-            _normalized(keys, norms.key_gain, norms),
-        )
+        queries = _normalized(queries, norms.epsilon) * (norms.query_gain + norms.offset)
+        keys = _normalized(keys, norms.epsilon) * (norms.key_gain + norms.offset)
+        values = _normalized(values, norms.epsilon) if norms.values else values
+    if variant.sharpening:
+        slope, period = variant.sharpening
+        queries = queries * (1 + slope * (paged.positions // period).float().log1p())[:, None, None]
     if rotation := variant.rotation:
         queries, keys = (_rotated(heads, paged.positions, rotation) for heads in (queries, keys))
     queries, keys, values = queries.to(qkv.dtype), keys / variant.key_scale, values / variant.value_scale
@@ -154,9 +175,11 @@ def attend_reference(variant: Variant, qkv: Tensor, paged: Paged) -> Tensor:
         page, place = paged.tables[table + index // PAGE_TOKENS], index % PAGE_TOKENS
         seen = []
         for half, heads in ((paging.KEYS, keys), (paging.VALUES, values)):
-            paging.write(paged.pages, page[-tokens:], place[-tokens:], half, heads[rows])
+            if not variant.borrows:
+                paging.write(paged.pages, page[-tokens:], place[-tokens:], half, heads[rows])
             seen.append(paging.read(paged.pages, page, place, half, variant.head_size, torch.float32))
-        out[rows] = _attend_span(variant, queries[rows].float(), *seen)
+        result = _attend_span(variant, queries[rows].float(), *seen)
+        out[rows] = result if gates is None else result * gates[rows]
     return out.flatten(1)
 
 
@@ -176,8 +199,8 @@ def _attend_span(variant: Variant, queries: Tensor, keys: Tensor, values: Tensor
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2) * variant.value_scale
 
 
-def _normalized(heads: Tensor, gain: Tensor, norms: HeadNorms) -> Tensor:
-    return heads * torch.rsqrt(heads.square().mean(2, keepdim=True) + norms.epsilon) * (gain + norms.offset)
+def _normalized(heads: Tensor, epsilon: float) -> Tensor:
+    return heads * torch.rsqrt(heads.square().mean(2, keepdim=True) + epsilon)
 
 
 def _rotated(heads: Tensor, positions: Tensor, rotation: Rotation) -> Tensor:
