@@ -1,4 +1,4 @@
-"""Which kernel runs a prompt's attention. Decoding has only one."""
+"""Which kernel runs a prompt's attention, and which kernels some architectures need beside it."""
 
 from functools import cache
 
@@ -8,6 +8,14 @@ from gemcut.routing.methods import Method
 from gemcut.routing.policy import Policy
 
 WGMMA_HEAD_SIZE = 256  # a larger head's sums do not fit a warpgroup's registers
+
+_STEPS = "step", "convolve", "couple", "scan", "norm"
+RECURRENT = methods._method(
+    "recurrent",
+    "recurrent_step",
+    (),
+    " ".join(f"recurrent_{step}.recurrent_{step}_kernel" for step in _STEPS),
+)
 
 
 @cache

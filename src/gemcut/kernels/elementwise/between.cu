@@ -1,6 +1,7 @@
 // The steps between a transformer block's matmuls, for batches too large for the decode kernel, which does
 // them in its epilogue. A thread takes eight values at a time.
 #include "../common/launch.cuh"
+#include "elementwise.h"
 
 namespace gemcut {
 namespace {
@@ -89,6 +90,16 @@ bool are_valid(int m, int width, const Pointers*... pointers) {
   return m >= 1 && width >= 8 && width % 8 == 0 && ((uintptr_t(pointers) % 16 == 0) && ...);
 }
 
+template <typename T>
+__global__ void __launch_bounds__(kGateThreads) squared_relu_kernel(uint4* x, int64_t eights) {
+  const int64_t at = int64_t(blockIdx.x) * kGateThreads + threadIdx.x;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (at >= eights) return;
+  const Eight<T> up(x[at]);
+  x[at] = Eight<T>::rounded([&](int i) { return up[i] < 0 ? 0 : up[i] * up[i]; });
+}
+
 }  // namespace
 }  // namespace gemcut
 
@@ -112,5 +123,15 @@ int gemcut_gate(gemcut_queue queue, const void* x, void* out, int activation, in
     return Launcher(queue).run<gate_kernel<typename decltype(tag)::Type>>(
         grid, kGateThreads, 0, 1, static_cast<const uint4*>(x), static_cast<uint4*>(out), activation,
         width / 8);
+  });
+}
+
+int gemcut_squared_relu(gemcut_queue queue, void* x, int type, int64_t count) {
+  using namespace gemcut;
+  if (count < 8 || count % 8 != 0) return GEMCUT_BAD_ARGUMENT;
+  return with_type(type, [&](auto tag) {
+    const unsigned blocks = (count / 8 + kGateThreads - 1) / kGateThreads;
+    return Launcher(queue).run<squared_relu_kernel<typename decltype(tag)::Type>>(
+        blocks, kGateThreads, 0, 1, static_cast<uint4*>(x), count / 8);
   });
 }

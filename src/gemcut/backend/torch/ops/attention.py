@@ -90,7 +90,7 @@ def attend(variant: Variant, qkv: Tensor, paged: Paged, prefill: str = "prefill"
         launch(prefill, qkv, call)
     if count := len(paged.decodes):
         bundles = variant.key_heads * ceil_div(variant.heads // variant.key_heads, BUNDLE)
-        call.shares, call.least_pages = split_kv(count * bundles, _multiprocessors(qkv.device))
+        call.shares, call.least_pages = split_kv(count * bundles, multiprocessors(qkv.device))
         shape = count * (call.shares > 1), variant.heads, call.shares, paged.pages.shape[-1] + abi.PART_TAIL
         parts = qkv.new_empty(shape, dtype=torch.float32)
         call.spans, call.span_count, call.parts = address(paged.decodes), count, address(parts)
@@ -98,18 +98,18 @@ def attend(variant: Variant, qkv: Tensor, paged: Paged, prefill: str = "prefill"
     return out
 
 
-def split_kv(blocks: int, multiprocessors: int) -> tuple[int, int]:
+def split_kv(blocks: int, sms: int) -> tuple[int, int]:
     """The most shares of a sequence's pages, and the fewest pages in one, given the unsplit blocks."""
     # Latency counts: one block to an SM, or for a few more sequences all three, and a page to a warp.
-    if blocks <= multiprocessors:
-        room = multiprocessors * (1 if blocks <= multiprocessors // 4 else 3)
+    if blocks <= sms:
+        room = sms * (1 if blocks <= sms // 4 else 3)
         return min(MOST_SHARES, room // blocks), 4
     # Bandwidth counts: enough blocks to even out ragged lengths, each with enough pages to be worth a merge.
-    return (ceil_div(6 * multiprocessors, blocks) if blocks <= COUNTERS else 1), 32
+    return (ceil_div(6 * sms, blocks) if blocks <= COUNTERS else 1), 32
 
 
 @cache
-def _multiprocessors(device: torch.device) -> int:
+def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 

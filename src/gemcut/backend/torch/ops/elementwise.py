@@ -1,4 +1,4 @@
-"""The residual add, RMS norm and gate (SwiGLU or GeGLU) as kernels of their own."""
+"""The residual add, RMS norm, gate (SwiGLU or GeGLU) and squared ReLU as kernels of their own."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from gemcut.backend.torch.ops import launching
 from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
 from gemcut.core import abi
 
@@ -62,3 +63,11 @@ def gate(x: Tensor, activation: Activation) -> Tensor:
 def gate_reference(x: Tensor, activation: Activation) -> Tensor:
     gates, ups = x.float().chunk(2, 1)
     return ((silu(gates) if activation == "silu" else gelu(gates, approximate="tanh")) * ups).to(x.dtype)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    """In place."""
+    if not x.is_cuda:
+        return x.relu_().square_()
+    launching.launch("squared_relu", x, address(x), TYPE_CODES[x.dtype], x.numel())
+    return x

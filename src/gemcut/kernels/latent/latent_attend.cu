@@ -1,0 +1,305 @@
+// Causal attention over the paged cache of latents, for prefill and decoding alike.
+//
+// A span's queries form a matrix whose rows are (token, head), and a block takes 32 of them. Such rows are
+// too long for one warp's registers, so the four warps share the dimensions: each has a quarter of the latent
+// and of the rotary part, in the queries, in the sums and in a ring of pages of its own. They meet once a
+// page, to add up the scores, and each then does the softmax for itself. A decoding token's pages are shared
+// among blocks (split-KV), whose parts a second kernel merges in their own order. Needs sm_80.
+#include "../common/launch.cuh"
+
+#ifndef GEMCUT_NO_WARP_BF16_MMA
+
+#include "../attention/softmax.cuh"
+#include "entry.cuh"
+
+namespace gemcut::latent {
+namespace {
+
+using attention::kNoScore;
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarp;
+constexpr int kRows = GEMCUT_LATENT_ROWS, kTiles = kRows / 16;
+constexpr int kOwnLatent = kLatent / kWarps, kOwnRotary = kRotary / kWarps;
+constexpr int kSteps = kOwnLatent / 16;  // and one more for the rotary part
+constexpr int kSlots = 4;
+constexpr int kLeastPages = 2;                           // in a share
+constexpr int kPartFloats = kLatent + GEMCUT_PART_TAIL;  // values, peak, total, padding
+static_assert(kOwnRotary == 16, "a warp's rotary part is one step of an MMA");
+
+template <typename T>
+struct Shared {
+  T rings[kWarps][kSlots][kPage][kOwnLatent + kOwnRotary + 8];  // + 8 spreads tokens over banks
+  float4 scores[2][kWarps][2 * kTiles][kWarp];                  // of even and odd pages
+};
+
+GEMCUT_DEVICE int pages_in_share(const gemcut_latent_attention& a, int tokens) {
+  return max(kLeastPages, ceil_div(ceil_div(tokens, kPage), a.shares));
+}
+
+GEMCUT_DEVICE float* part_of(const gemcut_latent_attention& a, int span, int head, int share) {
+  return a.parts + ((int64_t(span) * a.heads + head) * a.shares + share) * kPartFloats;
+}
+
+template <typename T>
+class Block {
+ public:
+  // The grid is walked backwards, so that the longest walks start first.
+  GEMCUT_DEVICE Block(const gemcut_latent_attention& a, Shared<T>& shared)
+      : a_(a),
+        shared_(shared),
+        span_index_(gridDim.z - 1 - blockIdx.z),
+        span_(a.spans[span_index_]),
+        first_row_((gridDim.y - 1 - blockIdx.y) * kRows),
+        end_row_(min(first_row_ + kRows, span_.tokens * a.heads)),
+        end_(span_.cached + max(end_row_ - 1, 0) / a.heads + 1),
+        pages_(static_cast<const T*>(*a.pages)) {}
+
+  GEMCUT_DEVICE void run() {
+    const int share_pages = pages_in_share(a_, end_), first = blockIdx.x * share_pages;
+    end_page_ = min(first + share_pages, ceil_div(end_, kPage));
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if (first_row_ >= end_row_ || first >= end_page_) return;
+
+#pragma unroll
+    for (int i = 0; i < kSlots - 1; ++i) fill(first + i, look_up(first + i));
+    int next_id = look_up(first + kSlots - 1);
+    load_queries();
+#pragma unroll 1
+    for (int page = first; page < end_page_; ++page) {
+      fill(page + kSlots - 1, next_id);
+      next_id = look_up(page + kSlots);
+      wait_for_copy_groups<kSlots - 1>(kSlots - 1);
+      __syncwarp();
+
+      float scores[kTiles][2][4] = {};
+      multiply_keys(scores, page);
+      add_up(scores, page);
+      soften(scores, page);
+      add_values(scores, page);
+    }
+    write();
+  }
+
+ private:
+  using Scores = float[kTiles][2][4];
+
+  GEMCUT_DEVICE int look_up(int page) const { return page < end_page_ ? a_.tables[span_.table + page] : 0; }
+
+  // Two lanes to a token. Those that no row sees become zero: a weight of 0 would not cancel a NaN. Past the
+  // end the group of copies is empty, to keep the count.
+  GEMCUT_DEVICE void fill(int page, int id) const {
+    __syncwarp();
+    if (page < end_page_) {
+      const int token = lane_ / 2, column = lane_ % 2 * 8;
+      const bool present = page * kPage + token < end_;
+      const T* from = pages_ + (int64_t(id) * kPage + token) * kEntry + column;
+      T* to = shared_.rings[warp_][page % kSlots][token] + column;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        copy_16_bytes(to + step * 16, from + warp_ * kOwnLatent + step * 16, present);
+      copy_16_bytes(to + kOwnLatent, from + kLatent + warp_ * kOwnRotary, present);
+    }
+    close_copy_group();
+  }
+
+  // 16 tokens x 16 dimensions as 8 x 8 matrices: x and y are tokens 0-7, and x and z are dimensions 0-7.
+  template <bool kTransposed>
+  GEMCUT_DEVICE uint4 square(int page, int step) const {
+    const T* row = shared_.rings[warp_][page % kSlots][lane_ / 16 * 8 + lane_ % 8];
+    return load_four_matrices<kTransposed>(row + step * 16 + lane_ / 8 % 2 * 8);
+  }
+
+  // Straight into A operands. Rows past the last repeat it.
+  GEMCUT_DEVICE void load_queries() {
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int own = min(own_row(i), end_row_ - 1), row = span_.first + own / a_.heads,
+                head = own % a_.heads;
+      newest_[i] = span_.cached + own / a_.heads;
+      const T* absorbed =
+          static_cast<const T*>(a_.absorbed) + (int64_t(head) * a_.rows + row) * a_.latent_size;
+      const T* rotary = static_cast<const T*>(a_.rotary) + int64_t(row) * a_.rotary_row_stride +
+                        head * a_.rotary_head_stride;
+#pragma unroll
+      for (int j = 0; j < 2 * kSteps; ++j) {
+        const bool exists = dimension_of(j) < a_.latent_size;
+        queries_[i / 2][j / 2][j % 2 * 2 + i % 2] =
+            exists ? *reinterpret_cast<const uint32_t*>(absorbed + dimension_of(j)) : 0;
+      }
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int dimension = warp_ * kOwnRotary + j * 8 + lane_ % 4 * 2, position = a_.positions[row];
+        queries_[i / 2][kSteps][j * 2 + i % 2] = Pair<T>::round(rotated(a_, rotary, position, dimension),
+                                                                rotated(a_, rotary, position, dimension + 1));
+      }
+    }
+  }
+
+  GEMCUT_DEVICE void multiply_keys(Scores& scores, int page) const {
+#pragma unroll
+    for (int step = 0; step <= kSteps; ++step) {
+      const uint4 k = square<false>(page, step);
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) {
+        const uint32_t* q = queries_[t][step];
+        mma<T>(scores[t][0], {q[0], q[1], q[2], q[3]}, {k.x, k.y});
+        mma<T>(scores[t][1], {q[0], q[1], q[2], q[3]}, {k.z, k.w});
+      }
+    }
+  }
+
+  // Over the warps. Two buffers make one barrier enough: a warp can be only one page ahead of another.
+  GEMCUT_DEVICE void add_up(Scores& scores, int page) const {
+    auto& exchange = shared_.scores[page % 2];
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const float* own = scores[i / 2][i % 2];
+      exchange[warp_][i][lane_] = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const float4 sum =
+          (exchange[0][i][lane_] + exchange[1][i][lane_]) + (exchange[2][i][lane_] + exchange[3][i][lane_]);
+      float* own = scores[i / 2][i % 2];
+      own[0] = sum.x, own[1] = sum.y, own[2] = sum.z, own[3] = sum.w;
+    }
+  }
+
+  // Turns products into weights, and rescales what has been summed to the new peaks.
+  GEMCUT_DEVICE void soften(Scores& scores, int page) {
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      auto score = [&](int j) -> float& { return scores[i / 2][j / 2][i % 2 * 2 + j % 2]; };
+      float top = peaks_[i];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int token = page * kPage + j / 2 * 8 + lane_ % 4 * 2 + j % 2;
+        score(j) = token <= newest_[i] ? score(j) * (a_.scale * attention::kLog2E) : -INFINITY;
+        top = fmaxf(top, score(j));
+      }
+      top = attention::max_over_quad(top);
+      // After the first pages a peak seldom moves.
+      if (__any_sync(kAllLanes, top > peaks_[i])) {
+        const float shrink = fast_exp2(peaks_[i] - top);
+        peaks_[i] = top, totals_[i] *= shrink;
+#pragma unroll
+        for (auto& sums : sums_[i / 2]) sums[i % 2 * 2] *= shrink, sums[i % 2 * 2 + 1] *= shrink;
+      }
+#pragma unroll
+      for (int j = 0; j < 4; ++j) totals_[i] += score(j) = fast_exp2(score(j) - top);
+    }
+  }
+
+  GEMCUT_DEVICE void add_values(const Scores& scores, int page) {
+    uint4 weights[kTiles];
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) {
+      const float *low = scores[t][0], *high = scores[t][1];
+      weights[t] = {Pair<T>::round(low[0], low[1]), Pair<T>::round(low[2], low[3]),
+                    Pair<T>::round(high[0], high[1]), Pair<T>::round(high[2], high[3])};
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint4 v = square<true>(page, step);
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) {
+        mma<T>(sums_[t][2 * step], weights[t], {v.x, v.z});
+        mma<T>(sums_[t][2 * step + 1], weights[t], {v.y, v.w});
+      }
+    }
+  }
+
+  GEMCUT_DEVICE void write() const {
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const float total = sum_over_lanes<4>(totals_[i]), inverse = __frcp_rn(total);
+      if (own_row(i) >= end_row_) continue;
+      T* out = static_cast<T*>(a_.out) + (int64_t(span_.first) * a_.heads + own_row(i)) * a_.latent_size;
+      float* part = part_of(a_, span_index_, own_row(i), blockIdx.x);
+#pragma unroll
+      for (int j = 0; j < 2 * kSteps; ++j) {
+        const float* sums = sums_[i / 2][j] + i % 2 * 2;
+        if (a_.shares > 1) {
+          *reinterpret_cast<float2*>(part + dimension_of(j)) = {sums[0], sums[1]};
+        } else if (dimension_of(j) < a_.latent_size) {
+          *reinterpret_cast<uint32_t*>(out + dimension_of(j)) =
+              Pair<T>::round(sums[0] * inverse, sums[1] * inverse);
+        }
+      }
+      if (a_.shares > 1 && warp_ == 0 && lane_ % 4 == 0) part[kLatent] = peaks_[i], part[kLatent + 1] = total;
+    }
+  }
+
+  GEMCUT_DEVICE int own_row(int i) const { return first_row_ + i * 8 + lane_ / 4; }
+  GEMCUT_DEVICE int dimension_of(int j) const { return warp_ * kOwnLatent + j * 8 + lane_ % 4 * 2; }
+
+  const int lane_ = threadIdx.x % kWarp, warp_ = threadIdx.x / kWarp;
+  const gemcut_latent_attention& a_;
+  Shared<T>& shared_;
+  const int span_index_;
+  const gemcut_span span_;
+  const int first_row_, end_row_, end_;  // the last is of the tokens that any of the rows sees
+  const T* const pages_;
+  int end_page_, newest_[2 * kTiles];
+  uint32_t queries_[kTiles][kSteps + 1][4];
+  float sums_[kTiles][2 * kSteps][4] = {}, totals_[2 * kTiles] = {};
+  float peaks_[2 * kTiles] = {kNoScore, kNoScore, kNoScore, kNoScore};
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2)
+    latent_attend_kernel(const __grid_constant__ gemcut_latent_attention a) {
+  extern __shared__ __align__(16) uint8_t memory[];
+  Block<T>(a, *reinterpret_cast<Shared<T>*>(memory)).run();
+}
+
+// A block takes one head of one span, and a thread four dimensions.
+template <typename T>
+__global__ void __launch_bounds__(kLatent / 4)
+    latent_merge_kernel(const __grid_constant__ gemcut_latent_attention a) {
+  const gemcut_span span = a.spans[blockIdx.y];
+  const int shares = ceil_div(ceil_div(span.cached + 1, kPage), pages_in_share(a, span.cached + 1));
+  const float* parts = part_of(a, blockIdx.y, blockIdx.x, 0);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (span.tokens == 0 || 4 * int(threadIdx.x) >= a.latent_size) return;
+
+  float peak = kNoScore, total = 0, sums[4] = {};
+#pragma unroll 8
+  for (int share = 0; share < shares; ++share) {
+    const float4* part = reinterpret_cast<const float4*>(parts + share * kPartFloats);
+    const float4 values = part[threadIdx.x], tail = part[kLatent / 4];
+    const float top = fmaxf(peak, tail.x), ours = fast_exp2(peak - top), theirs = fast_exp2(tail.x - top);
+    peak = top, total = total * ours + tail.y * theirs;
+    sums[0] = sums[0] * ours + values.x * theirs, sums[1] = sums[1] * ours + values.y * theirs;
+    sums[2] = sums[2] * ours + values.z * theirs, sums[3] = sums[3] * ours + values.w * theirs;
+  }
+#pragma unroll
+  for (float& sum : sums) sum = __fdividef(sum, total);
+  T* out = static_cast<T*>(a.out) + (int64_t(span.first) * a.heads + blockIdx.x) * a.latent_size;
+  store_four(out, 4 * threadIdx.x, a.latent_size, sums);
+}
+
+}  // namespace
+}  // namespace gemcut::latent
+
+int gemcut_latent_attend(gemcut_queue queue, const gemcut_latent_attention* a) {
+  using namespace gemcut;
+  using namespace gemcut::latent;
+  if (a->shares < 1 || (a->shares > 1 && a->span_tokens > 1)) return GEMCUT_BAD_ARGUMENT;
+  return launch(queue, *a, [&](const Launcher& launcher, auto tag) {
+    using T = typename decltype(tag)::Type;
+    const dim3 grid(a->shares, ceil_div(a->span_tokens * a->heads, kRows), a->span_count);
+    const int status = launcher.run<latent_attend_kernel<T>>(grid, kThreads, sizeof(Shared<T>), 1, *a);
+    if (status != 0 || a->shares == 1) return status;
+    return launcher.run<latent_merge_kernel<T>>(dim3(a->heads, a->span_count), kLatent / 4, 0, 1, *a);
+  });
+}
+
+#else
+
+int gemcut_latent_attend(gemcut_queue, const gemcut_latent_attention*) { return GEMCUT_UNSUPPORTED_DEVICE; }
+
+#endif
