@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
+from gemcut.backend.torch.ops.recurrent import ZEROS, RecurrentState
 from gemcut.core.abi import PAGE_TOKENS
 from gemcut.engine import executor
 from gemcut.engine.batch import GRAPH_ROWS, shape_of
@@ -21,9 +22,10 @@ from gemcut.engine.options import Options
 from gemcut.engine.pipeline import Pipeline
 from gemcut.engine.prefixes import PrefixCache
 from gemcut.engine.request import Request
+from gemcut.engine.snapshots import SnapshotCache
 
 CPU, VOCABULARY, EOS = torch.device("cpu"), 5, 4
-WINDOWS = {"full": [None], "sliding": [40], "mixed": [None, 20, 3]}
+WINDOWS = {"full": [None], "sliding": [40], "mixed": [None, 20, 3], "hybrid": [None, 20]}
 
 
 def next_token(seen):
@@ -46,6 +48,7 @@ class HashingModel:
 
     def __init__(self, cache):
         self.cache, self.cells, self.steps = cache, [{} for _ in cache.pools], []
+        self.states = {ZEROS: 0}
 
     def run(self, step, tokens, positions):
         self.steps.append(step)
@@ -53,6 +56,7 @@ class HashingModel:
         for work in step:
             sequence = work.request.sequence
             self.cache.make_room(sequence, work.rows)
+            state = self.states[sequence.slots.current]
             for _ in range(work.rows):
                 token, position = next(rows)
                 assert position == sequence.length
@@ -60,7 +64,21 @@ class HashingModel:
                     next_token([self.attend(group, sequence, token) for group in range(len(self.cells))])
                 )
                 sequence.length += 1
+                if self.cache.states:
+                    state = self.recur(sequence, state, token)
+            if self.cache.states:
+                self.cache.states.advance(sequence)
         return torch.tensor(chosen)
+
+    def recur(self, sequence, state, token):
+        """A state is a cell too, so it must be what the pages have for the same token."""
+        pool, table, index = self.cache.slots, sequence.tables[0], sequence.length - 1
+        state = hash((state, token))
+        assert state == self.cells[0][table.pages[index // PAGE_TOKENS], index % PAGE_TOKENS]
+        if (slot := sequence.slots.planned.get(sequence.length)) is not None:
+            assert pool.users[slot] == 1 and slot not in pool.names, "a shared state is written"
+            self.states[slot] = state
+        return state
 
     def attend(self, group, sequence, token):
         pool, table, cells = self.cache.pools[group], sequence.tables[group], self.cells[group]
@@ -78,10 +96,14 @@ class HashingModel:
         return torch.nn.functional.one_hot(states, VOCABULARY).float()
 
 
-def make(kind="full", pages=64, step_tokens=64, sequences=8, drafts=0):
+def make(kind="full", pages=64, step_tokens=64, sequences=8, drafts=0, slots=8):
     layers = [KeysAndValues(1, 8, window) for window in WINDOWS[kind]]
     sizes = executor.pool_sizes(layers, pages, sequences, step_tokens)
-    cache = PrefixCache(layers, torch.float16, torch.device("meta"), sizes)
+    if kind == "hybrid":
+        layers.append(RecurrentState("mamba", 1, 1, 8, 8))
+        cache = SnapshotCache(layers, torch.float16, torch.device("meta"), sizes, slots)
+    else:
+        cache = PrefixCache(layers, torch.float16, torch.device("meta"), sizes)
     model, drawer = HashingModel(cache), Drawer(CPU, False)
     speculation = Speculation(drafts, drawer) if drafts else None
     return Pipeline(model, Scheduler(cache, step_tokens, sequences, Counts()), drawer, speculation), model
@@ -98,8 +120,17 @@ def drain(pipeline):
 
 
 def check_pages(scheduler):
-    for group, pool in enumerate(scheduler.cache.pools):
-        held = Counter(page for one in scheduler.running for page in one.sequence.tables[group].pages)
+    sequences, cache = [request.sequence for request in scheduler.running], scheduler.cache
+    holdings = [
+        [page for one in sequences for page in one.tables[group].pages] for group in range(len(cache.pools))
+    ]
+    slots = [
+        slot
+        for one in sequences
+        for slot in (one.slots.current, *one.slots.earlier.values())
+        if slot != ZEROS
+    ]
+    for pool, held in zip((*cache.pools, cache.slots), map(Counter, (*holdings, slots)), strict=True):
         assert sorted([*held, *pool.free, *pool.idle]) == list(range(len(pool.users)))
         assert pool.users == [held[page] for page in range(len(pool.users))]
         assert pool.names == {page: key for key, page in pool.named.items()}
@@ -112,7 +143,9 @@ def test_requests_are_apart_and_no_page_is_lost_and_nothing_starves(kind):
     for seed in range(8):
         rng = random.Random(seed)
         pages, step_tokens = rng.randint(5, 9), rng.choice([3, 17, 40, 200])
-        pipeline, model = make(kind, pages, step_tokens, rng.randint(2, 6), rng.choice([0, 3]))
+        pipeline, model = make(
+            kind, pages, step_tokens, rng.randint(2, 6), rng.choice([0, 3]), 1 + seed * seed // 3
+        )
         texts, requests, stalled = [[rng.randrange(EOS) for _ in range(50)] for _ in range(2)], [], 0
         while len(requests) < 12 or pipeline.requests:
             if len(requests) < 12 and rng.random() < 0.3:
@@ -139,7 +172,7 @@ def test_requests_are_apart_and_no_page_is_lost_and_nothing_starves(kind):
             else:
                 assert answer.tokens == expected
                 assert answer.finish_reason == ("stop" if EOS in expected else "length")
-        assert all(pool.available == len(pool.users) for pool in pipeline.scheduler.cache.pools)
+        assert all(pool.available == len(pool.users) for pool in (*model.cache.pools, model.cache.slots))
         totals.update(vars(pipeline.scheduler.counts))
     assert min(totals.values()) > 3, "each of the counted things must have happened"
 
@@ -151,6 +184,21 @@ def test_a_shared_prefix_is_computed_once_even_among_requests_that_come_together
     drain(pipeline)
     assert [request.answer.cached_tokens for request in requests] == [0, 160, 160, 160, 0]
     assert sum(work.rows for step in model.steps for work in step) == 160 + 4 + 9
+
+
+def test_a_hybrid_starts_from_the_end_of_a_prompt_or_an_answer_and_from_where_two_prompts_have_parted():
+    pipeline, _ = make("hybrid", slots=16)
+
+    def run(prompt, most=1):
+        request = add(pipeline, prompt, most, eos=())
+        drain(pipeline)
+        return request.answer
+
+    system = [1, 2, 3] * 14
+    first = run(system + [0] * 30, 40)
+    assert run(first.prompt).cached_tokens == 64
+    assert run(first.prompt + first.tokens + [1] * 9).cached_tokens == 96
+    assert [run(system + [tail] * 30).cached_tokens for tail in (1, 2, 3)] == [0, 32, 32]
 
 
 def test_a_long_prompt_runs_between_the_others_decoding_steps():

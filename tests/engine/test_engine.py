@@ -70,7 +70,9 @@ def test_greedy_tokens_are_those_of_generate():
         assert answer.logprobs is answer.text is None
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral-window", "gemma3"])
+@pytest.mark.parametrize(
+    "name", ["llama", "mistral-window", "gemma3", "qwen3.5", "nemotron-h", "glm4-moe-lite"]
+)
 def test_requests_are_apart_under_preemption_chunks_and_shared_prefixes(device, name, monkeypatch):
     monkeypatch.setattr(scheduler, "STEP_TOKENS", 24)
     model = shared(name, device, **({"sliding_window": 36} if name == "mistral-window" else {}))
@@ -347,7 +349,7 @@ def test_an_fp8_cache_takes_the_checkpoints_scales(device, tmp_path, names):
         error(0.0)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5"])
 @pytest.mark.parametrize("drafter", ["lookup", "twin", "stranger"])
 def test_speculation_changes_no_answer(device, name, drafter):
     model = shared(name, device)

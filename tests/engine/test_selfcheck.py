@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gemcut.backend.torch.ops import attention, lora, sampling
+from gemcut.backend.torch.ops import attention, junction, latent, lora, recurrent, sampling
 from gemcut.engine import selfcheck
 from gemcut.errors import CoreError
 
@@ -12,6 +12,8 @@ pytestmark = pytest.mark.gpu
 
 def check(head_size=64, dtype=torch.bfloat16):
     selfcheck.check_step.__wrapped__(torch.device("cuda", 0), dtype, head_size)
+    for kind in selfcheck.TRIALS:
+        selfcheck.check_part.__wrapped__(torch.device("cuda", 0), dtype, kind)
     selfcheck.check_sampler.__wrapped__(torch.device("cuda", 0))
 
 
@@ -24,7 +26,15 @@ def test_right_kernels_pass(head_size, dtype):
 
 @pytest.mark.parametrize(
     ("module", "skipped"),
-    [(attention, "append"), (attention, "attend"), (lora, "lora_up"), (sampling, "sample")],
+    [
+        (attention, "append"),
+        (attention, "attend"),
+        (lora, "lora_up"),
+        (sampling, "sample"),
+        (recurrent, "recurrent_norm"),
+        (latent, "latent_append"),
+        (junction, "join"),
+    ],
 )
 def test_a_kernel_that_does_nothing_is_caught(module, skipped, monkeypatch):
     launch = module.launch

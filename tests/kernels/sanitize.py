@@ -5,6 +5,7 @@ import itertools
 import torch
 from engine_ops import check_attention, check_epilogues, check_sampling, has_wgmma, variant
 from expert_ops import ACTIVATIONS, Block, check_router
+from mixer_ops import check_junction, check_latent, check_recurrence, latent_variant, recurrent_layer
 from reference import BF16, FP16, KINDS, assert_matches
 from tilings import W8A8, WGMMA, tilings
 
@@ -87,10 +88,25 @@ def attention():
         (FP16, variant(2, 1, 512, window=20), False),
         (BF16, variant(2, 1, 64, interleaved=True), True),
         (BF16, variant(2, 1, 512), True),
+        (BF16, variant(4, 2, 40, gated=True, sharpening=(0.1, 50)), False),
+        (FP16, variant(2, 1, 64, normed="all", keys_are_values=True, borrows=True), False),
     ]:
         check_attention("cuda", dtype, settings, steps, fp8)
         if has_wgmma() and not fp8 and settings.head_size <= 256:
             check_attention("cuda", dtype, settings, steps, prefill="prefill_wgmma")
+
+
+def other_mixers():
+    steps = [((70, 3), 1, 2), (1, (3, "draft", 2), 1), (1, 1, 1)]
+    for dtype, layer in [
+        (BF16, ("delta_net", 2, 1, 128, 128)),
+        (FP16, ("delta_net", 2, 2, 24, 72)),
+        (FP16, ("mamba", 8, 2, 16, 40, 320)),
+    ]:
+        check_recurrence("cuda", dtype, recurrent_layer(*layer), steps)
+    for dtype, sizes in [(BF16, (20, 512, 64, 264)), (FP16, (3, 40, 8, 0, False))]:
+        check_latent("cuda", dtype, latent_variant(*sizes), [(100, 1), (1, 1), (3, 1)])
+    check_junction("cuda", BF16, 3, 520, 2, 3)
 
 
 def sampler():
@@ -110,5 +126,6 @@ if __name__ == "__main__":
     epilogues()
     experts()
     attention()
+    other_mixers()
     sampler()
     print("every result matched")

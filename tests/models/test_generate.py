@@ -10,7 +10,6 @@ import torch
 import transformers
 from generation import (
     LIMITS,
-    MODELS,
     OUTPUTS,
     Follow,
     assert_close_logits,
@@ -31,15 +30,6 @@ from gemcut.routing.crossovers import FUSED_ROWS, W8A16_ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
 gpu = pytest.mark.gpu
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_logits_agree_at_each_step(device, name):
-    model = build(name, device)
-    assert_same_logits(model, prompt(model, 5))
-    assert_same_logits(model, prompt(model, 70, 3, 21))
-    assert_same_logits(model, prompt(model, *range(1, FUSED_ROWS + 2)), 3)
-    assert last_loop(model).kind == MODELS[name][2], last_loop(model).reason
 
 
 @gpu

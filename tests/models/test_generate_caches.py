@@ -12,8 +12,10 @@ from generation import (
     Follow,
     assert_close_logits,
     assert_same_logits,
+    assert_same_states,
     build,
     last_loop,
+    limit_of,
     prompt,
     stock,
 )
@@ -31,7 +33,11 @@ NAMES = ["llama", "llama-small-heads", "qwen2-mixed-windows", "mistral-window", 
 def assert_same_cache(ours, theirs, mask, limit):
     assert type(ours) is type(theirs) and ours.get_seq_length() == theirs.get_seq_length()
     for one, other in zip(ours.layers, theirs.layers, strict=True):
-        assert type(one) is type(other) and one.get_seq_length() == other.get_seq_length()
+        assert type(one) is type(other)
+        if compat.is_recurrent_layer(one):
+            assert_same_states(one, other, limit)
+            continue
+        assert one.get_seq_length() == other.get_seq_length()
         for a, b in ((one.keys, other.keys), (one.values, other.values)):
             real = mask[:, None, mask.shape[1] - b.shape[2] :, None]
             assert a.shape == b.shape and a.isfinite().all()
@@ -42,7 +48,7 @@ def assert_same_cache(ours, theirs, mask, limit):
 @pytest.mark.parametrize("own", [None, "with-config", "without-config"])
 def test_several_turns(device, name, own):
     model = build(name, device)
-    twin, limit = stock(model), LIMITS[model.dtype]
+    twin, limit = stock(model), limit_of(model)
     ids, mask = prompt(model, 37, 5).values()
     ours = own and DynamicCache(config=model.config if own == "with-config" else None)
     theirs = copy.deepcopy(ours)
@@ -62,7 +68,9 @@ def test_several_turns(device, name, own):
         model.generate(**prompt(model, 12), max_new_tokens=2)  # which must not touch it
 
 
-@pytest.mark.parametrize("name", ["mistral-window", "llama-gelu"])
+@pytest.mark.parametrize(
+    "name", ["mistral-window", "llama-gelu", "qwen3.5", "granite-hybrid", "glm4-moe-lite"]
+)
 def test_the_callers_cache_is_filled_unasked_and_not_by_the_step_ahead(device, name):
     model, found = build(name, device), []
     inputs = prompt(model, 21)
@@ -77,7 +85,7 @@ def test_the_callers_cache_is_filled_unasked_and_not_by_the_step_ahead(device, n
             stopping_criteria=ending,
             logits_processor=[Follow(wanted)],
         )
-    assert_same_cache(*found, torch.ones(1, 23, device=device), LIMITS[model.dtype])
+    assert_same_cache(*found, torch.ones(1, 23, device=device), limit_of(model))
 
 
 @pytest.mark.parametrize("name", ["mistral-window", "llama-gelu"])
@@ -95,7 +103,7 @@ def test_ids_may_be_the_new_tokens_alone(device):
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 1} | OUTPUTS
     part = model.generate(ids[:, 15:], **{KEY: cache}, **options)
     assert last_loop(model).kind == "fused"
-    assert_close_logits(part.logits, stock(model).generate(ids, **options).logits, LIMITS[model.dtype])
+    assert_close_logits(part.logits, stock(model).generate(ids, **options).logits, limit_of(model))
 
 
 def test_a_failed_call_leaves_the_callers_cache_as_it_was(device):

@@ -107,18 +107,6 @@ def test_calls_that_no_fast_loop_can_serve(device):
     assert_same_logits(model, prompt(model, 26, 4), 2)
 
 
-def test_a_multimodal_model_is_fused_for_text_alone(device):
-    model = build("gemma3-with-tower", device)
-    inputs = prompt(model, 12, 9)
-    inputs["input_ids"].clamp_(max=198)
-    marks = torch.zeros_like(inputs["input_ids"])
-    assert_same_logits(model, inputs | {"token_type_ids": marks}, 3)
-    inputs["input_ids"][:, 5:9], marks[:, 5:9] = 199, 1
-    assert_takes_stock_loop(model, "token_type_ids", **inputs, token_type_ids=marks)
-    image = torch.randn(2, 3, 16, 16, device=device, dtype=model.dtype)
-    assert_takes_stock_loop(model, "the call passes", **inputs, pixel_values=image)
-
-
 def test_phi3_leaves_the_engine_only_for_a_call_that_may_cross_its_original_context(device):
     factors = {"short_factor": [1.5] * 32, "long_factor": [4.0] * 32, "original_max_position_embeddings": 28}
     rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors

@@ -4,7 +4,18 @@ from functools import cache
 
 import pytest
 import torch
-from generation import LIMITS, OUTPUTS, Follow, assert_close_logits, build, device, last_loop, prompt, stock
+from generation import (
+    OUTPUTS,
+    Follow,
+    assert_close_logits,
+    assert_same_states,
+    build,
+    device,
+    last_loop,
+    limit_of,
+    prompt,
+    stock,
+)
 
 import gemcut
 from gemcut.backend import routes
@@ -38,10 +49,11 @@ class Collect(list):
         self.append("end")
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5"])
 def test_prompt_lookup_gives_the_same_logits_and_cache_in_fewer_steps(device, name, steps):
     """The text is forced: it copies from its prompt, leaves it in mid-draft, and ends in mid-draft."""
     model = shared(name, device)
+    model._is_stateful = False  # or transformers 5.17 refuses a hybrid before any loop is reached
     ids = torch.randperm(190, device=device)[None, :24] + 5
     text = torch.cat((ids, ids[:, 2:12], ids[:, 20:21], ids[:, :9], ids[:, :5]), 1)
     options = {"max_new_tokens": 25, "logits_processor": [Follow(text)]} | OUTPUTS
@@ -53,23 +65,27 @@ def test_prompt_lookup_gives_the_same_logits_and_cache_in_fewer_steps(device, na
     fast = model.generate(ids, prompt_lookup_num_tokens=5, streamer=(streamed := Collect()), **options)
     assert last_loop(model).kind == "fused" and len(steps) < 13 and max(rows for _, rows in steps[1:]) == 6
     assert streamed == [*text[0, :43].tolist(), "end"] and torch.equal(fast.sequences, plain.sequences)
-    assert_close_logits(fast.logits, plain.logits, LIMITS[model.dtype])
+    assert_close_logits(fast.logits, plain.logits, limit_of(model))
     for ours, theirs in zip(fast[KEY].layers, plain[KEY].layers, strict=True):
+        if compat.is_recurrent_layer(ours):
+            assert_same_states(ours, theirs, limit_of(model))
+            continue
         assert ours.get_seq_length() == 42
         torch.testing.assert_close(ours.keys, theirs.keys, atol=1e-4 if device == "cpu" else 5e-2, rtol=0)
 
 
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "temperature": 0.2, "repetition_penalty": 1.1}])
-@pytest.mark.parametrize("kind", ["twin", "stranger"])
+@pytest.mark.parametrize("kind", ["twin", "stranger", "hybrid"])
 def test_an_assistant_changes_no_token(device, kind, sampling, steps):
     model = shared("gemma3", device)
-    assistant = stock(model) if kind == "twin" else shared("llama", device, num_hidden_layers=1)
+    strangers = {"stranger": ("llama", {"num_hidden_layers": 1}), "hybrid": ("qwen3.5", {})}
+    assistant = stock(model) if kind == "twin" else shared(strangers[kind][0], device, **strangers[kind][1])
     inputs, options = prompt(model, 20), {"max_new_tokens": 30} | OUTPUTS
     torch.manual_seed(1)
     fast = model.generate(**inputs, assistant_model=assistant, **options, **sampling)
     own = [rows for network, rows in steps if network.head is model.lm_head][1:]
     assert last_loop(model).kind == "fused" and max(own) > 1
-    if kind == "stranger":
+    if kind != "twin":
         assert own.count(1) > len(own) // 2, "it backs off"
     elif not sampling:
         assert len(own) < 10
@@ -78,7 +94,7 @@ def test_an_assistant_changes_no_token(device, kind, sampling, steps):
     torch.manual_seed(1)
     plain = model.generate(**inputs, **options, **sampling, **forced)
     assert torch.equal(fast.sequences, plain.sequences)
-    assert_close_logits(fast.logits, plain.logits, LIMITS[model.dtype])
+    assert_close_logits(fast.logits, plain.logits, limit_of(model))
 
 
 def test_no_draft_crosses_a_rescaling_of_the_rotary_embedding(device):
@@ -87,7 +103,7 @@ def test_no_draft_crosses_a_rescaling_of_the_rotary_embedding(device):
     options = {"max_new_tokens": 18, "logits_processor": [Follow(text)]} | OUTPUTS
     plain = model.generate(text[:, :9], **options)
     fast = model.generate(text[:, :9], prompt_lookup_num_tokens=7, **options)
-    assert_close_logits(fast.logits, plain.logits, LIMITS[model.dtype])
+    assert_close_logits(fast.logits, plain.logits, limit_of(model))
 
 
 def test_what_cannot_speculate_says_so(device, monkeypatch):

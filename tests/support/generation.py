@@ -8,6 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gemcut
+from gemcut.models import compat
 from gemcut.models.generation import decoder
 
 SIZES = {"vocab_size": 200, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2,
@@ -31,6 +32,36 @@ MULTIPLIERS = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logit
                "attention_multiplier": 0.125}  # fmt: skip
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2,
          "image_size": 16, "patch_size": 8}  # fmt: skip
+HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+DELTA_NET = {**HYBRID, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32,
+             "linear_value_head_dim": 48}  # fmt: skip
+QWEN_HYBRID = {**DELTA_NET, **QWEN_MIXTURE, "shared_expert_intermediate_size": 64}
+GRANITE_HYBRID = {**HYBRID, **MULTIPLIERS, "mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 16,
+                  "mamba_chunk_size": 16, "shared_intermediate_size": 64}  # fmt: skip
+NEMOTRON = {**MIXTURE, **GLM_ROUTER, "layers_block_type": ["mamba", "moe", "attention", "mamba", "mlp"],
+            "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 32, "n_groups": 2, "chunk_size": 16,
+            "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64,
+            "time_step_min": 1e-9}  # fmt: skip
+GEMMA4 = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 128,
+          "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}  # fmt: skip
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SMALL_GEMMA4 = {**GEMMA4, "num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"] * 2,
+                "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32,
+                "vocab_size_per_layer_input": 200}  # fmt: skip
+LATENT = {**MIXTURE, **GLM_ROUTER, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "q_lora_rank": 96,
+          "num_key_value_heads": 4, "kv_lora_rank": 128, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16,
+          "head_dim": 16, "v_head_dim": 48}  # fmt: skip
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256,
+              "patch_size": 4, "num_position_embeddings": 16}  # fmt: skip
+IMAGE_TOKEN = 199
+# What a multimodal model's config has beside its text model's.
+WRAPPERS = {
+    "gemma3": {"vision_config": TOWER, "image_token_index": IMAGE_TOKEN, "mm_tokens_per_image": 4},
+    "mistral3": {"vision_config": TOWER, "image_token_index": IMAGE_TOKEN},
+    "gemma4": {"vision_config": {**TOWER, "num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2,
+                                 "position_embedding_size": 8}, "image_token_id": IMAGE_TOKEN},
+    "qwen3_5": {"vision_config": QWEN_TOWER, "image_token_id": IMAGE_TOKEN},
+}  # fmt: skip
 
 # name: model type, settings, and the loop that it takes on a GPU
 MODELS = {
@@ -51,7 +82,27 @@ MODELS = {
     "phi3": ("phi3", {"sliding_window": 8, "partial_rotary_factor": 0.75}, "fused"),
     "gemma3-with-tower": ("gemma3", GEMMA_LAYERS, "fused"),
     "mistral3-with-tower": ("mistral3", {"sliding_window": None}, "fused"),
-    "unknown-name": ("granite", {"attention_multiplier": 0.125}, "fused"),
+    "unknown-name": ("hyperclovax", {"attention_multiplier": 0.125, "use_post_norm": False}, "fused"),
+    "granite": ("granite", MULTIPLIERS, "fused"),
+    "ministral3": ("ministral3", {"rope_parameters": {"rope_type": "yarn", **ROPE,
+                                                      "llama_4_scaling_beta": 0.3,
+                                                      "original_max_position_embeddings": 16}}, "fused"),
+    "olmo2": ("olmo2", {}, "fused"),
+    "olmo3": ("olmo3", GEMMA_LAYERS, "fused"),
+    "gemma4": ("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES, "fused"),
+    "gemma4-moe": ("gemma4_text", {**GEMMA4, **KEYS_AS_VALUES, "enable_moe_block": True, "num_experts": 4,
+                                   "top_k_experts": 2, "moe_intermediate_size": 32}, "fused"),
+    "small-gemma4-with-tower": ("gemma4", SMALL_GEMMA4, "fused"),
+    "qwen3.5": ("qwen3_5_text", DELTA_NET | {"linear_num_value_heads": 16}, "fused"),
+    "qwen3.5-with-tower": ("qwen3_5", DELTA_NET, "fused"),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN_HYBRID, "fused"),
+    "qwen3-next": ("qwen3_next", QWEN_HYBRID, "fused"),
+    "nemotron-h": ("nemotron_h", NEMOTRON, "fused"),
+    "granite-hybrid": ("granitemoehybrid", GRANITE_HYBRID | {"num_local_experts": 0}, "fused"),
+    "granite-hybrid-moe": ("granitemoehybrid", {**GRANITE_HYBRID, **MIXTURE, "num_local_experts": 4,
+                                                "position_embedding_type": "rope"}, "fused"),
+    "glm4-moe-lite": ("glm4_moe_lite", LATENT, "fused"),
+    "deepseek-v3": ("deepseek_v3", LATENT | {"q_lora_rank": None, "rope_interleave": False}, "fused"),
     "mixtral": ("mixtral", {**MIXTURE, "num_local_experts": 4}, "fused"),
     "qwen2-moe": ("qwen2_moe", {**QWEN_MIXTURE, "shared_expert_intermediate_size": 64, **MIXED_LAYERS},
                   "fused"),
@@ -63,7 +114,7 @@ MODELS = {
                 "fused"),
     # Built like Llama, and computing something else.
     "llama-gelu": ("llama", {"hidden_act": "gelu"}, "graph"),
-    "granite": ("granite", {"residual_multiplier": 0.99, "attention_multiplier": 0.125}, "graph"),
+    "multiplier": ("hyperclovax", {"residual_multiplier": 0.99, "use_post_norm": False}, "graph"),
     "gemma2": ("gemma2", {"sliding_window": 8}, "graph"),
     "neox": ("gpt_neox", {"num_key_value_heads": 4}, "graph"),
 }  # fmt: skip
@@ -77,16 +128,23 @@ def build(name="llama", device="cuda", format="int4", dtype=None, skip=(), **cha
         # All experts, so that no rounding changes the choice.
         counts = [settings.get(key, 0) for key in ("num_experts", "num_local_experts", "n_routed_experts")]
         settings |= {"num_experts_per_tok": max(counts), "topk_group": settings.get("n_group")}
+    if device == "cuda" and "top_k_experts" in settings:
+        settings["top_k_experts"] = settings["num_experts"]
     if name.endswith("with-tower"):
-        more = {"image_token_index": 199, "mm_tokens_per_image": 4, "tie_word_embeddings": True}
-        settings = {"text_config": settings, "vision_config": dict(TOWER), **more}
+        settings = {"text_config": settings, "tie_word_embeddings": True, **copy.deepcopy(WRAPPERS[kind])}
         maker = transformers.AutoModelForImageTextToText
     model = maker.from_config(AutoConfig.for_model(kind, **settings), dtype=dtype)
     for key, parameter in model.state_dict(keep_vars=True).items():
-        if key.endswith("bias") or (
+        if key.endswith("A_log"):  # states that last for a few tokens, and for hundreds
+            parameter.data = torch.linspace(-6, 0, len(parameter), dtype=parameter.dtype)
+        elif key.endswith("conv1d.weight"):
+            parameter.data.normal_(std=0.5)
+        elif key.endswith(("bias", "layer_scalar")) or (
             parameter.dim() == 1 and parameter.requires_grad
         ):  # gains of one and biases of zero would hide mistakes
             parameter.data += torch.randn_like(parameter) / 4
+        if key.endswith("q_norm.weight") and kind.startswith("gemma4"):  # its scores have no other scale
+            parameter.data *= len(parameter) ** -0.5
     model.to(device).eval()
     if format:
         gemcut.quantize(model, format, skip=skip)
@@ -131,20 +189,41 @@ class Follow(transformers.LogitsProcessor):
         )
 
 
-def assert_same_logits(model, inputs, tokens=12, limit=None, **more):
+def assert_same_logits(model, inputs, tokens=12, limit=None, caches=None, **more):
+    """`caches` may have further inputs for the "fast" and for the "slow" loop."""
+    caches = caches or {"fast": {}, "slow": {}}
     options = {"max_new_tokens": tokens} | OUTPUTS | more
     twin = stock(model)  # first, since a dynamic rotary embedding remembers the longest call
-    fast = model.generate(**inputs, **options, do_sample=True)
+    fast = model.generate(**inputs, **options, **caches["fast"], do_sample=True)
     assert last_loop(model).kind != "stock", last_loop(model).reason
-    slow = twin.generate(**inputs, **options, logits_processor=[Follow(fast.sequences)])
+    slow = twin.generate(**inputs, **options, **caches["slow"], logits_processor=[Follow(fast.sequences)])
     assert len(fast.logits) == tokens
-    assert_close_logits(fast.logits, slow.logits, limit or LIMITS[model.dtype])
+    assert_close_logits(fast.logits, slow.logits, limit or limit_of(model))
     return fast, slow
 
 
 def assert_close_logits(ours, theirs, limit):
     ours, theirs = torch.stack(ours), torch.stack(theirs)
-    assert ((ours - theirs).norm(dim=2) / theirs.norm(dim=2)).max() <= limit
+    errors = (ours - theirs).norm(dim=2) / theirs.norm(dim=2)
+    assert errors.max() <= limit, (
+        f"the errors reach {errors.max():.2g}, and their median is {errors.median():.2g}"
+    )
+
+
+def limit_of(model):
+    """Gated DeltaNet norms each head's output, however small, so now and then it magnifies a rounding.
+
+    In float16 the stock loop's own logits then stray three times as far from float32's as Llama's do.
+    """
+    is_delta_net = any(name.endswith("linear_attn") for name, _ in model.named_modules())
+    return LIMITS[model.dtype] * (5 if is_delta_net else 1)
+
+
+def assert_same_states(ours, theirs, limit):
+    """Of two recurrent layers of transformers' caches."""
+    for one, other in zip(compat.recurrent_state(ours), compat.recurrent_state(theirs), strict=True):
+        assert (one.shape, one.dtype) == (other.shape, other.dtype)
+        assert (one - other).float().norm() <= limit * other.float().norm()
 
 
 def with_lora(model, **options):

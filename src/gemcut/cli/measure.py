@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from gemcut.backend.torch.linear import Linear
+from gemcut.engine import architectures
+from gemcut.engine.cache import Cached, KeysAndValues, paged
+from gemcut.engine.executor import slot_bytes
+from gemcut.engine.parts import Mixer, Unsupported
 from gemcut.errors import ArgumentError
 from gemcut.models.experts import PackedExperts
 
@@ -77,7 +81,7 @@ def measure(model: Any, work: Workload, repeats: int = 3, **options: Any) -> Tim
         model.generation_config = settings
     first_token, step, whole = map(statistics.median, zip(*warm, strict=True))
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
-    floor = _bytes_per_step(model, work) / _read_bytes_per_ms(device)
+    floor = bytes_per_step(model, work) / _read_bytes_per_ms(device)
     return Timing(first_token, step, whole, cold[2] - whole, floor, peak)
 
 
@@ -95,26 +99,59 @@ def expand(model: nn.Module) -> None:
             layer.to("meta")
 
 
-def _bytes_per_step(model: Any, work: Workload) -> float:
-    table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    chosen = getattr(model.config.get_text_config(decoder=True), "num_experts_per_tok", 0)
-    for experts in (module for module in model.modules() if chosen and isinstance(module, PackedExperts)):
-        idle = (1 - chosen / len(experts)) ** work.batch  # the share that no token chooses, at random
-        weights -= idle * sum(stack.packed.nbytes for stack in experts.stacks)
-    if not any(table is tensor for tensor in head.parameters()):
-        weights -= table.nbytes  # a step reads one row of it
-    config = model.config.get_text_config(decoder=True)
-    heads = getattr(config, "num_attention_heads", None)
-    if not heads:
-        return weights
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    per_token = 2 * (getattr(config, "num_key_value_heads", None) or heads) * size * model.dtype.itemsize
+def bytes_per_step(model: Any, work: Workload) -> float:
+    """The least that a step must move, halfway through the answer."""
     tokens = work.prompt_tokens + work.new_tokens / 2
-    window = getattr(config, "sliding_window", None) or tokens
+    return _weight_bytes(model, work.batch) + work.batch * _cache_bytes(model, tokens)
+
+
+def _weight_bytes(model: Any, batch: int) -> float:
+    """Without towers, the embeddings' other rows, or the experts that no token chooses."""
+    config, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
+    trunk = getattr(getattr(model, "model", None), "language_model", model)
+    modules = [*trunk.modules(), *head.modules()]
+    read = {
+        tensor: None
+        for module in modules
+        if not isinstance(module, nn.Embedding)
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    }
+    total: float = sum(tensor.nbytes for tensor in read)
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    for experts in (module for module in modules if chosen and isinstance(module, PackedExperts)):
+        idle = (1 - chosen / len(experts)) ** batch  # the share that no token chooses, at random
+        total -= idle * sum(stack.packed.nbytes for stack in experts.stacks)
+    return total
+
+
+def _cache_bytes(model: Any, tokens: float) -> float:
+    """Of one sequence. A recurrent state is read and written."""
+    try:
+        layers = [mixer.cached for mixer in architectures.read(model).find(Mixer)]
+    except Unsupported:
+        layers = _attention_of_config(model.config.get_text_config(decoder=True))
+    values = sum(
+        min(tokens, layer.window or tokens) * layer.key_heads * sum(layer.head_sizes)
+        for layer in paged(layers).values()
+    )
+    return values * model.dtype.itemsize + 2 * slot_bytes(layers)
+
+
+def _attention_of_config(config: Any) -> list[Cached]:
+    """For an architecture that the engine lacks."""
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return []
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_heads, window = (
+        getattr(config, "num_key_value_heads", None) or heads,
+        getattr(config, "sliding_window", None),
+    )
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    cached = sum(min(tokens, window) if kind == "sliding_attention" else tokens for kind in kinds)
-    return weights + work.batch * cached * per_token
+    return [
+        KeysAndValues(key_heads, size, window if kind == "sliding_attention" else None)
+        for kind in kinds
+        if kind != "linear_attention"
+    ]
 
 
 def _read_bytes_per_ms(device: torch.device) -> float:

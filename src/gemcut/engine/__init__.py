@@ -2,16 +2,18 @@
 
 scheduler.py    which tokens of which sequences make up a step
 cache.py        the paged KV cache, and each sequence's page tables
+states.py       the slots in which recurrent layers keep each sequence's state
 batch.py        a step as the kernels read it
 runner.py       runs a step, through graphs.py where it is small enough
 network.py      a whole model: the blocks of architectures/, made of parts/
 stream.py       the residual stream, which decides what is fused
+sandwich.py     the same for blocks with a norm after each part
 sampler.py      from logits to tokens
 
 Many requests at once, for `gemcut.Engine`:
 
 request.py      one request's state and answer; options.py has what it asks for
-continuous.py   continuous batching and pre-emption, over the prefix cache of prefixes.py
+continuous.py   continuous batching and pre-emption, over the prefix cache of prefixes.py and snapshots.py
 pipeline.py     runs those steps on an executor (executor.py), with the host a step ahead
 draws.py        sampling and log-probabilities, with settings for each row
 drafts.py       speculative decoding

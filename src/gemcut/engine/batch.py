@@ -1,13 +1,14 @@
 """A step as the kernels read it: one int32 buffer at a fixed address, filled by one copy.
 
-It holds the address of each layer's pages, each row's position, each group's spans and slots, and last the
-page tables. All but the tables have a size that follows from the step's `Shape`, so a graph serves every step
-of its shape.
+It holds the address of each layer's pages, each row's position, each group's spans and slots, the
+runs of recurrent layers, and last the page tables. All but the tables have a size that follows from the
+step's `Shape`, so a graph serves every step of its shape.
 """
 
 from array import array
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +16,14 @@ import torch
 from torch import Tensor
 
 from gemcut.backend.torch.ops.attention import COUNTERS, Paged
+from gemcut.backend.torch.ops.recurrent import NOWHERE, Runs
 from gemcut.core.abi import PAGE_TOKENS, SPAN_TOKENS
+from gemcut.core.recurrent import CHUNK_TOKENS
 from gemcut.engine.cache import PagedCache, Sequence
 from gemcut.formats.tiles import ceil_div
 
 GRAPH_ROWS = 1024  # a larger step keeps the GPU busy for longer than the host takes to launch it
-SPAN_WORDS = 4
+SPAN_WORDS, RUN_WORDS, CHUNK_WORDS = 4, 6, 3
 FIRST_CAPACITY = 1 << 16  # words
 INLINE_BYTES = 1 << 16  # CUDA copies this much from pageable memory without waiting for the stream
 
@@ -31,6 +34,10 @@ class Shape(NamedTuple):
     rows: int
     decodes: int  # spans of one token
     prompts: int  # other spans
+    # For recurrent layers: the runs that go a token at a time, the others, and those others' chunks.
+    stepped: int = 0
+    scanned: int = 0
+    chunks: int = 0
 
 
 def bucket(count: int) -> int:
@@ -51,6 +58,31 @@ def shape_of(step: StepTokens) -> Shape:
     return Shape(bucket(rows), bucket(decodes), _power_of_two(prompts))
 
 
+def with_runs(shape: Shape, step: StepTokens) -> Shape:
+    """For a hybrid, once its slots are planned. In a graph the spans set the bounds, so buckets stay few."""
+    scanned = [sequence for sequence, tokens in step if not _is_stepped(sequence, tokens)]
+    stepped, chunks = len(step) - len(scanned), sum(len(_chunk_edges(sequence)) - 1 for sequence in scanned)
+    if shape.rows > GRAPH_ROWS:
+        return shape._replace(stepped=stepped, scanned=len(scanned), chunks=chunks)
+    shape = shape._replace(stepped=shape.decodes + shape.prompts * (stepped > shape.decodes))
+    if not scanned:
+        return shape
+    # A span has two chunks, and a state that is kept cuts one more.
+    return shape._replace(scanned=shape.prompts, chunks=max(4 * shape.prompts, _power_of_two(chunks)))
+
+
+def _is_stepped(sequence: Sequence, tokens: int) -> bool:
+    return tokens == 1 or sequence.slots.is_draft
+
+
+def _chunk_edges(sequence: Sequence) -> list[int]:
+    """Counted from its first new token. A chunk ends wherever a state is wanted."""
+    ends = sorted(length - sequence.length for length in sequence.slots.planned)
+    return [edge for start, end in pairwise([0, *ends]) for edge in range(start, end, CHUNK_TOKENS)] + ends[
+        -1:
+    ]
+
+
 def _power_of_two(count: int) -> int:
     return count and 1 << (count - 1).bit_length()
 
@@ -63,6 +95,7 @@ class Batch:
     addresses: Tensor
     positions: Tensor
     groups: list[tuple[Tensor, Tensor, Tensor]]  # decodes, prompts and slots
+    recurrent: tuple[Tensor, Tensor, Tensor, Tensor]  # stepped runs, scanned runs, chunks and targets
     tables: Tensor
     counters: Tensor
 
@@ -70,6 +103,9 @@ class Batch:
         decodes, prompts, slots = self.groups[self.cache.groups[layer]]
         pages, address = self.cache.pages(layer), self.addresses[layer]
         return Paged(pages, address, decodes, prompts, self.tables, self.positions, slots, self.counters)
+
+    def runs(self, layer: int) -> Runs:
+        return Runs(self.cache.slots.layers[layer], self.addresses[layer], *self.recurrent)
 
 
 class _Layout:
@@ -80,6 +116,8 @@ class _Layout:
         self.addresses, self.positions = self._next(2 * layers), self._next(shape.rows)
         sizes = SPAN_WORDS * shape.decodes, SPAN_WORDS * shape.prompts, shape.rows * (shape.prompts > 0)
         self.groups = [[self._next(size) for size in sizes] for _ in range(groups)]
+        runs = RUN_WORDS * shape.stepped, RUN_WORDS * shape.scanned, CHUNK_WORDS * shape.chunks
+        self.recurrent = [self._next(size) for size in (*runs, shape.rows * any(runs))]
 
     def _next(self, words: int) -> slice:
         start, self.tables = self.tables, self.tables + ceil_div(words, 4) * 4
@@ -101,6 +139,8 @@ class BatchBuffer:
         _put(words, layout.positions, array("i", positions.astype(np.int32).tobytes()))
         for group, places in enumerate(layout.groups):
             _describe_group(words, group, step, places, layout.tables)
+        if cache.states:
+            _describe_runs(words, step, layout.recurrent)
 
         if len(words) > len(self.words):
             with torch.inference_mode(False):
@@ -118,8 +158,10 @@ class BatchBuffer:
             for decodes, prompts, slots in layout.groups
         ]
         addresses = words[layout.addresses].view(torch.int64)
+        stepped, scanned, chunks, targets = (words[where] for where in layout.recurrent)
+        runs = stepped.view(-1, RUN_WORDS), scanned.view(-1, RUN_WORDS), chunks.view(-1, CHUNK_WORDS), targets
         return Batch(
-            cache, addresses, words[layout.positions], groups, words[layout.tables :], self._counters
+            cache, addresses, words[layout.positions], groups, runs, words[layout.tables :], self._counters
         )
 
 
@@ -140,6 +182,25 @@ def _describe_group(words: array, group: int, step: StepTokens, places: list[sli
             slots[row : row + tokens] = np.array(table.pages)[page - table.first] * PAGE_TOKENS + place
         row += tokens
     for where, values in zip(places, (decodes, prompts, array("i", slots.tobytes())), strict=True):
+        _put(words, where, values)
+
+
+def _describe_runs(words: array, step: StepTokens, places: list[slice]) -> None:
+    stepped, scanned, chunks, row = array("i"), array("i"), array("i"), 0
+    targets = array("i", [NOWHERE]) * (places[3].stop - places[3].start)
+    for sequence, tokens in step:
+        run = row, tokens, sequence.length, sequence.slots.current
+        for length, slot in sequence.slots.planned.items():
+            targets[row + length - sequence.length - 1] = slot
+        if _is_stepped(sequence, tokens):
+            stepped.extend((*run, 0, 0))
+        else:
+            edges, index = _chunk_edges(sequence), len(scanned) // RUN_WORDS
+            scanned.extend((*run, len(chunks) // CHUNK_WORDS, len(edges) - 1))
+            for start, end in pairwise(edges):
+                chunks.extend((row + start, end - start, index))
+        row += tokens
+    for where, values in zip(places, (stepped, scanned, chunks, targets), strict=True):
         _put(words, where, values)
 
 

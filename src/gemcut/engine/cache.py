@@ -1,14 +1,20 @@
-"""The paged KV cache. Layers with the same window form a group, and share each sequence's page table."""
+"""The paged KV cache. Layers with the same window form a group, and share each sequence's page table.
+
+A hybrid's recurrent layers have one more pool, of the slots that states.py looks after.
+"""
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gemcut.backend.torch.ops.pages import page_shape
+from gemcut.backend.torch.ops import pages as paging
+from gemcut.backend.torch.ops.latent import Latents
+from gemcut.backend.torch.ops.recurrent import RecurrentState
 from gemcut.core.abi import PAGE_TOKENS
+from gemcut.engine.states import Slots, States
 from gemcut.formats.tiles import ceil_div
 
 GROWTH = 4  # a full pool grows by one part in this many
@@ -21,6 +27,33 @@ class KeysAndValues:
     key_heads: int
     head_size: int
     window: int | None
+
+    @property
+    def head_sizes(self) -> tuple[int, int]:
+        """Of keys and of values."""
+        return self.head_size, self.head_size
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return paging.page_shape(self.key_heads, self.head_size)
+
+    def write(self, pages: Tensor, page: Tensor, place: Tensor, half: int, heads: Tensor) -> None:
+        paging.write(pages, page, place, half, heads)
+
+    def read(self, pages: Tensor, page: Tensor, place: Tensor, half: int) -> Tensor:
+        return paging.read(pages, page, place, half, self.head_size, pages.dtype)
+
+
+Tokens = KeysAndValues | Latents  # what is kept for each token, in pages
+Cached = Tokens | RecurrentState | None  # by one block
+
+
+def paged(layers: list[Cached]) -> dict[int, Tokens]:
+    return {index: layer for index, layer in enumerate(layers) if isinstance(layer, Tokens)}
+
+
+def recurrent(layers: list[Cached]) -> dict[int, RecurrentState]:
+    return {index: layer for index, layer in enumerate(layers) if isinstance(layer, RecurrentState)}
 
 
 class Table:
@@ -35,6 +68,7 @@ class Table:
 class Sequence:
     length: int  # tokens so far
     tables: list[Table]  # one for each group
+    slots: Slots = field(default_factory=Slots)
 
 
 class Pool:
@@ -61,6 +95,10 @@ class Pool:
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
             self.users[page] += 1
+
+    def is_private(self, page: int) -> bool:
+        """Whether its holder may overwrite it."""
+        return self.users[page] == 1
 
     def give_back(self, pages: Iterable[int]) -> None:
         for page in pages:
@@ -101,30 +139,37 @@ class PagedCache:
     POOL = Pool
 
     def __init__(
-        self, layers: list[KeysAndValues], dtype: torch.dtype, device: torch.device, keeps_all: bool = False
+        self, layers: list[Cached], dtype: torch.dtype, device: torch.device, keeps_all: bool = False
     ) -> None:
         """`dtype` may be E4M3. With `keeps_all`, pages stay after they have left a layer's window."""
-        self.dtype = dtype
-        windows = list(dict.fromkeys(layer.window for layer in layers))
-        self.layers, self.groups = layers, [windows.index(layer.window) for layer in layers]
+        self.dtype, self.device, self.layers = dtype, device, layers
+        self.paged, self.recurrent = paged(layers), recurrent(layers)
+        windows = list(dict.fromkeys(layer.window for layer in self.paged.values()))
+        self.groups = {index: windows.index(layer.window) for index, layer in self.paged.items()}
         self.pools = [self.POOL(None if keeps_all else window) for window in windows]
         empty = {
-            layer: torch.empty(0, *page_shape(layer.key_heads, layer.head_size), dtype=dtype, device=device)
-            for layer in set(layers)
+            layer: torch.empty(0, *layer.page_shape, dtype=dtype, device=device)
+            for layer in set(self.paged.values())
         }
-        for index, (layer, group) in enumerate(zip(layers, self.groups, strict=True)):
-            self.pools[group].layers[index] = empty[layer]
+        for index, layer in self.paged.items():
+            self.pools[self.groups[index]].layers[index] = empty[layer]
+        self.slots = self.POOL(None)
+        for index, state in self.recurrent.items():
+            self.slots.layers[index] = torch.empty(0, state.floats, dtype=torch.float32, device=device)
+        self.states = States(self.slots) if self.recurrent else None
         self._addresses: tuple[int, bytes] = -1, b""
 
     def pages(self, layer: int) -> Tensor:
         return self.pools[self.groups[layer]].layers[layer]
 
     def addresses(self) -> bytes:
-        """Of each layer's pages, as int64."""
-        if (resizes := sum(pool.resizes for pool in self.pools)) != self._addresses[0]:
+        """Of each layer's pages or slots, as int64."""
+        pools = *self.pools, self.slots
+        if (resizes := sum(pool.resizes for pool in pools)) != self._addresses[0]:
+            found = {index: tensor.data_ptr() for pool in pools for index, tensor in pool.layers.items()}
             self._addresses = (
                 resizes,
-                array("q", [self.pages(i).data_ptr() for i in range(len(self.layers))]).tobytes(),
+                array("q", [found.get(i, 0) for i in range(len(self.layers))]).tobytes(),
             )
         return self._addresses[1]
 
@@ -174,20 +219,31 @@ class PagedCache:
                     sources += table.pages[full:]
                     targets += own
             if sources:
-                device = next(iter(pool.layers.values())).device
-                source, target = torch.tensor([sources, targets], device=device)
+                source, target = torch.tensor([sources, targets], device=self.device)
                 for pages in pool.layers.values():
                     pages.view(torch.uint8)[target] = pages.view(torch.uint8)[source]
+        if self.states:
+            for sequence in sequences:
+                for twin in twins[id(sequence)]:
+                    self.states.start_from(twin, sequence.slots.current)
         return [one for sequence in sequences for one in (sequence, *twins[id(sequence)])]
+
+    def roll_back(self, sequence: Sequence, length: int) -> None:
+        """Takes back its last tokens, whose keys and values the next step overwrites."""
+        if self.states:
+            self.states.roll_back(sequence, length)
+        sequence.length = length
 
     def close(self, sequence: Sequence) -> None:
         for pool, table in zip(self.pools, sequence.tables, strict=True):
             pool.give_back(table.pages)
         sequence.tables = []
+        if self.states:
+            self.states.close(sequence)
 
     def clear(self) -> None:
         """Frees every page. No sequence may be used again."""
-        for pool in self.pools:
+        for pool in (*self.pools, self.slots):
             pool.clear()
 
 

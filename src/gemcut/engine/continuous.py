@@ -7,6 +7,7 @@ be computed again. So the first always advances, and nothing starves.
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from gemcut.engine.prefixes import PrefixCache
@@ -84,7 +85,7 @@ class Scheduler:
         left = known - sequence.length
         if draft and left == 1:
             draft = draft[: min(room, request.limit - known) - 1]
-            if self.cache.extend(sequence, 1 + len(draft)):
+            if draft and self.cache.extend(sequence, 1 + len(draft), is_draft=True):
                 return Work(request, sequence.length, 1 + len(draft), True, draft)
         rows = min(left, room)
         while not self.cache.extend(sequence, rows):
@@ -99,15 +100,16 @@ class Scheduler:
         cache = self.cache
         later: list[Request] = []
         # A request whose next page this step computes for another is left for the next, and shares that page.
-        coming = {cache.next_key(work.request, work.start) for work in step if work.rows > 1}
+        coming = {key for work in step if work.rows > 1 for key in cache.coming(work.request, work.start)}
         while self.waiting and room and max(len(self.running), len(later)) < self._max_sequences:
             request = self.waiting[0]
             sequence = cache.resume(request)
-            left, key = len(request.tokens) - sequence.length, cache.next_key(request, sequence.length)
-            if key and key in coming:
+            left = len(request.tokens) - sequence.length
+            if not coming.isdisjoint(cache.awaited(request, sequence.length)):
                 cache.close(sequence)
                 later.append(self.waiting.popleft())
                 continue
+            cache.foresee(request, sequence, islice(self.waiting, 1, None))
             # Without a spare page for each running request, it would soon be pre-empted.
             rows = min(left, room)
             if not (
@@ -123,7 +125,7 @@ class Scheduler:
                 self.counts.prompt_tokens += len(request.tokens)
                 self.counts.cached_tokens += sequence.length
             step.append(Work(request, sequence.length, rows, rows == left, []))
-            coming.add(key)
+            coming.update(cache.coming(request, sequence.length))
             room -= rows
         self.waiting.extendleft(reversed(later))
 

@@ -58,8 +58,8 @@ class Backoff:
 class Assistant:
     """A small model that drafts, with a cache of its own for each text."""
 
-    def __init__(self, runner: Runner, vocabulary: int, pages: int | None = None) -> None:
-        """`vocabulary` is the large model's. Without `pages` the cache grows as needed."""
+    def __init__(self, runner: Runner, vocabulary: int, pages: int | None = None, slots: int = 0) -> None:
+        """`vocabulary` is the large model's. Without `pages` the cache grows as needed, slots too."""
         network, self._device = runner.network, runner.graphs.device
         self._runner, self._vocabulary, self._is_fixed = runner, vocabulary, pages is not None
         self._embeddings = network.embedding.weight.shape[0]  # type: ignore[index]
@@ -67,6 +67,7 @@ class Assistant:
         self.cache = PagedCache(network.cached, network.dtype, self._device, keeps_all=True)
         for pool in self.cache.pools:
             pool.grow(pages or 0)
+        self.cache.slots.grow(slots)
         # Each text's sequence, how many tokens it had at its last draft, and that draft.
         self._texts: dict[Hashable, tuple[Sequence, int, list[int]]] = {}
 
@@ -74,13 +75,19 @@ class Assistant:
         self, texts: dict[Any, array], count: int, choose: Callable[[Tensor, list, int], Tensor]
     ) -> dict[Any, list[int]]:
         """`count` tokens for each text that has room. `choose` gets logits, their keys and the round."""
-        sequences = {key: one for key, text in texts.items() if (one := self._open(key, text, count))}
+        sequences: dict[Any, Sequence] = {}
+        for key, text in texts.items():
+            if sequence := self._open(key, text, count, len(sequences)):
+                sequences[key] = sequence
         if not sequences:
             return {}
         keys, owners = list(sequences), list(sequences.values())
         missing = [texts[key][sequence.length :] for key, sequence in sequences.items()]
         tokens, waiting, drafts = indices(np.concatenate(missing), self._device), list(map(len, missing)), []
         for index in range(count):
+            if index and self.cache.states:
+                for owner in owners:
+                    self.cache.states.keep(owner)
             logits = self._run(owners, waiting, tokens.clamp(max=self._embeddings - 1))
             if extra := self._vocabulary - logits.shape[1]:  # the two may pad their vocabularies differently
                 logits = pad(logits, (0, extra), value=-torch.inf)
@@ -99,16 +106,21 @@ class Assistant:
         self._texts.clear()
         self.cache.clear()
 
-    def _open(self, key: Hashable, text: array, count: int) -> Sequence | None:
+    def _open(self, key: Hashable, text: array, count: int, others: int) -> Sequence | None:
         """Its sequence, rolled back to where the text left the last draft, and with room for the next."""
         sequence, length, draft = self._texts.get(key) or (self.cache.open(), 0, [])
         for guess, token in zip(draft, text[length:], strict=False):
             if guess != token:
                 break
             length += 1
-        sequence.length = min(sequence.length, length, len(text) - 1)
+        length, states = min(sequence.length, length, len(text) - 1), self.cache.states
+        if states and not states.has(sequence, length):  # the text has not grown
+            self.forget(key)
+            sequence, length = self.cache.open(), 0
+        self.cache.roll_back(sequence, length)
         pages = ceil_div(len(text) + count, PAGE_TOKENS) - len(sequence.tables[0].pages)
-        if self._is_fixed and pages > len(self.cache.pools[0].free):
+        slots = (others + 1) * count if states else 0
+        if self._is_fixed and (pages > len(self.cache.pools[0].free) or slots > len(self.cache.slots.free)):
             self.forget(key)
             return None
         self.cache.make_room(sequence, len(text) + count - sequence.length)

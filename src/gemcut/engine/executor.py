@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gemcut.backend.torch.ops.pages import page_shape
 from gemcut.core.abi import PAGE_TOKENS
 from gemcut.engine.batch import GRAPH_ROWS, Shape, StepTokens, shape_of
-from gemcut.engine.cache import KeysAndValues, PagedCache
+from gemcut.engine.cache import Cached, PagedCache, Tokens, recurrent
 from gemcut.engine.continuous import Work
+from gemcut.engine.drafts import MOST_SEQUENCES
 from gemcut.engine.prefixes import window_pages
 from gemcut.engine.runner import Runner
 from gemcut.formats.tiles import ceil_div
@@ -19,6 +19,7 @@ from gemcut.formats.tiles import ceil_div
 CPU_CACHE_BYTES = 4 << 30  # the system commits them only as they are written
 GPU_SHARE = 0.92  # of the free memory. The rest is for graphs, fragmentation and other programs
 FEWEST_WINDOWS = 16
+FEWEST_SLOTS = 8
 
 
 class FusedExecutor:
@@ -55,13 +56,23 @@ def cache_budget(device: torch.device, scratch_bytes: int) -> int:
     return max(int(free * GPU_SHARE) - scratch_bytes, free // 2)
 
 
-def page_bytes(layer: KeysAndValues, dtype: torch.dtype) -> int:
-    return math.prod(page_shape(layer.key_heads, layer.head_size)) * dtype.itemsize
+def page_bytes(layer: Tokens, dtype: torch.dtype) -> int:
+    return math.prod(layer.page_shape) * dtype.itemsize
 
 
-def pool_sizes(
-    layers: list[KeysAndValues], pages: int, sequences: int, step_tokens: int
-) -> dict[int | None, int]:
+def slot_bytes(layers: list[Cached]) -> int:
+    return sum(state.floats for state in recurrent(layers).values()) * torch.float32.itemsize
+
+
+def slot_count(layers: list[Cached], budget: int, sequences: int, draft_tokens: int) -> int:
+    """For a hybrid: a state and a snapshot for each sequence, and room for drafts, within `budget`."""
+    if not (size := slot_bytes(layers)):
+        return 0
+    wanted = 2 * sequences + (draft_tokens and min(sequences, MOST_SEQUENCES) * (draft_tokens + 1))
+    return max(1, min(max(wanted, FEWEST_SLOTS), budget // size))
+
+
+def pool_sizes(layers: list[Tokens], pages: int, sequences: int, step_tokens: int) -> dict[int | None, int]:
     """By window, for a cache of `pages`. A sliding layer has no use for more than its sequences' windows."""
     return {None: pages} | {
         window: min(pages, window_pages(window, sequences, step_tokens))
@@ -71,7 +82,7 @@ def pool_sizes(
 
 
 def fitting_sizes(
-    layers: list[KeysAndValues],
+    layers: list[Tokens],
     dtype: torch.dtype,
     budget: int,
     *,

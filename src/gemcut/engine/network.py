@@ -1,13 +1,14 @@
 """A whole decoder-only model, bound to the weights of the modules that it was read from."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gemcut.engine.batch import Batch
-from gemcut.engine.cache import KeysAndValues
-from gemcut.engine.parts import Attention, Binding, Gains, Part, RmsNorm, Rotary, Unsupported
+from gemcut.engine.cache import Cached, paged
+from gemcut.engine.parts import Binding, Gains, Mixer, Part, RmsNorm, Rotary, Unsupported
 from gemcut.engine.stream import Stream
 
 
@@ -24,17 +25,20 @@ class Network(Part):
     dtype: torch.dtype
     embedding_scale: float = 1
     logit_divisor: float = 1
+    logit_cap: float | None = None
 
-    def __init__(self, embedding: nn.Module, blocks: Sequence[Block], norm: RmsNorm, head: nn.Module) -> None:
+    def __init__(self, embedding: nn.Module, blocks: Sequence[Any], norm: RmsNorm, head: nn.Module) -> None:
         self.embedding, self.blocks, self.norm, self.head = embedding, list(blocks), norm, head
         self.width = norm.width
         if any(other.width != norm.width for other in self.find(RmsNorm)):
             raise Unsupported("its norms differ in width")
         self.rotaries = self.find(Rotary)
-        attentions = sorted(self.find(Attention), key=lambda attention: attention.layer)
-        if [attention.layer for attention in attentions] != list(range(len(self.blocks))) or not attentions:
-            raise Unsupported("its blocks do not each have one layer of the cache")
-        self.cached: list[KeysAndValues] = [attention.cached for attention in attentions]
+        self.cached: list[Cached] = [_cached(block, index) for index, block in enumerate(self.blocks)]
+        self.check()
+
+    def check(self) -> None:
+        if not paged(self.cached):
+            raise Unsupported("it has no attention")
 
     def bind(self, binding: Binding) -> None:
         self.dtype, self._binding = binding.dtype, binding
@@ -76,4 +80,14 @@ class Network(Part):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._binding.call(self.head, hidden)
+        if cap := self.logit_cap:
+            logits = logits.div_(cap).tanh_().mul_(cap)
         return logits if self.logit_divisor == 1 else logits / self.logit_divisor
+
+
+def _cached(block: Part, index: int) -> Cached:
+    """Nothing, for a block that has no mixer or that reads an earlier one's cache."""
+    mixers = [mixer for mixer in block.find(Mixer) if mixer.layer >= index]
+    if [mixer.layer for mixer in mixers] not in ([], [index]):
+        raise Unsupported("its blocks do not each have one layer of the cache")
+    return mixers[0].cached if mixers else None

@@ -196,7 +196,7 @@ class Pipeline:
             assert request.sequence is not None and self._speculation is not None
             while accepted < len(draft) and tokens[first + accepted] == draft[accepted]:
                 accepted += 1
-            request.sequence.length -= len(draft) - accepted  # the next step overwrites those
+            self.scheduler.cache.roll_back(request.sequence, work.start + 1 + accepted)
             self._speculation.judge(request, accepted)
             counts.drafted_tokens += len(draft)
             counts.accepted_tokens += accepted

@@ -3,8 +3,7 @@
 A full page is named by a hash of all the tokens up to its end. When nobody holds it, it keeps that name and
 its contents until its room is needed, so a later request that begins with the same tokens takes it as it is.
 
-The scheduler knows a cache only by the methods of `PrefixCache`. A recurrent state belongs behind the same
-ones: `publish` would keep a copy of it, and `resume` start from the last copy.
+The scheduler knows a cache only by the methods of `PrefixCache`. snapshots.py has the same for hybrids.
 """
 
 from collections import OrderedDict
@@ -14,7 +13,7 @@ from hashlib import sha256
 import torch
 
 from gemcut.core.abi import PAGE_TOKENS
-from gemcut.engine.cache import KeysAndValues, PagedCache, Pool, Sequence, Table
+from gemcut.engine.cache import Cached, PagedCache, Pool, Sequence, Table
 from gemcut.engine.request import Request
 from gemcut.formats.tiles import ceil_div
 
@@ -57,6 +56,16 @@ class NamedPool(Pool):
         if key not in self.named:
             self.named[key], self.names[page] = page, key
 
+    def forget(self, key: bytes) -> None:
+        if (page := self.named.pop(key, None)) is not None:
+            del self.names[page]
+            if page in self.idle:
+                del self.idle[page]
+                self.free.append(page)
+
+    def is_private(self, page: int) -> bool:
+        return super().is_private(page) and page not in self.names
+
     def clear(self) -> None:
         super().clear()
         self.named, self.names, self.idle = {}, {}, OrderedDict()
@@ -65,10 +74,11 @@ class NamedPool(Pool):
 class PrefixCache(PagedCache):
     POOL = NamedPool
     pools: list[NamedPool]  # type: ignore[assignment]
+    slots: NamedPool
 
     def __init__(
         self,
-        layers: list[KeysAndValues],
+        layers: list[Cached],
         dtype: torch.dtype,
         device: torch.device,
         pages: dict[int | None, int],
@@ -83,12 +93,8 @@ class PrefixCache(PagedCache):
     def resume(self, request: Request) -> Sequence:
         """A sequence that holds the longest beginning of the request's tokens that is here."""
         keys = self._reusable(request)
-        count = len(keys)
-        for pool in self.pools:
-            if pool.window is None:
-                count = next((i for i in range(count) if keys[i] not in pool.named), count)
-        # A sliding layer needs only the pages in its window, and may have lost those of some lengths.
-        while count and not all(key in pool.named for pool, key in self._in_windows(keys, count)):
+        count = self._pages_here(keys)
+        while count and not self._can_start_after(keys, count):
             count -= 1
         sequence = Sequence(count * PAGE_TOKENS, [])
         for pool in self.pools:
@@ -98,10 +104,17 @@ class PrefixCache(PagedCache):
         request.published = count
         return sequence
 
-    def next_key(self, request: Request, length: int) -> bytes | None:
-        """The name of the page that a prompt fills next, if it could take that page from another."""
-        keys, page = self._reusable(request), length // PAGE_TOKENS
-        return keys[page] if page < len(keys) else None
+    def coming(self, request: Request, length: int) -> list[bytes]:
+        """The names that a running prompt will publish next, which are worth waiting for."""
+        return self.awaited(request, length)
+
+    def awaited(self, request: Request, length: int) -> list[bytes]:
+        """The names that would take a waiting prompt beyond `length`."""
+        page = length // PAGE_TOKENS
+        return self._reusable(request)[page : page + 1]
+
+    def foresee(self, request: Request, sequence: Sequence, waiting: Iterable[Request]) -> None:
+        """Before a prompt starts, with those that follow it. Pages need no notice, since all are named."""
 
     def publish(self, request: Request) -> None:
         """Names the pages that the steps so far have filled with tokens that the host knows."""
@@ -110,7 +123,7 @@ class PrefixCache(PagedCache):
             return
         full = min(sequence.length, len(request.tokens)) // PAGE_TOKENS
         if full > request.published:
-            keys = _keys(request, full)
+            keys = page_keys(request, full)
             for pool, table in zip(self.pools, sequence.tables, strict=True):
                 for index in range(max(request.published, table.first), full):
                     pool.name(table.pages[index - table.first], keys[index])
@@ -127,8 +140,8 @@ class PrefixCache(PagedCache):
                 return False
         return True
 
-    def extend(self, sequence: Sequence, tokens: int) -> bool:
-        """Makes room for one step's tokens, if there is any."""
+    def extend(self, sequence: Sequence, tokens: int, is_draft: bool = False) -> bool:
+        """Makes room for one step's tokens, if there is any. A draft's may be taken back."""
         if tokens <= -sequence.length % PAGE_TOKENS:  # they fit its last page
             return True
         self.trim(sequence)
@@ -140,13 +153,23 @@ class PrefixCache(PagedCache):
         """Its pages' names, as far as it needs no logits from them."""
         needed = len(request.tokens) - 1 if request.unscored is None else request.unscored
         count = needed // PAGE_TOKENS if self._shares else 0
-        return _keys(request, count)[:count]
+        return page_keys(request, count)[:count]
 
-    def _in_windows(self, keys: list[bytes], count: int) -> Iterable[tuple[NamedPool, bytes]]:
+    def _pages_here(self, keys: list[bytes]) -> int:
+        count = len(keys)
         for pool in self.pools:
-            if pool.window:
-                for index in reversed(range(pool.first_page(count * PAGE_TOKENS), count)):
-                    yield pool, keys[index]
+            if pool.window is None:
+                count = next((i for i in range(count) if keys[i] not in pool.named), count)
+        return count
+
+    def _can_start_after(self, keys: list[bytes], count: int) -> bool:
+        """A sliding layer needs only the pages in its window, and may have lost those of some lengths."""
+        return all(
+            keys[index] in pool.named
+            for pool in self.pools
+            if pool.window
+            for index in reversed(range(pool.first_page(count * PAGE_TOKENS), count))
+        )
 
 
 def window_pages(window: int, sequences: int, step_tokens: int) -> int:
@@ -154,7 +177,7 @@ def window_pages(window: int, sequences: int, step_tokens: int) -> int:
     return sequences * (window // PAGE_TOKENS + 2) + ceil_div(step_tokens, PAGE_TOKENS)
 
 
-def _keys(request: Request, count: int) -> list[bytes]:
+def page_keys(request: Request, count: int) -> list[bytes]:
     """At least its first `count`. The hash is cryptographic, since a collision would leak another's text."""
     keys = request.keys
     for page in range(len(keys), count):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gemcut.engine.batch import GRAPH_ROWS, BatchBuffer, Shape, StepTokens, shape_of
+from gemcut.engine.batch import GRAPH_ROWS, BatchBuffer, Shape, StepTokens, shape_of, with_runs
 from gemcut.engine.cache import PagedCache
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
@@ -30,6 +30,10 @@ class Runner:
         for sequence, count in step:
             cache.make_room(sequence, count)
         shape, rows = self._shape_of(step), len(tokens)
+        if states := cache.states:
+            for sequence, count in step:
+                states.plan(sequence, count)
+            shape = with_runs(shape, step)
         self._buffer.load(shape, cache, step, positions)
         if (layout := (self._buffer.words.data_ptr(), cache.dtype)) != self._layout:
             self.graphs.clear()
@@ -47,4 +51,6 @@ class Runner:
             forward()
         for sequence, count in step:
             sequence.length += count
+            if states:
+                states.advance(sequence)
         return result

@@ -8,10 +8,10 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -197,16 +197,27 @@ def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
 CACHE_NAMES = ("cache", "past_key_values")  # the argument and the output, in 5.27 and in 5.17
 # What a model may override, to change what a step of `_sample` computes.
 _PREPARE = "prepare_inputs_for_generation"
-_LOOP_METHODS = (
-    _PREPARE,
-    "_prepare_position_ids_for_generation",
-    "_update_model_kwargs_for_generation",
-    "_prefill",
+_POSITIONS = "_prepare_position_ids_for_generation"
+_LOOP_METHODS = (_PREPARE, _POSITIONS, "_update_model_kwargs_for_generation", "_prefill")
+# Overrides whose whole effect is known, by their class. Gemma's drop the image tokens' marks after the
+# prompt. Phi-3's drops the cache when the text outgrows the original context. Nemotron's keeps only the last
+# logits. Qwen's give the prompt a position on each of an image's axes, and the loop goes on from those.
+_PHI3 = "Phi3ForCausalLM"
+_KNOWN_OVERRIDES = {
+    _PREPARE: (
+        *(f"{name}ForConditionalGeneration" for name in ("Gemma3", "Gemma4", "Gemma4Unified")),
+        *(_PHI3, "NemotronHForCausalLM"),
+    ),
+    _POSITIONS: ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
+}
+# The multimodal models in which images, video and sound reach later tokens through the cache alone.
+_PROMPT_ONLY_MEDIA = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+_MEDIA_MARKS = ("token_type_ids", "mm_token_type_ids")
+_MEDIA = (
+    *("pixel_values", "pixel_values_videos", "input_features", "input_features_mask", "mm_encoder_outputs"),
+    *("image_sizes", "image_grid_thw", "video_grid_thw", "image_position_ids", "video_position_ids"),
+    "num_frames_per_video",
 )
-# Two overrides of `_PREPARE` whose whole effect is known. Gemma 3's drops the image tokens' marks after the
-# prompt, and Phi-3's drops the cache when the text outgrows the original context.
-_GEMMA3 = "transformers.models.gemma3.modeling_gemma3", "Gemma3ForConditionalGeneration"
-_PHI3 = "transformers.models.phi3.modeling_phi3", "Phi3ForCausalLM"
 # The loops that `generate` looks up on the model's class.
 SAMPLE, BEAM_SEARCH, ASSISTED_DECODING = "_sample", "_beam_search", "_assisted_decoding"
 
@@ -230,27 +241,97 @@ def has_own_loop(model: Any, model_class: type) -> bool:
 
     methods = {name: getattr(getattr(model, name, None), "__func__", None) for name in _LOOP_METHODS}
     methods[SAMPLE] = getattr(model_class, SAMPLE, None)
-    if _preparer(model) in (_GEMMA3, _PHI3):
-        del methods[_PREPARE]
+    for name, classes in _KNOWN_OVERRIDES.items():
+        if _owner(model, name) in classes:
+            del methods[name]
     return any(method is not getattr(GenerationMixin, name, 0) for name, method in methods.items())
 
 
 def image_marks(model: Any) -> tuple[str, ...]:
     """The inputs that mark image tokens, and so change nothing while they are all zero."""
-    return ("token_type_ids",) if _preparer(model) == _GEMMA3 else ()
+    return _MEDIA_MARKS if media_inputs(model) else ()
+
+
+def media_inputs(model: Any) -> tuple[str, ...]:
+    """The inputs that the model's forward uses for the prompt, and for no later token."""
+    return (*_MEDIA, *_MEDIA_MARKS) if model.config.model_type in _PROMPT_ONLY_MEDIA else ()
 
 
 def restart_length(model: Any) -> int | None:
     """A length past which the model drops any cache that is no longer, and runs the whole text again."""
-    return (
-        getattr(model.config, "original_max_position_embeddings", None) if _preparer(model) == _PHI3 else None
-    )
+    is_phi3 = _owner(model, _PREPARE) == _PHI3
+    return getattr(model.config, "original_max_position_embeddings", None) if is_phi3 else None
 
 
-def _preparer(model: Any) -> tuple[str | None, str]:
-    """The module and class of the model's `prepare_inputs_for_generation`."""
-    method = getattr(getattr(model, _PREPARE, None), "__func__", None)
-    return getattr(method, "__module__", None), getattr(method, "__qualname__", "").partition(".")[0]
+def _owner(model: Any, name: str) -> str | None:
+    """The class that defines this method of the model, if it is one of transformers' models."""
+    method = getattr(getattr(model, name, None), "__func__", None)
+    is_theirs = (getattr(method, "__module__", None) or "").startswith("transformers.models.")
+    return getattr(method, "__qualname__", "").partition(".")[0] if is_theirs else None
+
+
+def is_recurrent_layer(layer: Any) -> bool:
+    """Of a cache: whether it holds a convolution's last inputs and a state, and no keys."""
+    from transformers import cache_utils
+
+    return type(layer) is cache_utils.LinearAttentionLayer and layer.number_of_states == 1
+
+
+def is_empty_layer(layer: Any) -> bool:
+    """Whether it is what transformers 5.27 has for a block that caches nothing. 5.17 has a recurrent one."""
+    from transformers import cache_utils
+
+    return type(layer) is getattr(cache_utils, "DummyLayer", None)
+
+
+def recurrent_state(layer: Any) -> tuple[Tensor, Tensor] | None:
+    """The convolution's last inputs, [rows, channels, taps], and the state, once there are any."""
+    is_set = layer.has_previous_state[0] and layer.is_recurrent_states_initialized[0]
+    return (layer.conv_states[0], layer.recurrent_states[0]) if is_set else None
+
+
+def set_recurrent_state(layer: Any, inputs: Tensor, state: Tensor, length: int) -> None:
+    layer.update_conv_state(inputs, conv_kernel_size=inputs.shape[-1])
+    layer.update_recurrent_state(state)
+    if hasattr(layer, "cumulative_length_linear"):  # 5.17 does not count
+        layer.cumulative_length_linear.fill_(length)
+
+
+def plain_function(function: Any) -> Any:
+    """Where the `kernels` package is installed, it turns the functions that it could replace into modules."""
+    if not isinstance(function, nn.Module):
+        return function
+    return inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+
+
+def forward_in_torch(module_class: Any) -> Callable[..., Any]:
+    """A copy of a recurrent layer's `forward` that calls transformers' own torch functions.
+
+    The original warns that they are slow, and 5.17's gives a CPU's tensors to fla or mamba_ssm if they are
+    there.
+    """
+    home = vars(sys.modules[module_class.__module__])
+    names = dict(home)
+
+    def is_foreign(wrapper: Any) -> bool:
+        return (
+            not getattr(wrapper, "__globals__", {})
+            .get("__name__", "")
+            .startswith(("transformers.", "kernels."))
+        )
+
+    def copied(function: Any) -> Any:
+        inner = inspect.unwrap(plain_function(function), stop=is_foreign)
+        if getattr(inner, "__globals__", None) is not home:
+            return function
+        twin = FunctionType(inner.__code__, names, inner.__name__, inner.__defaults__, inner.__closure__)
+        twin.__kwdefaults__ = inner.__kwdefaults__
+        return twin
+
+    names |= {
+        name: copied(value) for name, value in home.items() if isinstance(value, FunctionType | nn.Module)
+    }
+    return copied(module_class.forward)
 
 
 def prefill(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> Any:

@@ -2,12 +2,28 @@
 
 from typing import Any
 
-from gemcut.engine.architectures import gemma3, glm4_moe, gpt_oss, granitemoe, llama, mixtral, phi3, qwen_moe
+from gemcut.engine.architectures import (  # noqa: F401 (importing one registers it)
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    granitemoe,
+    llama,
+    ministral3,
+    mixtral,
+    nemotron_h,
+    olmo,
+    phi3,
+    qwen3_5,
+    qwen_moe,
+)
 from gemcut.engine.architectures.registry import READERS
 from gemcut.engine.network import Network
 from gemcut.engine.parts import Unsupported
 
-__all__ = ["gemma3", "glm4_moe", "gpt_oss", "granitemoe", "llama", "mixtral", "phi3", "qwen_moe", "read"]
+__all__ = ["read"]
 
 
 def read(model: Any) -> Network:

@@ -9,6 +9,16 @@ from gemcut.engine.parts import Attention, GatedMlp, Mixture, RmsNorm, Rotary
 from gemcut.engine.stream import Stream
 
 
+def attention(a: Any, rotary: Rotary | None) -> Attention:
+    """Llama's own, for the architectures that have it in some of their blocks."""
+    qkv = a.q_proj, a.k_proj, a.v_proj
+    return Attention(qkv, a.o_proj, layer=a.layer_idx, head_size=a.head_dim, scale=a.scaling, rotary=rotary)
+
+
+def gated_mlp(m: Any) -> GatedMlp:
+    return GatedMlp((m.gate_proj, m.up_proj), m.down_proj, m.act_fn)
+
+
 class LlamaBlock(Block):
     QKV: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     GATE_UP: tuple[str, ...] = ("gate_proj", "up_proj")
@@ -27,9 +37,14 @@ class LlamaBlock(Block):
             window=getattr(a, "sliding_window", window),
             sinks=getattr(a, self.SINKS) if self.SINKS else None,
             head_norms=(a.q_norm, a.k_norm) if hasattr(a, "q_norm") else None,
+            **self.variant(a),
         )
         self.mlp = self.feed_forward(layer)
         self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
+
+    def variant(self, a: Any) -> dict[str, Any]:
+        """Further arguments of `Attention`."""
+        return {}
 
     def feed_forward(self, layer: Any) -> GatedMlp | Mixture:
         return self.gated_mlp(layer.mlp)

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 from gemcut.backend.torch.dispatch import device_for
 from gemcut.backend.torch.ops.attention import HeadNorms, Rotation, Variant, attend
+from gemcut.backend.torch.ops.elementwise import Norm
+from gemcut.backend.torch.ops.junction import Branch, join
 from gemcut.backend.torch.ops.pages import E4M3, WIDTHS
+from gemcut.core.elementwise import MOST_JUNCTION_WIDTH
 from gemcut.engine.batch import Batch
 from gemcut.engine.cache import KeysAndValues
-from gemcut.engine.parts.base import Binding, Part, Unsupported
+from gemcut.engine.parts.base import Binding, Input, Mixer, Part, Unsupported
 from gemcut.engine.parts.norm import read_norm
 from gemcut.engine.parts.projection import Projection
-from gemcut.engine.stream import Normed, Product
+from gemcut.engine.stream import Product
 from gemcut.routing.attention import prefill_method
 
 
@@ -55,7 +58,9 @@ class Rotary(Part):
         frequencies.copy_(getattr(self._module, self._buffer))
 
 
-class Attention(Part):
+class Attention(Mixer):
+    cached: KeysAndValues
+
     def __init__(
         self,
         qkv: Sequence[nn.Module],
@@ -70,15 +75,26 @@ class Attention(Part):
         sinks: Tensor | None = None,
         head_norms: tuple[nn.Module, nn.Module] | None = None,
         gain_offset: float = 0,
+        normed_values: bool = False,
+        wide_norms: Sequence[nn.Module] = (),
+        lender: "Attention | None" = None,
+        **layout: Any,
     ) -> None:
-        """`layer` is its place in the cache, and `head_norms` are the RMS norms of each query and key."""
+        """`layer` is its place in the cache, and `head_norms` are the RMS norms of each query and key.
+
+        `wide_norms` are over all the queries, and over all the keys. With a `lender` it has only queries, and
+        reads that earlier layer's cache. `layout` has further fields of `Variant`, such as `gated`.
+        """
         self.qkv, self.out, self.rotary, self.layer = Projection(*qkv), Projection(out), rotary, layer
         if head_size % 8 or head_size > WIDTHS[-1]:
             raise Unsupported(
                 f"its head size is {head_size}, and the kernels take multiples of 8 up to {WIDTHS[-1]}"
             )
         heads = self.out.inputs // head_size
-        key_heads, rest = divmod(self.qkv.outputs - self.out.inputs, 2 * head_size)
+        queries, *cached = Variant(heads, 1, head_size, scale, **layout).input_heads
+        key_heads, rest = divmod(self.qkv.outputs - queries * head_size, sum(cached) * head_size)
+        if lender:
+            key_heads, self.layer = lender.cached.key_heads, lender.layer
         if (
             rest
             or key_heads < 1
@@ -87,28 +103,47 @@ class Attention(Part):
             or (rotary and rotary.size > head_size)
         ):
             raise Unsupported("its attention is not made of equal heads of queries, keys and values")
+        self._wide_norms = [
+            read_norm(norm, count * head_size)
+            for norm, count in zip(wide_norms, (heads, key_heads), strict=False)
+        ]
+        if any(len(gain) > MOST_JUNCTION_WIDTH for gain, _ in self._wide_norms):
+            raise Unsupported(
+                f"its queries' norm is over more than the {MOST_JUNCTION_WIDTH} values that the kernels take"
+            )
         self._norms = [read_norm(norm, head_size) for norm in head_norms or ()]
-        self._sinks, self._gain_offset = sinks, gain_offset
-        self._variant = Variant(heads, key_heads, head_size, scale, window, soft_cap)
+        self._sinks, self._gain_offset, self._normed_values = sinks, gain_offset, normed_values
+        self.variant = Variant(
+            heads, key_heads, head_size, scale, window, soft_cap, borrows=bool(lender), **layout
+        )
         self.cached = KeysAndValues(key_heads, head_size, window)
 
     def attach(self, binding: Binding) -> None:
-        norms = None
+        norms, one = None, binding.zeros(1) + 1
+        self._wide = [Norm(binding.mirror(gain), one, epsilon) for gain, epsilon in self._wide_norms]
         if self._norms:
             (query_gain, epsilon), (key_gain, _) = self._norms
             norms = HeadNorms(
-                binding.mirror(query_gain), binding.mirror(key_gain), epsilon, self._gain_offset
+                binding.mirror(query_gain),
+                binding.mirror(key_gain),
+                epsilon,
+                self._gain_offset,
+                self._normed_values,
             )
         sinks = None if self._sinks is None else binding.mirror(self._sinks)
         rotation = self.rotary.op if self.rotary else None
-        self._variant = replace(self._variant, norms=norms, sinks=sinks, rotation=rotation)
+        self.variant = replace(self.variant, norms=norms, sinks=sinks, rotation=rotation)
         self._device, self._policy = device_for(binding.device, binding.policy), binding.policy
 
     def scale_cache(self, key_scale: float, value_scale: float) -> None:
         """An FP8 cache then holds keys and values divided by these."""
-        self._variant = replace(self._variant, key_scale=key_scale, value_scale=value_scale)
+        self.variant = replace(self.variant, key_scale=key_scale, value_scale=value_scale)
 
-    def __call__(self, x: Normed, batch: Batch) -> Product:
+    def __call__(self, x: Input, batch: Batch) -> Product:
         paged = batch.paged(self.layer)
         prefill = prefill_method(self.cached.head_size, paged.pages.dtype == E4M3, self._device, self._policy)
-        return Product(self.out, attend(self._variant, x.feed(self.qkv), paged, prefill.call))
+        qkv, end = x.feed(self.qkv), 0
+        for norm in self._wide:
+            columns = qkv[:, end : (end := end + len(norm.gain))]
+            join(columns, None, [Branch(columns, norm)])
+        return Product(self.out, attend(self.variant, qkv, paged, prefill.call))

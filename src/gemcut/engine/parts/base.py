@@ -1,13 +1,20 @@
 """What every part has, and what it is bound to."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from gemcut.backend.torch.ops.elementwise import Activation
 from gemcut.routing.policy import Policy
+
+if TYPE_CHECKING:
+    from gemcut.engine.batch import Batch
+    from gemcut.engine.cache import Cached
+    from gemcut.engine.parts.projection import Projection
+    from gemcut.engine.stream import Product
 
 Kind = TypeVar("Kind")
 
@@ -42,7 +49,7 @@ class Binding:
         for targets, sources in self._copies.values():
             torch._foreach_copy_(targets, sources)
 
-    def call(self, module: nn.Module, *inputs: Tensor) -> Tensor:
+    def call(self, module: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if not self._autocast:
             return module(*inputs)
         # A cached cast would be freed under the graph that recorded it.
@@ -70,3 +77,22 @@ class Part:
                 if isinstance(held, Part):
                     yield from held._walk()
         yield self
+
+
+class Input(Protocol):
+    """What a stream hands to a part."""
+
+    def feed(self, projection: "Projection", gate: Activation | None = None) -> Tensor:
+        """The projection of it. With `gate`, that activation of its first half times its second half."""
+
+    def values(self) -> Tensor: ...
+
+
+class Mixer(Part):
+    """A part through which tokens meet, and so one that has a layer of the cache."""
+
+    layer: int
+    cached: "Cached"
+
+    def __call__(self, x: Input, batch: "Batch") -> "Product":
+        raise NotImplementedError

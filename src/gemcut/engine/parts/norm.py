@@ -8,10 +8,13 @@ from gemcut.backend.torch.ops.elementwise import WIDTH_MULTIPLE, Norm
 from gemcut.engine.parts.base import Binding, Part, Unsupported
 
 
+def read_epsilon(module: Any) -> Any:
+    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
+
+
 def read_norm(module: Any, width: int | None = None) -> tuple[Tensor, float]:
     """A norm's gain and epsilon, under the names that transformers and torch give them."""
-    weight = getattr(module, "weight", None)
-    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    weight, epsilon = getattr(module, "weight", None), read_epsilon(module)
     if not isinstance(weight, Tensor) or weight.dim() != 1 or not isinstance(epsilon, float | int):
         raise Unsupported(f"its {type(module).__name__} is not an RMS norm with a gain")
     if width not in (None, len(weight)):
@@ -22,10 +25,10 @@ def read_norm(module: Any, width: int | None = None) -> tuple[Tensor, float]:
 class RmsNorm(Part):
     op: Norm  # from `Gains`
 
-    def __init__(self, module: Any, offset: float = 0) -> None:
-        """The gain is the module's weight plus `offset`."""
+    def __init__(self, module: Any, offset: float = 0, scale: float = 1) -> None:
+        """The gain is the module's weight plus `offset`. Only a `Sandwich` applies a `scale` on top."""
         (self.weight, self.epsilon), self.offset = read_norm(module), offset
-        self.width = len(self.weight)
+        self.width, self.scale = len(self.weight), scale
         if self.width % WIDTH_MULTIPLE:
             raise Unsupported(f"its hidden size is not a multiple of {WIDTH_MULTIPLE}")
 

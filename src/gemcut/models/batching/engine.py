@@ -32,7 +32,7 @@ class Stats(Counts):
     running: int = 0
     waiting: int = 0
     cache_tokens: int = 0  # that the cache has room for
-    cache_usage: float = 0.0  # the share of its pages that running requests hold
+    cache_usage: float = 0.0  # the share of its pages, or of its recurrent states, that running requests hold
 
 
 class Engine:
@@ -184,7 +184,8 @@ class Engine:
             scheduler = opened.pipeline.scheduler
             stats.running, stats.waiting = len(scheduler.running), stats.waiting + len(scheduler.waiting)
             stats.cache_tokens = opening.cache_tokens(scheduler.cache)
-            stats.cache_usage = max(1 - pool.available / len(pool.users) for pool in scheduler.cache.pools)
+            pools = [pool for pool in (*scheduler.cache.pools, scheduler.cache.slots) if pool.users]
+            stats.cache_usage = max(1 - pool.available / len(pool.users) for pool in pools)
         return stats
 
     def reset(self) -> None:

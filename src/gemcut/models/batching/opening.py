@@ -11,16 +11,18 @@ from gemcut.backend.torch.dispatch import device_for
 from gemcut.backend.torch.ops.pages import E4M3
 from gemcut.core.abi import PAGE_TOKENS
 from gemcut.engine import executor, scheduler
-from gemcut.engine.cache import KeysAndValues
+from gemcut.engine.cache import Cached, KeysAndValues, paged
 from gemcut.engine.continuous import Counts, Scheduler
-from gemcut.engine.drafts import Assistant, Speculation
+from gemcut.engine.drafts import MOST_SEQUENCES, Assistant, Speculation
 from gemcut.engine.draws import Drawer
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
+from gemcut.engine.parts import LatentAttention
 from gemcut.engine.parts.attention import fixed_rotary_length
 from gemcut.engine.pipeline import Pipeline
 from gemcut.engine.prefixes import PrefixCache
 from gemcut.engine.runner import Runner
+from gemcut.engine.snapshots import SnapshotCache
 from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
 from gemcut.formats.tiles import ceil_div
 from gemcut.models.batching import scales
@@ -30,7 +32,9 @@ from gemcut.models.quantizing.policies import policy_of
 
 UNSTATED_CONTEXT = 32768  # for a model whose config names none
 UNFUSED_SEQUENCES = 8  # they run one after another, so more would only take memory
-_UNFUSED_LEDGER = [KeysAndValues(1, 8, None)]  # pages that only count tokens, and have no memory
+_UNFUSED_LEDGER: list[Cached] = [
+    KeysAndValues(1, 8, None)
+]  # pages that only count tokens, and have no memory
 _LOGIT_BYTES, _ACTIVATION_BYTES = 24, 64  # a step's scratch, for each logit and each hidden value
 
 
@@ -162,36 +166,52 @@ def _fused(
     drawer: Drawer,
     counts: Counts,
 ) -> Pipeline:
-    device, layers, vocabulary = model.device, network.cached, vocabulary_of(model)
+    device, layers, vocabulary = model.device, list(paged(network.cached).values()), vocabulary_of(model)
     sequences, step_tokens = settings.max_sequences, scheduler.STEP_TOKENS
     dtype = E4M3 if settings.is_fp8 else network.dtype
     if settings.is_fp8:
+        if network.find(LatentAttention):
+            raise ArgumentError("this model caches latents, which have no FP8 form; leave out `kv_cache`")
         scales.apply_scales(network, scales.stored_scales(model))
 
+    slot_bytes, small_layers = executor.slot_bytes(network.cached), small.cached if small else []
+    small_slots = min(sequences, MOST_SEQUENCES) * (settings.draft_tokens + 1)
+
+    # A hybrid's states get up to as much memory as its pages.
     if settings.cache_tokens:
         pages = ceil_div(settings.cache_tokens, PAGE_TOKENS)
         sizes = executor.pool_sizes(layers, pages, sequences, step_tokens)
+        share = sum(sizes[one.window] * executor.page_bytes(one, dtype) for one in layers)
+        share = max(share, (executor.FEWEST_SLOTS + settings.draft_tokens) * slot_bytes)
+        slots = executor.slot_count(network.cached, share, sequences, settings.draft_tokens)
     else:
         scratch = sequences * vocabulary * _LOGIT_BYTES + step_tokens * network.width * _ACTIVATION_BYTES
+        budget = executor.cache_budget(device, scratch + small_slots * executor.slot_bytes(small_layers))
+        slots = executor.slot_count(network.cached, budget // 2, sequences, settings.draft_tokens)
         sizes = executor.fitting_sizes(
             layers,
             dtype,
-            executor.cache_budget(device, scratch),
+            budget - slots * slot_bytes,
             context=context,
             sequences=sequences,
             step_tokens=step_tokens,
-            other_page_bytes=sum(executor.page_bytes(one, small.dtype) for one in small.cached)
+            other_page_bytes=sum(
+                executor.page_bytes(one, small.dtype) for one in paged(small_layers).values()
+            )
             if small
             else 0,
         )
     if not sizes[None]:
         raise torch.OutOfMemoryError("no memory is left for the engine's KV cache")
-    cache = PrefixCache(layers, dtype, device, sizes)
+    if slots:
+        cache: PrefixCache = SnapshotCache(network.cached, dtype, device, sizes, slots)
+    else:
+        cache = PrefixCache(network.cached, dtype, device, sizes)
 
     def runner(network: Network) -> Runner:
         return Runner(network, Graphs(device), executor.coarse_shape_of)
 
-    assistant = Assistant(runner(small), vocabulary, sizes[None]) if small else None
+    assistant = Assistant(runner(small), vocabulary, sizes[None], small_slots) if small else None
     speculation = Speculation(settings.draft_tokens, drawer, assistant) if settings.draft_tokens else None
     steps = Scheduler(cache, step_tokens, sequences, counts)
     return Pipeline(executor.FusedExecutor(runner(network), cache), steps, drawer, speculation)

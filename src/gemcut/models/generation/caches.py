@@ -1,4 +1,4 @@
-"""Between transformers' cache, whose rows are padded to one length, and the engine's pages."""
+"""Between transformers' cache, whose rows are padded to one length, and the engine's pages and slots."""
 
 from typing import Any
 
@@ -8,50 +8,71 @@ from torch import Tensor
 
 from gemcut.backend.torch.ops import pages as paging
 from gemcut.backend.torch.ops.native import upload
+from gemcut.backend.torch.ops.recurrent import RecurrentState
 from gemcut.core.abi import PAGE_TOKENS
-from gemcut.engine.cache import KeysAndValues, PagedCache, Sequence
+from gemcut.core.recurrent import TAPS
+from gemcut.engine.cache import Cached, PagedCache, Sequence, paged, recurrent
 from gemcut.engine.parts import Unsupported
+from gemcut.models import compat
+from gemcut.models.generation.call import holds_keys
 
 
-def check(theirs: Any, layers: list[KeysAndValues], rows: int, past: int) -> None:
+def check(theirs: Any, layers: list[Cached], rows: int, past: int) -> None:
     """Raises `Unsupported` unless the engine would read from this cache what the model's forward does."""
-    if len(theirs.layers) != len(layers) and (past or theirs.layers or not theirs.layer_class_to_replicate):
+    if not (past or theirs.layers) and theirs.layer_class_to_replicate and len(paged(layers)) == len(layers):
+        return  # it grows as it is filled
+    if len(theirs.layers) > len(layers) or any(layers[len(theirs.layers) :]):
         raise Unsupported("the cache does not have one layer for each block")
-    for layer, ours in zip(theirs.layers, layers, strict=False):
+    for index, state in recurrent(layers).items():
+        _check_state(theirs.layers[index], state, rows, past)
+    for index, ours in paged(layers).items():
+        if not holds_keys(layer := theirs.layers[index]):
+            raise Unsupported("the cache's layers are not of the model's kinds")
         if getattr(layer, "sliding_window", None) not in (None, ours.window):
             raise Unsupported("the cache's sliding windows are not the model's")
         if past:
-            shape, needed = layer.keys.shape, min(past, ours.window - 1) if ours.window else past
-            fits = (*shape[:2], shape[3]) == (rows, ours.key_heads, ours.head_size) and needed <= shape[
-                2
-            ] <= past
-            if not fits or layer.values.shape != shape or layer.get_seq_length() != past:
+            kept, needed = layer.keys.shape[2], min(past, ours.window - 1) if ours.window else past
+            shapes = [(rows, ours.key_heads, kept, size) for size in ours.head_sizes]
+            fits = [layer.keys.shape, layer.values.shape] == shapes and needed <= kept <= past
+            if not fits or layer.get_seq_length() != past:
                 raise Unsupported("the cache does not hold keys and values of this batch and model")
 
 
-def wants_all_tokens(theirs: Any, layers: list[KeysAndValues]) -> bool:
+def _check_state(layer: Any, ours: RecurrentState, rows: int, past: int) -> None:
+    if not compat.is_recurrent_layer(layer):
+        raise Unsupported("the cache's layers are not of the model's kinds")
+    if layer.record_past:
+        raise Unsupported("the cache records the past states of its recurrent layers")
+    shapes = (rows, ours.channels, TAPS), (rows, ours.heads, ours.key_size, ours.value_size)
+    held = compat.recurrent_state(layer)
+    if (held and (held[0].shape, _turned(held[1], ours).shape)) != (shapes if past else None):
+        raise Unsupported("the cache does not hold recurrent states of this batch and model")
+
+
+def wants_all_tokens(theirs: Any, layers: list[Cached]) -> bool:
     """Whether it keeps tokens that a layer's window has left, as an assistant's does to roll drafts back."""
     return not theirs.layers or any(
-        ours.window and _columns_kept(layer) is None
-        for layer, ours in zip(theirs.layers, layers, strict=True)
+        ours.window and _columns_kept(theirs.layers[index]) is None for index, ours in paged(layers).items()
     )
 
 
 def copy_in(theirs: Any, ours: PagedCache, sequences: list[Sequence], mask: np.ndarray) -> None:
     """The sequences have been opened with the tokens that `mask` marks in the cache's columns."""
-    past, device = mask.shape[1], ours.pages(0).device
+    past, device = mask.shape[1], ours.device
     for sequence in sequences:
         ours.make_room(sequence, 1)
     # Padding goes to the place of the next token, which will overwrite it.
     tokens = np.where(mask, mask.cumsum(1) - 1, mask.sum(1, keepdims=True))
     for group, pool in enumerate(ours.pools):
-        window = ours.layers[next(iter(pool.layers))].window
+        window = ours.paged[next(iter(pool.layers))].window
         count = min(past, window - 1) if window else past
         page, place = _locate(sequences, group, tokens[:, past - count :], device)
         for index, pages in pool.layers.items():
             for half, heads in enumerate((theirs.layers[index].keys, theirs.layers[index].values)):
                 last = heads.narrow(2, heads.shape[2] - count, count)
-                paging.write(pages, page, place, half, last.transpose(1, 2).to(device))
+                ours.paged[index].write(pages, page, place, half, last.transpose(1, 2).to(device))
+    if ours.states:
+        _copy_states_in(theirs, ours, sequences)
 
 
 def copy_out(ours: PagedCache, theirs: Any, sequences: list[Sequence], mask: np.ndarray, past: int) -> None:
@@ -60,19 +81,53 @@ def copy_out(ours: PagedCache, theirs: Any, sequences: list[Sequence], mask: np.
     tokens = (
         np.where(mask, mask.cumsum(1), mask.sum(1, keepdims=True)) - 1
     )  # padding gets the last one's values
-    for index, (layer, group) in enumerate(zip(ours.layers, ours.groups, strict=True)):
-        pages = ours.pools[group].layers.pop(index)
+    if ours.states:
+        _copy_states_out(ours, theirs, sequences, total)
+    for index, layer in ours.paged.items():
+        pages = ours.pools[group := ours.groups[index]].layers.pop(index)
         kept = _columns_kept(theirs.layers[index]) if index < len(theirs.layers) else None
         first = past if kept is None else max(past, total - kept)
         if (group, first) not in located:
             located[group, first] = _locate(sequences, group, tokens[:, first:], pages.device)
         keys, values = (
-            paging.read(pages, *located[group, first], half, layer.head_size, pages.dtype).transpose(1, 2)
+            layer.read(pages, *located[group, first], half).transpose(1, 2)
             for half in (paging.KEYS, paging.VALUES)
         )
         theirs.update(keys, values, index)
         if first > past:  # a sliding layer counts the tokens that it does not keep
             theirs.layers[index].cumulative_length += first - past
+
+
+def _copy_states_in(theirs: Any, ours: PagedCache, sequences: list[Sequence]) -> None:
+    for sequence, slot in zip(sequences, ours.slots.take(len(sequences)), strict=True):
+        sequence.slots.current = slot
+    slots, taps = _locate_states(sequences, ours.device)
+    for index, layer in ours.recurrent.items():
+        held = compat.recurrent_state(theirs.layers[index])
+        assert held is not None, "`check` has seen it"
+        inputs, state = held
+        states, histories = layer.split(ours.slots.layers[index])
+        states[slots[:, 0]], histories[slots, taps] = _turned(state, layer).to(states), inputs.mT.to(states)
+
+
+def _copy_states_out(ours: PagedCache, theirs: Any, sequences: list[Sequence], length: int) -> None:
+    slots, taps = _locate_states(sequences, ours.device)
+    for index, layer in ours.recurrent.items():
+        states, histories = layer.split(ours.slots.layers.pop(index))
+        inputs, state = histories[slots, taps].mT.to(ours.dtype), _turned(states[slots[:, 0]], layer)
+        compat.set_recurrent_state(theirs.layers[index], inputs.contiguous(), state.contiguous(), length)
+
+
+def _turned(state: Tensor, layer: RecurrentState) -> Tensor:
+    """transformers keeps Mamba's states transposed."""
+    return state.mT if layer.kind == "mamba" else state
+
+
+def _locate_states(sequences: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each sequence's slot, as a column, and the rows of its history there from the oldest to the newest."""
+    places = [[one.slots.current, *((one.length + tap) % TAPS for tap in range(TAPS))] for one in sequences]
+    found = upload(torch.tensor(places, device="cpu"), device)
+    return found[:, :1], found[:, 1:]
 
 
 def _columns_kept(layer: Any) -> int | None:

@@ -1,6 +1,8 @@
 """A call of `generate`, as it reaches the token loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +13,19 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from gemcut.engine.parts import Unsupported
 from gemcut.models import compat
 
-CACHE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)  # those that hold keys and values alone
 _SERVED_INPUTS = {
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"),
     *("tokenizer", *compat.CACHE_NAMES),  # `stop_strings` brings the tokenizer
 }
+
+
+def holds_keys(layer: Any) -> bool:
+    """Whether this layer of a cache holds keys and values, and nothing else."""
+    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+
+
+def is_known(layer: Any) -> bool:
+    return holds_keys(layer) or compat.is_recurrent_layer(layer) or compat.is_empty_layer(layer)
 
 
 class Call(NamedTuple):
@@ -60,11 +70,15 @@ class Prompt:
     past: int  # columns that the cache already holds
     mask: np.ndarray  # [rows, past + new] booleans
     positions: np.ndarray  # [rows, new]
+    # For a prompt with images or other media: the model's own forward. It fills the call's cache, and gives
+    # logits.
+    forward: Callable[[], Tensor] | None = None
 
 
 def read_prompt(call: Call, model: Any) -> Prompt:
     """Raises `Unsupported` for a call that only the stock loop can serve."""
     _check_settings(call, model)
+    has_media = _check_inputs(call, model)
     device = model.device
     inputs, past = call.inputs, int(call.cache.get_seq_length())
     mask, positions, embeddings = map(inputs.get, ("attention_mask", "position_ids", "inputs_embeds"))
@@ -79,6 +93,11 @@ def read_prompt(call: Call, model: Any) -> Prompt:
         raise Unsupported("the prompt has no new token, or is not on the model's device")
     if mask is not None and mask.shape != (rows, past + new):
         raise Unsupported("the attention mask does not have one value for each cached and new token")
+    if positions is not None and positions.dim() == 3 and compat.media_inputs(model):
+        axes = positions[-3:, :, -1 if has_media else -new :]  # time, height and width, which text has alike
+        if not (axes == axes[0]).all():
+            raise Unsupported("the text's position ids differ between their axes")
+        positions = positions[-1]
     if (
         positions is None
         or positions.dim() != 2
@@ -91,7 +110,12 @@ def read_prompt(call: Call, model: Any) -> Prompt:
         past,
         np.ones((rows, past + new), bool) if mask is None else mask.cpu().bool().numpy(),
         np.broadcast_to(positions[:, -new:].cpu().numpy(), (rows, new)),
+        partial(forward_prompt, call, model) if has_media else None,
     )
+
+
+def forward_prompt(call: Call, model: Any) -> Tensor:
+    return compat.prefill(model, call.input_ids, call.config, call.inputs).logits[:, -1]
 
 
 def check_no_restart(call: Call, prompt: Prompt, model: Any, is_fused: bool) -> None:
@@ -115,12 +139,17 @@ def _check_settings(call: Call, model: Any) -> None:
         raise Unsupported("several GPUs run in step")
     if not call.inputs.get("use_cache"):
         raise Unsupported("the call brings a cache, and use_cache is off")
-    is_plain = type(cache) is DynamicCache and all(type(layer) in CACHE_LAYERS for layer in cache.layers)
+    is_plain = type(cache) is DynamicCache and all(map(is_known, cache.layers))
     if not is_plain or cache.offloading or config.cache_implementation not in (None, "dynamic"):
         raise Unsupported("another kind of cache was asked for")
     if config.output_attentions or config.output_hidden_states:
         raise Unsupported("attentions or hidden states were asked for")
+
+
+def _check_inputs(call: Call, model: Any) -> bool:
+    """Returns whether there are media among them."""
     given = {name for name, value in call.inputs.items() if not _is_absent(value)}
     given -= {name for name in compat.image_marks(model) if name in given and not call.inputs[name].any()}
-    if others := sorted(given - _SERVED_INPUTS):
+    if others := sorted(given - _SERVED_INPUTS - set(compat.media_inputs(model))):
         raise Unsupported(f"the call passes {', '.join(others)}")
+    return bool(given - _SERVED_INPUTS)

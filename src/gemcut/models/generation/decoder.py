@@ -166,7 +166,7 @@ class Decoder:
             logits = decoding.prefill()
         except torch.OutOfMemoryError:
             # The engine copies a caller's cache into its pages, and the stock loop needs no room for a copy.
-            if not (isinstance(decoding, FusedDecoding) and call.cache.get_seq_length()):
+            if not (isinstance(decoding, FusedDecoding) and decoding.continues_cache):
                 raise
             logits = None
         if logits is None:
@@ -263,8 +263,8 @@ def prepare(
         selfcheck.check_sampler(place)
     if (unfused := obstacle or choice.why_not_fused(model, stock_class, dtype, device)) is None:
         network = architectures.read(model)
-        for head_size in set() if device.tested else {layer.head_size for layer in network.cached}:
-            selfcheck.check_step(place, dtype, head_size)
+        if not device.tested:
+            selfcheck.check_network(network, place, dtype)
         network.bind(Binding(dtype, place, policy, autocast is not None))
     # Only now, since binding joins layers and so moves their weights.
     fingerprint, storages = changes.fingerprint(model), changes.storages(model)

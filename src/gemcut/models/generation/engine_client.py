@@ -1,12 +1,14 @@
 """The fused loop: a call's rows as the engine's sequences. Padding is dropped, and never computed."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from gemcut.backend.torch.ops.native import upload
 from gemcut.engine import scheduler
-from gemcut.engine.cache import PagedCache, Sequence
+from gemcut.engine.cache import PagedCache, Sequence, paged, recurrent
 from gemcut.engine.parts import Unsupported
 from gemcut.engine.runner import Runner
 from gemcut.models.generation import caches
@@ -23,10 +25,18 @@ class FusedDecoding:
         if not mask[:, -1].all():
             raise Unsupported("the batch is padded on the right")
         # transformers counts the masked tokens in a window too.
-        windows = [layer.window for layer in layers if layer.window]
+        windows = [one.window for one in paged(layers).values() if one.window]
         if windows and min(windows) < mask.shape[1] + call.new_tokens and (mask[:, :-1] > mask[:, 1:]).any():
             raise Unsupported("the attention mask has gaps, and the model has sliding windows")
+        # And there a masked token decays a state, and takes a place in the convolution.
+        if (
+            recurrent(layers)
+            and not prompt.forward
+            and (~mask & (mask.cumsum(1) > 0))[:, prompt.past :].any()
+        ):
+            raise Unsupported("the attention mask has gaps, and the model has recurrent layers")
         caches.check(call.cache, layers, len(mask), prompt.past)
+        self.continues_cache = prompt.past > 0 and not prompt.forward  # which its prefill leaves as it is
         self._positions = prompt.positions[:, -1] + 1  # of the next tokens
         self._greatest = int(self._positions.max())
         self._fixed_length = min((rotary.fixed_length for rotary in self._network.rotaries), default=np.inf)
@@ -37,6 +47,8 @@ class FusedDecoding:
 
     def prefill(self) -> Tensor:
         call, prompt, network = self._call, self._prompt, self._network
+        if prompt.forward:
+            return self._follow_forward(prompt.forward())
         # generate() has repeated each row for `num_return_sequences`, so one of them is run and then forked.
         copies = 1 if prompt.past else call.config.num_return_sequences or 1
         mask, tokens, positions = prompt.mask[::copies], prompt.tokens[::copies], prompt.positions[::copies]
@@ -61,6 +73,10 @@ class FusedDecoding:
         positions, self._positions = self._positions, self._positions + 1
         self._rescale(self._greatest, self._fixed_length)
         self._greatest += 1
+        if (states := self._cache.states) and self._call.shows_cache:  # this step may prove unneeded
+            for sequence in self._sequences:
+                states.roll_back(sequence, sequence.length)
+                states.keep(sequence)
         return self._run(self._sequences, [1] * len(tokens), tokens, positions, scheduler.STEP_TOKENS)
 
     def can_run_ahead(self) -> bool:
@@ -68,7 +84,20 @@ class FusedDecoding:
 
     def fill_cache(self, steps: int) -> None:
         mask = np.pad(self._prompt.mask, ((0, 0), (0, steps)), constant_values=True)
+        for sequence, length in zip(self._sequences, mask.sum(1).tolist(), strict=True):
+            self._cache.roll_back(sequence, length)
         caches.copy_out(self._cache, self._call.cache, self._sequences, mask, self._prompt.past)
+
+    def _follow_forward(self, logits: Tensor) -> Tensor:
+        """Takes over from the model's own forward, which has run the prompt into the call's cache."""
+        mask = self._prompt.mask
+        self._prompt = replace(self._prompt, past=mask.shape[1], forward=None)
+        self._network.refresh()
+        self._rescale(self._greatest - 1, 0)
+        self._sequences = self._open(mask, 1, 1)
+        if not self._call.shows_cache:
+            self._call.cache.layers.clear()  # for their memory
+        return logits
 
     def _open(self, mask: np.ndarray, copies: int, budget: int) -> list[Sequence]:
         """Makes the cache, with whatever the caller's own holds."""
@@ -77,10 +106,16 @@ class FusedDecoding:
         cache = self._cache = PagedCache(layers, self._network.dtype, self._runner.graphs.device, keeps_all)
         spare = min(call.new_tokens - 1, max(SPARE_TOKENS, mask.shape[1] // 8))
         cache.reserve(mask.sum(1).tolist(), copies, spare, budget)
+        if cache.states:
+            cache.slots.grow(self._slots_needed(len(mask), copies))
         sequences = [cache.open(length) for length in mask[:, :past].sum(1).tolist()]
         if past:
             caches.copy_in(call.cache, cache, sequences, mask[:, :past])
         return sequences
+
+    def _slots_needed(self, prompts: int, copies: int) -> int:
+        """A state that forks share, or that is kept for the caller, is not overwritten."""
+        return prompts * (2 * copies if self._call.shows_cache else copies + (copies > 1))
 
     def _run(
         self,

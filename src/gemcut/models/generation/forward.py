@@ -14,7 +14,7 @@ from gemcut.engine.parts import Unsupported
 from gemcut.engine.parts.attention import fixed_rotary_length
 from gemcut.formats.tiles import ceil_div
 from gemcut.models import compat
-from gemcut.models.generation.call import Call, Prompt
+from gemcut.models.generation.call import Call, Prompt, forward_prompt
 
 CAPACITY_STEP = 256  # tokens
 HEADROOM = 512  # tokens; a call's limit is often far beyond what it goes on to generate
@@ -132,7 +132,7 @@ class ForwardDecoding:
         if kept and not (kept.rows == rows and capacity <= kept.capacity <= 4 * capacity):
             runner.replace(None)
         del kept
-        logits = compat.prefill(self._model, call.input_ids, call.config, call.inputs).logits[:, -1]
+        logits = forward_prompt(call, self._model)
         with (
             torch.inference_mode(False),
             torch.no_grad(),

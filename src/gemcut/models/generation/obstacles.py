@@ -15,15 +15,17 @@ from gemcut.engine.parts.projection import linear_layer
 from gemcut.formats.base import dtype_name
 from gemcut.models import compat
 from gemcut.models.experts import SeparateExperts, holds_experts
-from gemcut.models.generation.call import CACHE_LAYERS
+from gemcut.models.generation.call import holds_keys, is_known
 from gemcut.models.generation.trainers import drops_out, unwrap_forward
 from gemcut.models.quantizing.policies import policy_of
 from gemcut.routing import methods
+from gemcut.routing.attention import RECURRENT
 from gemcut.routing.devices import Device
 from gemcut.routing.rules import MANY_ROWS, REFUSED
 
 # A graph replays kernels and no Python, so only modules known to keep no state in Python can be in one.
 _KNOWN_CODE = ("torch.nn.", "transformers.", "gemcut.", "peft.tuners.lora.layer", "peft.utils.other")
+_OTHER_STATE = "it keeps state other than keys and values"
 
 
 def attention_functions(model: Any) -> tuple[Any, Any]:
@@ -48,8 +50,8 @@ def check_for_any_graph(model: Any, stock_class: type, dtype: torch.dtype, devic
         _check_module(name or "the model", module, is_root=module is model)
         if device.capability is not None and (cause := _why_it_waits(module, dtype, device)):
             raise Unsupported(f"each block reads its router's choice back from the GPU, since {cause}")
-    if any(type(layer) not in CACHE_LAYERS for layer in _cache_layers(model)):
-        raise Unsupported("it keeps state other than keys and values")
+    if not all(map(is_known, _cache_layers(model))):
+        raise Unsupported(_OTHER_STATE)
 
     kinds = {layer.description: layer for layer in model.modules() if isinstance(layer, Linear | Experts)}
     matmuls = [layer.matmul for layer in kinds.values() if isinstance(layer, Linear)]
@@ -76,12 +78,16 @@ def check_for_engine(model: Any, dtype: torch.dtype, device: Device) -> None:
         raise Unsupported("under autocast its residual stream has more range than float16")
     if (policy := policy_of(model)).impl == "eager":
         raise Unsupported('impl="eager" was asked for')
-    if cause := methods.FUSED_STEP.unavailable(device, policy.absent):
-        raise Unsupported(f"a kernel of the fused step is passed over ({cause})")
+    is_hybrid = any(map(compat.is_recurrent_layer, _cache_layers(model)))
+    for method in (methods.FUSED_STEP, RECURRENT)[: 1 + is_hybrid]:
+        if cause := method.unavailable(device, policy.absent):
+            raise Unsupported(f"a kernel of the fused step is passed over ({cause})")
 
 
 def check_for_capture(model: Any) -> None:
     """Of the model's own forward."""
+    if not all(map(holds_keys, _cache_layers(model))):
+        raise Unsupported(_OTHER_STATE)
     if not compat.runs_on_static_cache(model):
         raise Unsupported("transformers does not run this architecture over a static cache")
     slides = any(getattr(layer, "sliding_window", None) for layer in _cache_layers(model))

@@ -17,10 +17,10 @@ from transformers import DynamicCache
 
 from gemcut.backend.torch.experts import Experts
 from gemcut.engine import architectures
-from gemcut.engine.cache import PagedCache
+from gemcut.engine.cache import PagedCache, paged
 from gemcut.engine.graphs import Graphs
 from gemcut.engine.network import Network
-from gemcut.engine.parts import Binding, Mixture, Unsupported
+from gemcut.engine.parts import Attention, Binding, GatedMlp, LatentAttention, Recurrence, Router, Unsupported
 from gemcut.engine.parts.projection import linear_layer
 from gemcut.engine.runner import Runner
 from gemcut.models import compat
@@ -38,7 +38,6 @@ _ARITHMETIC = {
     *("add", "mul", "div", "neg", "clone", "where", "masked_fill"),
     *("pow", "rsqrt", "silu", "gelu", "cos", "sin"),
 }
-_MIXTURE_ARITHMETIC = {"sigmoid", "sub"}  # of routers and shared experts' gates; of the softmax beside sinks
 _MIXTURE_SEEDS = 3  # rounding may break a near tie between two experts differently, so one twin is not final
 
 
@@ -51,7 +50,7 @@ class _LogitsDiffer(Unsupported):
 def check(model: Any, stock_class: type) -> None:
     """Raises `Unsupported` unless the engine's candidate for this model gives the model's own results."""
     network = architectures.read(model)  # first, since the twin of a model of another kind may be large
-    *early, last = range(_MIXTURE_SEEDS if network.find(Mixture) else 1)
+    *early, last = range(_MIXTURE_SEEDS if network.find(Router) else 1)
 
     def compare(seed: int) -> None:
         with torch.autocast("cpu", enabled=False):
@@ -72,9 +71,10 @@ def check(model: Any, stock_class: type) -> None:
 def _compare(twin: Any, network: Network) -> None:
     config = twin.config.get_text_config(decoder=True)
     cache = DynamicCache(config=config)
-    if [getattr(layer, "sliding_window", None) for layer in cache.layers] != [
-        c.window for c in network.cached
-    ]:
+    windows = {index: layer.window for index, layer in paged(network.cached).items()}
+    if any(
+        getattr(cache.layers[index], "sliding_window", None) != window for index, window in windows.items()
+    ):
         raise Unsupported("its cache and its attention differ in their windows")
     # Late positions, where code that depends on the position would show.
     end = min(
@@ -95,7 +95,7 @@ def _compare(twin: Any, network: Network) -> None:
     expected = [theirs(prompt)]
     with _Arithmetic() as arithmetic:
         expected.append(theirs(last))
-    if others := arithmetic.names - _ARITHMETIC - (_MIXTURE_ARITHMETIC if network.find(Mixture) else set()):
+    if others := arithmetic.names - _arithmetic_of(network):
         raise Unsupported(f"it computes {', '.join(sorted(others))}, which the fused kernels do not")
 
     network.bind(Binding(torch.float32, _CPU))
@@ -108,12 +108,29 @@ def _compare(twin: Any, network: Network) -> None:
         raise _LogitsDiffer(f"its logits differ by {error:.2%} from what the fused kernels would compute")
 
 
+def _arithmetic_of(network: Network) -> set[str]:
+    more = {
+        "sigmoid sub": network.find(Router),  # and of shared experts' gates, and the softmax beside sinks
+        "sigmoid sub exp softplus": network.find(Recurrence),
+        "sub": network.find(LatentAttention),  # of its rotation
+        "relu": any(mlp.activation is None for mlp in network.find(GatedMlp)),
+        "floor log": any(attention.variant.sharpening for attention in network.find(Attention)),
+        "tanh": network.logit_cap,
+    }
+    return _ARITHMETIC.union(*(names.split() for names, applies in more.items() if applies))
+
+
 class _LowRank(nn.Linear):
     """Stands for a linear layer of any size at almost no cost."""
 
     def __init__(self, down: Tensor, up: Tensor) -> None:
         nn.Module.__init__(self)
+        self.register_parameter("bias", None)
         self.down, self.up, self.in_features, self.out_features = down, up, down.shape[1], up.shape[1]
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.up.T @ self.down * (self.in_features * _RANK) ** -0.5
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.down.T @ self.up * (self.in_features * _RANK) ** -0.5
@@ -136,6 +153,10 @@ class _Twins:
         self._generator = torch.Generator().manual_seed(seed)
         self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._hidden_size = model.config.get_text_config(decoder=True).hidden_size
+        self._layer_vocabulary = getattr(
+            model.config.get_text_config(decoder=True), "vocab_size_per_layer_input", None
+        )
+        self._routers = {module for name, module in model.named_modules() if name.endswith(".router.proj")}
         self._factors, self._layers = self._random(_RANK, 0), 0
         self._windows: dict[int, int] = {}
         self._configs: dict[int, Any] = {}
@@ -145,7 +166,9 @@ class _Twins:
         """Stand-ins serve for the embedding, linear layers and experts, which the engine runs as they are."""
         if module is self._embedding:
             return nn.Embedding.from_pretrained(self._random(_VOCABULARY, self._hidden_size))
-        if layer := linear_layer(module):
+        if isinstance(module, nn.Embedding) and module.num_embeddings == self._layer_vocabulary:
+            return nn.Embedding.from_pretrained(self._random(_VOCABULARY, module.embedding_dim))
+        if (layer := linear_layer(module)) and module not in self._routers:
             outputs = _VOCABULARY if module is self._head else layer.out_features
             return _LowRank(self._factor(layer.in_features), self._factor(outputs))
         if isinstance(module, Experts | SeparateExperts) or can_unstack(module):
@@ -166,6 +189,7 @@ class _Twins:
         if hasattr(config := vars(module).get("config"), "get_text_config"):
             twin.config = self._config(config)
         self._shorten_windows(twin)
+        _tame(twin)
         return twin
 
     def _config(self, config: Any) -> Any:
@@ -202,6 +226,19 @@ class _Twins:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device=_CPU)
+
+
+def _tame(twin: Any) -> None:
+    """Some modules need more than random weights, to be a fair and a quick test."""
+    if twin._parameters.get("A_log") is not None:
+        twin.A_log.sub_(4)  # so that a recurrent state outlasts the probe's tokens
+        twin.chunk_size = 8  # Mamba's scan in torch takes the square of this
+        kind = type(twin)
+        twin.__class__ = type(kind.__name__, (kind,), {"forward": compat.forward_in_torch(kind)})
+    # Gemma 4 leaves the scale of its scores to the gains. Without it the softmax would magnify every
+    # rounding.
+    if vars(twin).get("scaling") == 1 and "q_norm" in twin._modules:
+        twin.q_norm.weight.mul_(len(twin.q_norm.weight) ** -0.5)
 
 
 class _Arithmetic(TorchDispatchMode):

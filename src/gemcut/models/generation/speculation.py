@@ -112,6 +112,9 @@ class SpeculativeDecoding(FusedDecoding):
             indices([self._text[-1], *self._draft], tokens.device),
             self._positions + np.arange(rows),
         )
+        if states := self._cache.states:
+            states.roll_back(self._sequences[0], self._sequences[0].length)
+            states.plan_draft(self._sequences[0], rows)
         hidden = runner.run(self._cache, [(self._sequences[0], rows)], ids, positions)
         self._checked = self._network.logits(hidden)
         self._move(rows)
@@ -129,9 +132,9 @@ class SpeculativeDecoding(FusedDecoding):
         return drafts.look_up(self._text, count, self._drafting.ngram)
 
     def _settle(self) -> None:
-        """Takes back the rows of the draft that missed. The next step overwrites their keys and values."""
+        """Takes back the rows of the draft that missed."""
         missed, self._draft = len(self._draft) - self._accepted, []
-        self._sequences[0].length -= missed
+        self._cache.roll_back(self._sequences[0], self._sequences[0].length - missed)
         self._move(-missed)
         self._backoff.judge(self._accepted)
         if self._assistant:

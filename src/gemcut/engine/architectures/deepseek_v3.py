@@ -1,0 +1,47 @@
+"""DeepSeek-V3 and GLM-4.7-Flash: latent attention, and mixtures with a shared expert."""
+
+from typing import Any
+
+from gemcut.engine.architectures.llama import gated_mlp
+from gemcut.engine.architectures.registry import architecture, text_model
+from gemcut.engine.batch import Batch
+from gemcut.engine.network import Block, Network
+from gemcut.engine.parts import LatentAttention, Mixture, RmsNorm, Rotary, Router, Selection
+from gemcut.engine.stream import Stream
+
+
+class DeepseekBlock(Block):
+    def __init__(self, layer: Any, rotary: Rotary) -> None:
+        m, self.attention = layer.mlp, LatentAttention(layer.self_attn, rotary)
+        self.mlp = (
+            Mixture(router(m), m.experts, gated_mlp(m.shared_experts))
+            if hasattr(m, "experts")
+            else gated_mlp(m)
+        )
+        self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
+
+    def __call__(self, h: Stream, batch: Batch) -> None:
+        h.add(self.attention(h.norm(self.norms[0]), batch))
+        h.add(self.mlp(h.norm(self.norms[1])))
+
+
+def router(m: Any) -> Router:
+    """Sigmoid scores, chosen from the best groups of experts after a correction for their load."""
+    c = m.config
+    selection = Selection(
+        c.num_experts_per_tok,
+        "sigmoid",
+        renormalize=c.norm_topk_prob,
+        scale=c.routed_scaling_factor,
+        groups=c.n_group,
+        top_groups=c.topk_group,
+    )
+    return Router(m.gate, selection, correction=m.gate.e_score_correction_bias)
+
+
+@architecture("deepseek_v3", "glm4_moe_lite")
+def read(model: Any) -> Network:
+    trunk = text_model(model)
+    rotary = Rotary(trunk.rotary_emb, trunk.config.rope_interleave)
+    blocks = [DeepseekBlock(layer, rotary) for layer in trunk.layers]
+    return Network(trunk.embed_tokens, blocks, RmsNorm(trunk.norm), model.lm_head)

@@ -1,0 +1,70 @@
+"""Granite: Llama with multipliers on the embeddings, on each addition and on the logits.
+
+Granite 4's hybrids have Mamba-2 in most blocks, and perhaps experts beside the MLP.
+"""
+
+from typing import Any
+
+import torch
+
+from gemcut.engine.architectures import llama
+from gemcut.engine.architectures.registry import architecture, text_model
+from gemcut.engine.batch import Batch
+from gemcut.engine.network import Block, Network
+from gemcut.engine.parts import Binding, GatedMlp, Mamba2, Mixture, RmsNorm, Rotary, Router, Selection
+from gemcut.engine.stream import Stream
+
+
+class GraniteBlock(Block):
+    def __init__(self, layer: Any, rotary: Rotary | None) -> None:
+        mamba = getattr(layer, "mamba", None)
+        self.mixer = llama.attention(layer.self_attn, rotary) if mamba is None else Mamba2(mamba)
+        self.mlp, self.multiplier = _feed_forward(layer), layer.residual_multiplier
+        self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
+
+    def launches_torch(self, rows: int) -> bool:
+        return self.multiplier != 1
+
+    def __call__(self, h: Stream, batch: Batch) -> None:
+        h.add(self.mixer(h.norm(self.norms[0]), batch), scale=self.multiplier)
+        h.add(self.mlp(h.norm(self.norms[1])), scale=self.multiplier)
+
+
+def _feed_forward(layer: Any) -> GatedMlp | Mixture:
+    if m := getattr(layer, "mlp", None):
+        return llama.gated_mlp(m)
+    m, moe = layer.shared_mlp, layer.block_sparse_moe
+    shared = GatedMlp([m.input_linear], m.output_linear, m.activation)
+    return (
+        shared
+        if moe is None
+        else Mixture(Router(moe.router, Selection(moe.router.top_k)), moe.experts, shared)
+    )
+
+
+class Granite(Network):
+    blocks: list[GraniteBlock]
+
+    def bind(self, binding: Binding) -> None:
+        """Keeps the stream divided by the additions' multiplier, so that they can be fused as Llama's are.
+
+        Only the norms' epsilons notice. float16 has no range to spare for that.
+        """
+        multiplier, *others = {block.multiplier for block in self.blocks}
+        if binding.dtype != torch.float16 and multiplier > 0 and not others:
+            self.embedding_scale /= multiplier
+            for norm in self.find(RmsNorm):
+                norm.epsilon /= multiplier**2
+            for block in self.blocks:
+                block.multiplier = 1
+        super().bind(binding)
+
+
+@architecture("granite", "granitemoehybrid")
+def read(model: Any) -> Network:
+    trunk = text_model(model)
+    rotary = None if trunk.rotary_emb is None else Rotary(trunk.rotary_emb)
+    blocks = [GraniteBlock(layer, rotary) for layer in trunk.layers]
+    network = Granite(trunk.embed_tokens, blocks, RmsNorm(trunk.norm), model.lm_head)
+    network.embedding_scale, network.logit_divisor = trunk.embedding_multiplier, model.config.logits_scaling
+    return network

@@ -1,0 +1,84 @@
+"""The residual stream of blocks that norm each part's result before they add it, as Gemma 4 and OLMo do.
+
+Such a norm needs a whole row, which no block of a matmul has, so nothing is fused into the matmuls. One
+kernel does all that lies between two parts instead.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemcut.backend.torch.ops.elementwise import Activation
+from gemcut.backend.torch.ops.junction import Addition, Branch, join
+from gemcut.core.elementwise import MOST_JUNCTION_WIDTH
+from gemcut.engine.batch import Batch
+from gemcut.engine.network import Network
+from gemcut.engine.parts import Part, Projection, RmsNorm, Unsupported
+from gemcut.engine.stream import Product
+
+
+class Ready(NamedTuple):
+    """A part's input that has been computed already."""
+
+    x: Tensor
+
+    def feed(self, projection: Projection, gate: Activation | None = None) -> Tensor:
+        return projection(self.x, gate)
+
+    def values(self) -> Tensor:
+        return self.x
+
+
+class Sandwich:
+    def __init__(self, residual: Tensor) -> None:
+        self._residual = residual
+        self._held: Addition | None = None
+
+    def add(
+        self,
+        *results: tuple[Product | Tensor, RmsNorm],
+        through: RmsNorm | None = None,
+        factor: Tensor | None = None,
+    ) -> None:
+        """Adds the sum of the results, each after its norm. `factor` then multiplies the whole stream."""
+        assert self._held is None, "the stream is read between two additions"
+        addends = [(x if isinstance(x, Tensor) else x.projection(x.x), norm.op) for x, norm in results]
+        self._held = Addition(addends, through.op if through else None, factor)
+
+    def norms(self, *norms: RmsNorm) -> list[Ready]:
+        branches = [Branch(torch.empty_like(self._residual), norm.op, norm.scale) for norm in norms]
+        self._join(branches)
+        return [Ready(branch.out) for branch in branches]
+
+    def plain(self) -> Ready:
+        """The stream itself, which must be used before the next addition is read."""
+        self._join([])
+        return Ready(self._residual)
+
+    def finish(self, norm: RmsNorm) -> None:
+        """Leaves the last norm in the stream's own place."""
+        self._join([Branch(self._residual, norm.op)])
+
+    def _join(self, branches: list[Branch]) -> None:
+        held, self._held = self._held, None
+        if held or branches:
+            join(self._residual, held, branches)
+
+
+class SandwichBlock(Part):
+    def __call__(self, h: Sandwich, batch: Batch) -> None:
+        raise NotImplementedError
+
+
+class SandwichNetwork(Network):
+    def check(self) -> None:
+        super().check()
+        if self.width > MOST_JUNCTION_WIDTH:
+            raise Unsupported(f"its hidden size is more than the {MOST_JUNCTION_WIDTH} that the kernels take")
+
+    def forward(self, hidden: Tensor, batch: Batch) -> None:
+        h = Sandwich(hidden)
+        for block in self.blocks:
+            block(h, batch)
+        h.finish(self.norm)

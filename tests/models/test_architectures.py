@@ -1,0 +1,54 @@
+"""Every architecture, held to transformers' own logits: by references on the CPU, and kernels on a GPU."""
+
+import pytest
+import torch
+from generation import (
+    MODELS,
+    OUTPUTS,
+    assert_close_logits,
+    assert_same_logits,
+    build,
+    last_loop,
+    limit_of,
+    prompt,
+    stock,
+)
+from generation import device as device
+
+from gemcut.engine import scheduler
+from gemcut.models import compat
+from gemcut.routing.crossovers import FUSED_ROWS
+
+pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
+DRIFT_STEPS = 1000
+DRIFTS_ON_THE_CPU = (
+    "qwen3.5-with-tower",
+    "granite-hybrid",
+)  # one of each recurrence, and not quantised, for speed
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_agree_at_each_step(device, name, monkeypatch):
+    """Norms and biases are random. The prompts cross pages, windows, chunks and a step's end."""
+    monkeypatch.setattr(scheduler, "STEP_TOKENS", 80)
+    loop, key, drifts = MODELS[name][2], compat.cache_output(), device == "cuda" or name in DRIFTS_ON_THE_CPU
+    model = build(name, device, None if drifts and device == "cpu" else "int4")
+    assert_same_logits(model, prompt(model, *range(1, FUSED_ROWS + 2)), 3)
+    inputs = prompt(model, 70, 3, 21)
+    fast, slow = assert_same_logits(model, inputs, 6)
+    assert last_loop(model).kind == loop, last_loop(model).reason
+
+    # A second turn, in which each loop goes on from the cache that the other has left.
+    ids = torch.cat((fast.sequences, prompt(model, 9, 9, 9)["input_ids"]), 1)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 6 + 9), value=1)
+    caches = {"fast": {key: slow[key]}, "slow": {key: fast[key]}}
+    assert_same_logits(model, {"input_ids": ids, "attention_mask": mask}, 3, caches=caches)
+    assert last_loop(model).kind == loop, last_loop(model).reason
+
+    steps = DRIFT_STEPS if loop == "fused" and drifts else 8
+    long = model.generate(
+        **prompt(model, 5), max_new_tokens=steps, **OUTPUTS, do_sample=True, bad_words_ids=[[199]]
+    )
+    with torch.no_grad():
+        whole = stock(model)(long.sequences).logits[:, 4:-1].float()
+    assert_close_logits(long.logits, whole.unbind(1), limit_of(model))
