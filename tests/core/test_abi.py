@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from gemcut.availability.shipped import KERNELS
-from gemcut.core import abi, elementwise, experts, latent, recurrent, vendor
+from gemcut.core import abi, elementwise, experts, latent, plain, recurrent, vendor
 
 HEADER, VENDOR_HEADER = KERNELS / "gemcut.h", KERNELS / "vendor/vendor.h"
 VENDOR_FUNCTIONS = {name: (abi.Queue, *arguments) for name, arguments in vendor.ARGUMENTS.items()}
@@ -107,10 +107,12 @@ def test_the_experts_part_is_mirrored():
     assert faults(KERNELS / "experts/experts.h", experts, experts.ARGUMENTS) == []
 
 
-@pytest.mark.parametrize("module", [elementwise, latent, recurrent], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "module", [elementwise, latent, plain, recurrent], ids=lambda module: module.__name__
+)
 def test_the_other_parts_are_mirrored(module):
     name = module.__name__.rpartition(".")[2]
-    assert faults(KERNELS / name / f"{name}.h", module, module.ARGUMENTS) == []
+    assert faults(next(KERNELS.rglob(f"{name}.h")), module, module.ARGUMENTS) == []
 
 
 def test_the_vendor_part_is_mirrored():

@@ -161,8 +161,9 @@ def test_what_ends_an_answer(monkeypatch):
     ]
 
 
-def test_a_neighbours_nan_stays_there(device):
-    model = build("llama", device, **SMALL)
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "glm4-moe-lite"])
+def test_a_neighbours_nan_stays_there(device, name):
+    model = build(name, device, **SMALL)
     model.get_input_embeddings().weight.data[2] = torch.nan
     engine, (first, second) = engine_of(model, cache_tokens=64), prompts(20, 40)
     with pytest.warns(RuntimeWarning, match="1 of 3 answers"):
@@ -466,9 +467,11 @@ def test_a_wrong_setting_is_named(settings, cause):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kv_cache", [None, "fp8"])
-def test_many_requests_through_graphs_and_large_steps_never_wait_for_the_stream(kv_cache):
-    model, rng = shared("llama", "cuda"), random.Random(0)
+@pytest.mark.parametrize(
+    ("name", "kv_cache"), [("llama", None), ("llama", "fp8"), ("qwen3.5", None), ("glm4-moe-lite", None)]
+)
+def test_many_requests_through_graphs_and_large_steps_never_wait_for_the_stream(name, kv_cache):
+    model, rng = shared(name, "cuda"), random.Random(0)
     engine, batch = engine_of(model, kv_cache=kv_cache, cache_tokens=8192), prompts(*range(1, 200, 2))
     options = {
         "max_new_tokens": [rng.randint(1, 60) for _ in batch],

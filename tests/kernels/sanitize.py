@@ -4,14 +4,15 @@ import itertools
 
 import torch
 from engine_ops import check_attention, check_epilogues, check_sampling, has_wgmma, variant
-from expert_ops import ACTIVATIONS, Block, check_router
+from expert_ops import ACTIVATIONS, Block, check_mixture, check_router
 from mixer_ops import check_junction, check_latent, check_recurrence, latent_variant, recurrent_layer
 from reference import BF16, FP16, KINDS, assert_matches
 from tilings import W8A8, WGMMA, tilings
 
 from gemcut import formats
-from gemcut.backend.torch.ops import native
+from gemcut.backend.torch.ops import fused, native
 from gemcut.backend.torch.ops.experts import Selection
+from gemcut.backend.torch.ops.plain import PlainWeights
 from gemcut.backend.torch.ops.sampling import Sampling
 from gemcut.core.abi import Schedule
 
@@ -71,12 +72,24 @@ def epilogues():
 
 
 def experts():
-    for kind, hidden, width, gated in [("int4-g64-zeros", 3400, 40, True), ("fp8-block", 72, 1099, False)]:
+    for kind, hidden, width, gated in [("int4-g64-zeros", 1400, 40, True), ("fp8-block", 72, 1099, False)]:
         block = Block("cuda", kind, 3, hidden, width, ACTIVATIONS[-1], gated, BF16)
-        for kernel, tokens in [("by_token", 2), ("grouped", 20), ("grouped", 101)]:
-            inputs = block.inputs(tokens, 2, BF16, "some none")
-            block.check(block.run(kernel, *inputs), *inputs)
-    check_router("cuda", BF16, 35, 520, 40, Selection(4, groups=4, top_groups=2), FP16, BF16)
+        for kernel in ["by_token", "grouped", "grouped_wgmma"] + ["grouped_w8a8"] * (kind == "fp8-block"):
+            for tokens in [2] if kernel == "by_token" else [20, 300]:
+                block.check_kernel(kernel, *block.inputs(tokens, 2, BF16, "some none"))
+    check_router("cuda", BF16, 35, 520, 40, Selection(4, groups=4, top_groups=2), FP16, True)
+    check_mixture("by_logits", "int4", BF16, 3, 256, 128, 9, Selection(2), "int4-zeros-fp16")
+    check_mixture("grouped_wgmma", "int4", BF16, 40, 192, 80, 9, Selection(2), "result")
+
+
+def plain_layers():
+    for rows in (3, 11):
+        matrices, x = (
+            tuple(torch.randn(n, 2312).to("cuda", BF16) for n in (21, 7)),
+            torch.randn(rows, 2312).to(BF16),
+        )
+        y = fused.multiply(PlainWeights(matrices, None), x.cuda())
+        assert_matches(y.cpu(), x, torch.cat(matrices).cpu().float(), None)
 
 
 def attention():
@@ -125,6 +138,7 @@ if __name__ == "__main__":
         hopper_kernels()
     epilogues()
     experts()
+    plain_layers()
     attention()
     other_mixers()
     sampler()

@@ -70,9 +70,9 @@ def logits(model, inputs, tokens=5):
 
 
 @gpu
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [*WAYS, "qwen3.5", "nemotron-h", "gemma4-moe", "glm4-moe-lite"])
 def test_steps_are_replayed_and_give_the_bits_of_the_first_run(way, monkeypatch):
-    model, launches, launch = build(**WAYS[way]), [], driver.Graph.launch
+    model, launches, launch = build(**WAYS.get(way, {"name": way})), [], driver.Graph.launch
     monkeypatch.setattr(driver.Graph, "launch", lambda *given: launches.append(1) or launch(*given))
     inputs = prompt(model, 40, 9)
     first = logits(model, inputs)

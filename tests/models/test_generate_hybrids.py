@@ -42,7 +42,7 @@ def test_several_answers_share_one_prompts_state(device, shown):
 def test_projections_may_stay_plain(device, skip):
     model = build("qwen3.5", device, skip=skip)
     assert_same_logits(model, prompt(model, 20, 3), 4)
-    assert last_loop(model).kind == "fused"
+    assert last_loop(model).kind == "fused" and "decode-plain" in str(gemcut.explain(model))
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "nemotron-h"])

@@ -117,7 +117,7 @@ def _weight_bytes(model: Any, batch: int) -> float:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     }
     total: float = sum(tensor.nbytes for tensor in read)
-    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    chosen = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 0)
     for experts in (module for module in modules if chosen and isinstance(module, PackedExperts)):
         idle = (1 - chosen / len(experts)) ** batch  # the share that no token chooses, at random
         total -= idle * sum(stack.packed.nbytes for stack in experts.stacks)

@@ -8,7 +8,9 @@ TAPS = 4
 MOST_HEAD_SIZE = 128
 MOST_NORM_WIDTH = 8192
 CHUNK_TOKENS = 64
-CHUNK_BYTES = 10752
+VECTORS_BYTES = 17408
+VALUES_BYTES = 8192
+COUPLINGS_BYTES = 10752
 KIND_CODES = {"delta_net": 0, "mamba": 1}
 
 
@@ -28,7 +30,8 @@ class Recurrence(Structure):
     _fields_ = (
         fields(Columns, "queries keys values gates steps betas")
         + fields(c_void_p, "out slots runs chunks targets")
-        + fields(c_void_p, "taps tap_biases log_rates step_biases skips gains convolved couplings")
+        + fields(c_void_p, "taps tap_biases log_rates step_biases skips gains")
+        + fields(c_void_p, "vectors convolved_values couplings")
         + fields(c_float, "epsilon least_step most_step")
         + fields(c_int32, "kind type rows run_count chunk_count heads key_heads key_size value_size")
         + fields(c_int32, "query_channel key_channel value_channel norm_width finishes")

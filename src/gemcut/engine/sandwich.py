@@ -4,6 +4,7 @@ Such a norm needs a whole row, which no block of a matmul has, so nothing is fus
 kernel does all that lies between two parts instead.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from gemcut.core.elementwise import MOST_JUNCTION_WIDTH
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Network
 from gemcut.engine.parts import Part, Projection, RmsNorm, Unsupported
-from gemcut.engine.stream import Product
+from gemcut.engine.stream import Deferred
 
 
 class Ready(NamedTuple):
@@ -26,8 +27,8 @@ class Ready(NamedTuple):
     def feed(self, projection: Projection, gate: Activation | None = None) -> Tensor:
         return projection(self.x, gate)
 
-    def values(self) -> Tensor:
-        return self.x
+    def feed_each(self, projections: Sequence[Projection]) -> list[Tensor]:
+        return [projection(self.x) for projection in projections]
 
 
 class Sandwich:
@@ -37,13 +38,13 @@ class Sandwich:
 
     def add(
         self,
-        *results: tuple[Product | Tensor, RmsNorm],
+        *results: tuple[Deferred | Tensor, RmsNorm],
         through: RmsNorm | None = None,
         factor: Tensor | None = None,
     ) -> None:
         """Adds the sum of the results, each after its norm. `factor` then multiplies the whole stream."""
         assert self._held is None, "the stream is read between two additions"
-        addends = [(x if isinstance(x, Tensor) else x.projection(x.x), norm.op) for x, norm in results]
+        addends = [(x if isinstance(x, Tensor) else x.compute(), norm.op) for x, norm in results]
         self._held = Addition(addends, through.op if through else None, factor)
 
     def norms(self, *norms: RmsNorm) -> list[Ready]:

@@ -5,6 +5,7 @@ knows the next norm and the matmul or router after it. If both have the decode k
 add and the norm happen inside them. Otherwise one small kernel does the two.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
@@ -83,6 +84,14 @@ class Normed:
         if (weights := projection.fusable(len(self._residual), bool(gate))) and (half := self.half()):
             return fused.multiply(weights, half, gate)
         return projection(self.values(), gate)
+
+    def feed_each(self, projections: Sequence["Projection"]) -> list[Tensor]:
+        """For projections that cannot be one matmul."""
+        decodable = [one for projection in projections if (one := projection.fusable(len(self._residual)))]
+        if len(decodable) == len(projections) and (half := self.half()):
+            return [fused.multiply(weights, half) for weights in decodable]
+        values = self.values()
+        return [projection(values) for projection in projections]
 
     def half(self) -> fused.HalfNormed | None:
         """For a user that does the norm's second half, if the step before it can do the first."""

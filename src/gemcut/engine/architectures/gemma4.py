@@ -16,6 +16,7 @@ from gemcut.engine.batch import GRAPH_ROWS, Batch
 from gemcut.engine.parts import (
     Attention,
     Binding,
+    Mixture,
     Part,
     Projection,
     RmsNorm,
@@ -24,7 +25,6 @@ from gemcut.engine.parts import (
     Selection,
 )
 from gemcut.engine.parts.norm import read_epsilon
-from gemcut.engine.parts.routed import RoutedExperts
 from gemcut.engine.sandwich import Sandwich, SandwichBlock, SandwichNetwork
 from gemcut.engine.stream import Product
 
@@ -77,9 +77,8 @@ class Gemma4Block(SandwichBlock):
         self.experts = None
         if getattr(layer, "enable_moe_block", False):
             r = layer.router
-            self.experts = RoutedExperts(
-                Router(r.proj, Selection(r.config.top_k_experts)), layer.experts, r.per_expert_scale
-            )
+            router = Router(r.proj, Selection(r.config.top_k_experts), scales=r.per_expert_scale)
+            self.experts = Mixture(router, layer.experts)
             router_norm = RmsNorm(
                 SimpleNamespace(weight=r.scale, eps=read_epsilon(r.norm)), scale=r.scalar_root_size
             )
@@ -95,10 +94,9 @@ class Gemma4Block(SandwichBlock):
         factor = None if self.own_input else self._factor
         if self.experts:
             dense, routed, x = h.norms(self.before_mlp, *self.before_experts)
-            results = self.experts(routed.x, x.x), self.mlp(dense)
-            h.add(
-                *zip(reversed(results), self.after_each, strict=True), through=self.after_mlp, factor=factor
-            )
+            by_mlp = self.mlp(dense).compute(), self.after_each[0]
+            by_experts = self.experts.apart(routed.x, x.x), self.after_each[1]
+            h.add(by_mlp, by_experts, through=self.after_mlp, factor=factor)
         else:
             h.add((self.mlp(*h.norms(self.before_mlp)), self.after_mlp), factor=factor)
         if self.own_input:

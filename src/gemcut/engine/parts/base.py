@@ -1,7 +1,7 @@
 """What every part has, and what it is bound to."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
@@ -85,7 +85,7 @@ class Input(Protocol):
     def feed(self, projection: "Projection", gate: Activation | None = None) -> Tensor:
         """The projection of it. With `gate`, that activation of its first half times its second half."""
 
-    def values(self) -> Tensor: ...
+    def feed_each(self, projections: Sequence["Projection"]) -> list[Tensor]: ...
 
 
 class Mixer(Part):

@@ -76,6 +76,10 @@ class Mixture(Part):
     def __call__(self, x: Normed) -> "_Scored":
         return _Scored(self, self.router.score(x.half() or x.values()))
 
+    def apart(self, routed: Tensor, x: Tensor) -> "_Scored":
+        """For a router that reads another input than the experts do."""
+        return _Scored(self, self.router.score(routed)._replace(x=x))
+
     def finish(self, scored: ops.Scored, residual: Tensor | None = None, norm: Norm | None = None) -> Any:
         """The experts' sum. With a `norm` it is added to `residual`, and the result is `HalfNormed`."""
         x, shared_routing = scored.x, scored.shared_routing
@@ -100,7 +104,8 @@ class Mixture(Part):
         if not inner or not outer or len(inner) > 2:
             return None
         *gate, up, down = (ops.Stack(layer.packed) for layer in (*inner, *outer))
-        stacks = ops.Weights(gate[0] if gate else None, up, down, ops.Activation(self.shared.activation))
+        activation = ops.Activation(self.shared.activation or "relu2")
+        stacks = ops.Weights(gate[0] if gate else None, up, down, activation)
         return stacks if ops.takes_shared(self._stacks[0], stacks, self._binding.dtype) else None
 
 

@@ -44,6 +44,7 @@ class Projection(Part):
         if len(found) < len(modules):
             raise Unsupported(f"it has a {type(modules[layers.index(None)]).__name__} for a linear layer")
         self._modules = modules
+        self.has_plain_layers = any(_is_plain(module) for module in modules)
         self.inputs, self.outputs = found[0].in_features, sum(layer.out_features for layer in found)
 
     def attach(self, binding: Binding) -> None:

@@ -88,10 +88,9 @@ class GatedDeltaNet(Recurrence):
         if len(self.projections) == 1:
             qkvz, ba = x.feed(self.projections[0]).tensor_split([-2 * state.heads], 1)
         else:
-            values = x.values()
-            ba, qkvz = (projection(values) for projection in reversed(self.projections))
-        keys, values_width = state.key_heads * state.key_size, state.heads * state.value_size
-        widths = [keys, keys, values_width, values_width]
+            qkvz, ba = x.feed_each(self.projections)
+        keys, values = state.key_heads * state.key_size, state.heads * state.value_size
+        widths = [keys, keys, values, values]
         if self._interleaved:
             qkvz, ba = self._by_key_head(qkvz, ba)
             q, k, v, z = qkvz.split([width // state.key_heads for width in widths], 2)

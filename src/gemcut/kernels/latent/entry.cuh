@@ -9,17 +9,33 @@ namespace gemcut::latent {
 constexpr int kPage = GEMCUT_PAGE_TOKENS, kLatent = GEMCUT_LATENT_WIDTH, kRotary = GEMCUT_ROTARY_WIDTH;
 constexpr int kEntry = kLatent + kRotary;
 
-// One dimension of a query's or key's rotary part after the rotation, or 0 past its end.
-template <typename T>
-GEMCUT_DEVICE float rotated(const gemcut_latent_attention& a, const T* values, int position, int dimension) {
-  const int half = a.rotary_size / 2;
-  if (dimension >= a.rotary_size) return 0;
-  const int pair = dimension < half ? dimension : dimension - half;
-  const float low = values[a.interleaved ? 2 * pair : pair],
-              high = values[a.interleaved ? 2 * pair + 1 : pair + half];
-  const float2 unit = attention::unit_vector(__fmul_rn(position, a.frequencies[pair]));
-  return (dimension < half ? low * unit.x - high * unit.y : high * unit.x + low * unit.y) * a.rotary_scale;
-}
+// Gives one dimension of a query's or key's rotary part after the rotation, or 0 past its end. Making it
+// reads nothing that a running kernel writes, and using it takes no branch.
+class Turn {
+ public:
+  Turn() = default;
+
+  GEMCUT_DEVICE Turn(const gemcut_latent_attention& a, int dimension, int position) {
+    const float2 unit = attention::unit_vector(__fmul_rn(position, a.frequencies[pair_of(a, dimension)]));
+    const float scale = dimension < a.rotary_size ? a.rotary_scale : 0;
+    const bool is_low = 2 * dimension < a.rotary_size;
+    of_low_ = (is_low ? unit.x : unit.y) * scale, of_high_ = (is_low ? -unit.y : unit.x) * scale;
+  }
+
+  template <typename T>
+  GEMCUT_DEVICE float operator()(const gemcut_latent_attention& a, int dimension, const T* values) const {
+    const T* low = values + (pair_of(a, dimension) << a.interleaved);
+    return float(*low) * of_low_ + float(low[a.interleaved ? 1 : a.rotary_size / 2]) * of_high_;
+  }
+
+ private:
+  static GEMCUT_DEVICE int pair_of(const gemcut_latent_attention& a, int dimension) {
+    const int half = a.rotary_size / 2;
+    return dimension < half ? dimension : min(dimension - half, half - 1);
+  }
+
+  float of_low_, of_high_;
+};
 
 // Checks a call, and runs body(launcher, Tag<T>()) with its 16-bit type.
 template <typename Body>

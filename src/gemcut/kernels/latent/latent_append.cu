@@ -43,12 +43,13 @@ __global__ void __launch_bounds__(kThreads)
   const T* queries =
       static_cast<const T*>(a.compressed) + int64_t(row) * (a.query_rank + a.latent_size + a.rotary_size);
   const T* latent = queries + a.query_rank;
+  const int dimension = threadIdx.x % kRotary;
+  const Turn turn(a, dimension, position);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   if (threadIdx.x >= 2 * kWarp) {
-    const int dimension = threadIdx.x - 2 * kWarp;
-    entry[kLatent + dimension] = T(rotated(a, latent + a.latent_size, position, dimension));
+    entry[kLatent + dimension] = T(turn(a, dimension, latent + a.latent_size));
   } else if (threadIdx.x >= kWarp) {
     normalize(latent, a.latent_gain, a.latent_epsilon, a.latent_size, kLatent, entry);
   } else if (a.normed_queries != nullptr) {

@@ -24,6 +24,8 @@ constexpr int kSteps = kOwnLatent / 16;  // and one more for the rotary part
 constexpr int kSlots = 4;
 constexpr int kLeastPages = 2;                           // in a share
 constexpr int kPartFloats = kLatent + GEMCUT_PART_TAIL;  // values, peak, total, padding
+// A peak moves only for a score this far above it, in units of log 2, so the sums are seldom rescaled.
+constexpr float kHeadroom = 6;
 static_assert(kOwnRotary == 16, "a warp's rotary part is one step of an MMA");
 
 template <typename T>
@@ -57,14 +59,23 @@ class Block {
   GEMCUT_DEVICE void run() {
     const int share_pages = pages_in_share(a_, end_), first = blockIdx.x * share_pages;
     end_page_ = min(first + share_pages, ceil_div(end_, kPage));
+    if (first_row_ >= end_row_ || first >= end_page_) {
+      // A grid that ended without any block waiting would let the next kernel overtake the previous one.
+      if (blockIdx.x == 0) wait_for_previous_kernel();
+      return;
+    }
+    int ids[kSlots];
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) ids[i] = look_up(first + i);
+    Turns turns;
+    prepare(turns);
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (first_row_ >= end_row_ || first >= end_page_) return;
 
 #pragma unroll
-    for (int i = 0; i < kSlots - 1; ++i) fill(first + i, look_up(first + i));
-    int next_id = look_up(first + kSlots - 1);
-    load_queries();
+    for (int i = 0; i < kSlots - 1; ++i) fill(first + i, ids[i]);
+    int next_id = ids[kSlots - 1];
+    load_queries(turns);
 #pragma unroll 1
     for (int page = first; page < end_page_; ++page) {
       fill(page + kSlots - 1, next_id);
@@ -83,22 +94,24 @@ class Block {
 
  private:
   using Scores = float[kTiles][2][4];
+  using Turns = Turn[2 * kTiles][4];
 
   GEMCUT_DEVICE int look_up(int page) const { return page < end_page_ ? a_.tables[span_.table + page] : 0; }
 
-  // Two lanes to a token. Those that no row sees become zero: a weight of 0 would not cancel a NaN. Past the
-  // end the group of copies is empty, to keep the count.
+  // Tokens that no row sees become zero: a weight of 0 would not cancel a NaN. Past the end the group of
+  // copies is empty, to keep the count.
   GEMCUT_DEVICE void fill(int page, int id) const {
     __syncwarp();
     if (page < end_page_) {
-      const int token = lane_ / 2, column = lane_ % 2 * 8;
-      const bool present = page * kPage + token < end_;
-      const T* from = pages_ + (int64_t(id) * kPage + token) * kEntry + column;
-      T* to = shared_.rings[warp_][page % kSlots][token] + column;
+      const T* from = pages_ + int64_t(id) * kPage * kEntry;
+      auto copy = [&](int token, int column, int first_column) {
+        copy_16_bytes(shared_.rings[warp_][page % kSlots][token] + column,
+                      from + token * kEntry + first_column + column, token < end_ - page * kPage);
+      };
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        copy_16_bytes(to + step * 16, from + warp_ * kOwnLatent + step * 16, present);
-      copy_16_bytes(to + kOwnLatent, from + kLatent + warp_ * kOwnRotary, present);
+      for (int token = 0; token < kPage; token += 2)
+        copy(token + lane_ / 16, lane_ % 16 * 8, warp_ * kOwnLatent);
+      copy(lane_ / 2, kOwnLatent + lane_ % 2 * 8, kLatent + warp_ * kOwnRotary - kOwnLatent);
     }
     close_copy_group();
   }
@@ -110,13 +123,28 @@ class Block {
     return load_four_matrices<kTransposed>(row + step * 16 + lane_ / 8 % 2 * 8);
   }
 
-  // Straight into A operands. Rows past the last repeat it.
-  GEMCUT_DEVICE void load_queries() {
+  GEMCUT_DEVICE int rotary_dimension(int j) const {
+    return warp_ * kOwnRotary + j / 2 * 8 + lane_ % 4 * 2 + j % 2;
+  }
+
+  // Rows past the last repeat it.
+  GEMCUT_DEVICE void prepare(Turns& turns) {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const int own = min(own_row(i), end_row_ - 1), row = span_.first + own / a_.heads,
-                head = own % a_.heads;
-      newest_[i] = span_.cached + own / a_.heads;
+      const int token = min(own_row(i), end_row_ - 1) / a_.heads;
+      newest_[i] = span_.cached + token;
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        turns[i][j] = Turn(a_, rotary_dimension(j), a_.positions[span_.first + token]);
+    }
+  }
+
+  // Straight into A operands.
+  GEMCUT_DEVICE void load_queries(const Turns& turns) {
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int token = newest_[i] - span_.cached, row = span_.first + token;
+      const int head = min(own_row(i), end_row_ - 1) - token * a_.heads;
       const T* absorbed =
           static_cast<const T*>(a_.absorbed) + (int64_t(head) * a_.rows + row) * a_.latent_size;
       const T* rotary = static_cast<const T*>(a_.rotary) + int64_t(row) * a_.rotary_row_stride +
@@ -127,12 +155,10 @@ class Block {
         queries_[i / 2][j / 2][j % 2 * 2 + i % 2] =
             exists ? *reinterpret_cast<const uint32_t*>(absorbed + dimension_of(j)) : 0;
       }
+      auto turned = [&](int j) { return turns[i][j](a_, rotary_dimension(j), rotary); };
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const int dimension = warp_ * kOwnRotary + j * 8 + lane_ % 4 * 2, position = a_.positions[row];
-        queries_[i / 2][kSteps][j * 2 + i % 2] = Pair<T>::round(rotated(a_, rotary, position, dimension),
-                                                                rotated(a_, rotary, position, dimension + 1));
-      }
+      for (int j = 0; j < 4; j += 2)
+        queries_[i / 2][kSteps][j + i % 2] = Pair<T>::round(turned(j), turned(j + 1));
     }
   }
 
@@ -169,27 +195,31 @@ class Block {
 
   // Turns products into weights, and rescales what has been summed to the new peaks.
   GEMCUT_DEVICE void soften(Scores& scores, int page) {
+    auto score = [&](int i, int j) -> float& { return scores[i / 2][j / 2][i % 2 * 2 + j % 2]; };
+    bool has_risen = false;
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      auto score = [&](int j) -> float& { return scores[i / 2][j / 2][i % 2 * 2 + j % 2]; };
-      float top = peaks_[i];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const int token = page * kPage + j / 2 * 8 + lane_ % 4 * 2 + j % 2;
-        score(j) = token <= newest_[i] ? score(j) * (a_.scale * attention::kLog2E) : -INFINITY;
-        top = fmaxf(top, score(j));
+        const bool is_seen = page * kPage + j / 2 * 8 + lane_ % 4 * 2 + j % 2 <= newest_[i];
+        score(i, j) = is_seen ? score(i, j) * (a_.scale * attention::kLog2E) : -INFINITY;
+        has_risen |= score(i, j) > peaks_[i] + kHeadroom;
       }
-      top = attention::max_over_quad(top);
-      // After the first pages a peak seldom moves.
-      if (__any_sync(kAllLanes, top > peaks_[i])) {
-        const float shrink = fast_exp2(peaks_[i] - top);
+    }
+    if (__any_sync(kAllLanes, has_risen)) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        const float own = fmaxf(fmaxf(score(i, 0), score(i, 1)), fmaxf(score(i, 2), score(i, 3)));
+        const float top = fmaxf(peaks_[i], attention::max_over_quad(own)),
+                    shrink = fast_exp2(peaks_[i] - top);
         peaks_[i] = top, totals_[i] *= shrink;
 #pragma unroll
         for (auto& sums : sums_[i / 2]) sums[i % 2 * 2] *= shrink, sums[i % 2 * 2 + 1] *= shrink;
       }
-#pragma unroll
-      for (int j = 0; j < 4; ++j) totals_[i] += score(j) = fast_exp2(score(j) - top);
     }
+#pragma unroll
+    for (int e = 0; e < 8 * kTiles; ++e)
+      totals_[e / 4] += score(e / 4, e % 4) = fast_exp2(score(e / 4, e % 4) - peaks_[e / 4]);
   }
 
   GEMCUT_DEVICE void add_values(const Scores& scores, int page) {
@@ -216,19 +246,21 @@ class Block {
     for (int i = 0; i < 2 * kTiles; ++i) {
       const float total = sum_over_lanes<4>(totals_[i]), inverse = __frcp_rn(total);
       if (own_row(i) >= end_row_) continue;
+      auto sums = [&](int j) { return sums_[i / 2][j] + i % 2 * 2; };
+      if (a_.shares > 1) {
+        float* part = part_of(a_, span_index_, own_row(i), blockIdx.x);
+#pragma unroll
+        for (int j = 0; j < 2 * kSteps; ++j)
+          *reinterpret_cast<float2*>(part + dimension_of(j)) = {sums(j)[0], sums(j)[1]};
+        if (warp_ == 0 && lane_ % 4 == 0) part[kLatent] = peaks_[i], part[kLatent + 1] = total;
+        continue;
+      }
       T* out = static_cast<T*>(a_.out) + (int64_t(span_.first) * a_.heads + own_row(i)) * a_.latent_size;
-      float* part = part_of(a_, span_index_, own_row(i), blockIdx.x);
 #pragma unroll
       for (int j = 0; j < 2 * kSteps; ++j) {
-        const float* sums = sums_[i / 2][j] + i % 2 * 2;
-        if (a_.shares > 1) {
-          *reinterpret_cast<float2*>(part + dimension_of(j)) = {sums[0], sums[1]};
-        } else if (dimension_of(j) < a_.latent_size) {
-          *reinterpret_cast<uint32_t*>(out + dimension_of(j)) =
-              Pair<T>::round(sums[0] * inverse, sums[1] * inverse);
-        }
+        const uint32_t pair = Pair<T>::round(sums(j)[0] * inverse, sums(j)[1] * inverse);
+        if (dimension_of(j) < a_.latent_size) *reinterpret_cast<uint32_t*>(out + dimension_of(j)) = pair;
       }
-      if (a_.shares > 1 && warp_ == 0 && lane_ % 4 == 0) part[kLatent] = peaks_[i], part[kLatent + 1] = total;
     }
   }
 

@@ -36,6 +36,10 @@ struct Triangle {
   static GEMCUT_DEVICE int tile(int row, int column) { return row * (row + 1) / 2 + column; }
 };
 
+// The next three are laid out in scratch memory as their readers want them, with zeros for the tokens past a
+// chunk's end and the dimensions past a head's. So the scan, whose time is its latency, computes no
+// addresses.
+
 template <typename T>
 struct alignas(16) Couplings {
   Triangle<T> changes;  // W
@@ -43,29 +47,33 @@ struct alignas(16) Couplings {
   float decays[kChunk];
   float carried[kChunk];
 
-  static GEMCUT_DEVICE uint4* of(const gemcut_recurrence& r, int chunk, int head) {
-    static_assert(sizeof(Couplings) == GEMCUT_CHUNK_BYTES, "the caller allocates these");
-    return reinterpret_cast<uint4*>(static_cast<Couplings*>(r.couplings) + int64_t(chunk) * r.heads + head);
+  static GEMCUT_DEVICE Couplings* of(const gemcut_recurrence& r, int chunk, int head) {
+    static_assert(sizeof(Couplings) == GEMCUT_COUPLINGS_BYTES, "the caller allocates these");
+    return static_cast<Couplings*>(r.couplings) + int64_t(chunk) * r.heads + head;
   }
 };
 
-// A chunk's queries or keys in shared memory.
+// 64 columns of a head's values.
+struct alignas(16) Values {
+  static constexpr int kColumns = 64;
+  uint32_t pairs[kChunk / 8][kColumns / 2][8];  // of neighbouring columns, for eight tokens at a time
+
+  static GEMCUT_DEVICE Values* of(const gemcut_recurrence& r, int chunk, int head) {
+    static_assert(sizeof(Values) == GEMCUT_VALUES_BYTES, "the caller allocates these");
+    return static_cast<Values*>(r.convolved_values) +
+           (int64_t(chunk) * r.heads + head) * ceil_div(r.value_size, kColumns);
+  }
+};
+
+// A key head's queries or keys.
 template <typename T>
 struct alignas(16) Vectors {
-  T rows[kChunk][kDim + 8];  // + 8 spreads rows over banks
+  T rows[kChunk][kDim + 8];  // + 8 spreads rows over the banks of shared memory
 
-  // Starts to copy them. Rows past the chunk's end become zero: they are another sequence's, or anything.
-  template <int kThreads>
-  GEMCUT_DEVICE void copy(const gemcut_recurrence& r, const gemcut_chunk& chunk, int channel) {
-    constexpr int kPieces = kDim / 8, kRowsAtOnce = kThreads / kPieces;
-    const int column = threadIdx.x % kPieces * 8, channels = channels_of(r);
-    const T* first = static_cast<const T*>(r.convolved) + int64_t(chunk.first) * channels + channel;
-#pragma unroll
-    for (int i = 0; i < kChunk / kRowsAtOnce; ++i) {
-      const int row = i * kRowsAtOnce + threadIdx.x / kPieces;
-      const bool present = row < chunk.tokens && column < r.key_size;
-      copy_16_bytes(&rows[row][column], first + (present ? row * channels + column : 0), present);
-    }
+  // Its queries, which its keys follow.
+  static GEMCUT_DEVICE Vectors* of(const gemcut_recurrence& r, int chunk, int key_head) {
+    static_assert(sizeof(Vectors) == GEMCUT_VECTORS_BYTES, "the caller allocates these");
+    return static_cast<Vectors*>(r.vectors) + (int64_t(chunk) * r.key_heads + key_head) * 2;
   }
 
   // 16 tokens x 16 dimensions as 8 x 8 matrices: x and y are tokens 0-7, and x and z are dimensions 0-7.
@@ -76,6 +84,18 @@ struct alignas(16) Vectors {
         &rows[token_tile * 16 + lane / 16 * 8 + lane % 8][dim_tile * 16 + lane / 8 % 2 * 8]);
   }
 };
+
+// By a whole block: starts to copy an object to shared memory.
+template <int kThreads, typename Object>
+GEMCUT_DEVICE void copy_object(Object& to, const void* from) {
+  constexpr int kPieces = sizeof(Object) / 16;
+#pragma unroll
+  for (int first = 0; first < kPieces; first += kThreads) {
+    copy_if<16>(first + kThreads <= kPieces || first + threadIdx.x < kPieces,
+                reinterpret_cast<uint4*>(&to) + threadIdx.x + first,
+                static_cast<const uint4*>(from) + threadIdx.x + first);
+  }
+}
 
 // A warp's 16 x 16 sums. Element e of half h is in row lane / 4 + e / 2 * 8 and column 8 h + lane % 4 * 2 + e
 // % 2.

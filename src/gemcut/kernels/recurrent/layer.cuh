@@ -56,7 +56,6 @@ GEMCUT_DEVICE float dot(const float4& a, const float4& b) {
 // Makes Gated DeltaNet's queries and keys unit vectors, given each lane's four dimensions. Queries also get
 // the usual 1 / sqrt(size).
 GEMCUT_DEVICE float length_factor(const gemcut_recurrence& r, Role role, const float4& own) {
-  if (!is_delta(r) || role == kValue) return 1;
   const float inverse = rsqrtf(sum_over_lanes<kWarp>(dot(own, own)) + kLengthEpsilon);
   return role == kQuery ? inverse * rsqrtf(r.key_size) : inverse;
 }

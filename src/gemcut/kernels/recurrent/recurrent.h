@@ -14,7 +14,10 @@
 #define GEMCUT_MOST_HEAD_SIZE 128
 #define GEMCUT_MOST_NORM_WIDTH 8192
 #define GEMCUT_CHUNK_TOKENS 64
-#define GEMCUT_CHUNK_BYTES 10752  // of scratch, for each chunk and head
+// Scratch for each chunk: the queries or the keys of a key head, 64 values of a head, and a head's couplings.
+#define GEMCUT_VECTORS_BYTES 17408
+#define GEMCUT_VALUES_BYTES 8192
+#define GEMCUT_COUPLINGS_BYTES 10752
 
 enum { GEMCUT_DELTA_NET, GEMCUT_MAMBA };
 
@@ -65,10 +68,11 @@ struct gemcut_recurrence {
   const float* tap_biases;  // [channels]; may be null
   const float* log_rates;   // [heads]
   const float* step_biases;
-  const float* skips;  // Mamba's alone
-  const float* gains;  // [value_size], or Mamba's [heads, value_size]
-  void* convolved;     // scratch for prefill, 16-bit [rows, channels]
-  void* couplings;     // the same, [chunk_count, heads, GEMCUT_CHUNK_BYTES]
+  const float* skips;      // Mamba's alone
+  const float* gains;      // [value_size], or Mamba's [heads, value_size]
+  void* vectors;           // scratch for prefill, [chunk_count, key_heads, 2]
+  void* convolved_values;  // the same, [chunk_count, heads, value_size / 64 rounded up]
+  void* couplings;         // the same, [chunk_count, heads]
   float epsilon;
   float least_step;  // dt is clamped to these
   float most_step;
@@ -91,8 +95,8 @@ struct gemcut_recurrence {
 // Decoding, a token at a time: the convolution, the update of the state, and perhaps the gated norm.
 GEMCUT_API int gemcut_recurrent_step(gemcut_queue queue, const gemcut_recurrence* call);
 
-// Prefill, these three in turn: `convolved`; the `couplings` among each chunk's tokens; and the walk of the
-// states over the chunks.
+// Prefill, these three in turn: the convolution; the `couplings` among each chunk's tokens; and the walk of
+// the states over the chunks.
 GEMCUT_API int gemcut_recurrent_convolve(gemcut_queue queue, const gemcut_recurrence* call);
 GEMCUT_API int gemcut_recurrent_couple(gemcut_queue queue, const gemcut_recurrence* call);
 GEMCUT_API int gemcut_recurrent_scan(gemcut_queue queue, const gemcut_recurrence* call);

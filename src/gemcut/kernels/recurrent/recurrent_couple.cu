@@ -48,6 +48,32 @@ GEMCUT_DEVICE void sum_rates(const Head<T>& head, const gemcut_chunk& chunk, Sha
   shared.log_decays[2 * lane + 1] = sum;
 }
 
+// From one tile of the products to that tile of P and of A. Decays are divided as logarithms, since either
+// alone may underflow.
+template <typename T>
+GEMCUT_DEVICE void decay_and_store(const gemcut_recurrence& r, const Head<T>& head, Tile& outputs,
+                                   Tile& system, int row_tile, int column_tile, Shared<T>& shared) {
+  const int lane = threadIdx.x % kWarp;
+  auto row = [&](int e) { return row_tile * 16 + e / 2 % 2 * 8 + lane / 4; };
+  auto column = [&](int e) { return column_tile * 16 + e / 4 * 8 + lane % 4 * 2 + e % 2; };
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+    const int i = row(e), j = column(e);
+    const float decay = __expf(shared.log_decays[i] - shared.log_decays[j]);
+    float &p = outputs.halves[e / 4][e % 4], &a = system.halves[e / 4][e % 4];
+    p = j > i ? 0 : p * decay * (is_delta(r) ? 1 : shared.strengths[j]) + (j == i ? head.skip() : 0);
+    a = j >= i ? 0 : a * decay * shared.strengths[i];
+  }
+  // Only now, since the compiler would not move a later load ahead of these stores.
+#pragma unroll
+  for (int e = 0; e < 8; e += 2) {
+    const float *p = &outputs.halves[e / 4][e % 4], *a = &system.halves[e / 4][e % 4];
+    reinterpret_cast<uint32_t&>(shared.results.couplings.outputs.at(row(e), column(e))) =
+        Pair<T>::round(p[0], p[1]);
+    reinterpret_cast<float2&>(shared.results.system[row(e)][column(e)]) = {a[0], a[1]};
+  }
+}
+
 // Column kFirst + lane of W. The rows above kFirst are zero, and A is read as a broadcast.
 template <int kFirst, typename T>
 GEMCUT_DEVICE void invert(Shared<T>& shared) {
@@ -63,6 +89,9 @@ GEMCUT_DEVICE void invert(Shared<T>& shared) {
       sums = sums + a * float4{solved[j], solved[j + 1], solved[j + 2], solved[j + 3]};
     }
     solved[i] = (i == column ? strength : 0) - ((sums.x + sums.y) + (sums.z + sums.w));
+  }
+#pragma unroll
+  for (int i = kFirst; i < kChunk; ++i) {
     if (i / 16 >= column / 16) shared.results.couplings.changes.at(i, column) = T(solved[i]);
   }
 }
@@ -76,14 +105,12 @@ __global__ void __launch_bounds__(kThreads, 4)
   const gemcut_chunk chunk = r.chunks[blockIdx.x];
   const Head<T> head(r, blockIdx.y);
   // The warps' work is uneven, so it goes round, or one of the SM's four schedulers would get the most.
-  const int warp = (threadIdx.x / kWarp + blockIdx.x + blockIdx.y) % kTokenTiles, lane = threadIdx.x % kWarp;
+  const int warp = (threadIdx.x / kWarp + blockIdx.x + blockIdx.y) % kTokenTiles;
   // The scan is not let in early: it has few blocks, which would crowd into the first SMs to fall idle.
   wait_for_previous_kernel();
   if (chunk.tokens == 0) return;
 
-  const int offset = blockIdx.y / group_of(r) * r.key_size;
-  shared.vectors[kQuery].template copy<kThreads>(r, chunk, r.query_channel + offset);
-  shared.vectors[kKey].template copy<kThreads>(r, chunk, r.key_channel + offset);
+  copy_object<kThreads>(shared.vectors, Vectors<T>::of(r, blockIdx.x, blockIdx.y / group_of(r)));
   if (warp == 0) sum_rates(head, chunk, shared);
   wait_for_copies();
   __syncthreads();
@@ -102,16 +129,9 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
   __syncthreads();  // the results take the vectors' place
 
-  // Decays are divided as logarithms, since either alone may underflow.
 #pragma unroll
-  for (int e = 0; e < kTokenTiles * 8; ++e) {
-    const int tile = e / 8, half = e / 4 % 2, own = e % 4;
-    if (tile > warp) continue;
-    const int i = warp * 16 + own / 2 * 8 + lane / 4, j = tile * 16 + half * 8 + lane % 4 * 2 + own % 2;
-    const float decay = __expf(shared.log_decays[i] - shared.log_decays[j]);
-    const float output = by_queries[tile].halves[half][own] * decay * (is_delta(r) ? 1 : shared.strengths[j]);
-    couplings.outputs.at(i, j) = T(j < i ? output : j == i ? output + head.skip() : 0.f);
-    shared.results.system[i][j] = j < i ? by_keys[tile].halves[half][own] * decay * shared.strengths[i] : 0;
+  for (int tile = 0; tile < kTokenTiles; ++tile) {
+    if (tile <= warp) decay_and_store(r, head, by_queries[tile], by_keys[tile], warp, tile, shared);
   }
   if (const int i = threadIdx.x; i < kChunk) {
     couplings.decays[i] = __expf(shared.log_decays[i]);
@@ -124,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (is_delta(r) && warp == 1) invert<kWarp>(shared);
   __syncthreads();
 
-  uint4* to = Couplings<T>::of(r, blockIdx.x, blockIdx.y);
+  uint4* to = reinterpret_cast<uint4*>(Couplings<T>::of(r, blockIdx.x, blockIdx.y));
   for (int i = threadIdx.x; i < sizeof(couplings) / 16; i += kThreads)
     to[i] = reinterpret_cast<const uint4*>(&couplings)[i];
 }

@@ -16,42 +16,43 @@ namespace gemcut::recurrent {
 namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
+static_assert(kWarps * 16 == Values::kColumns, "a block takes one part of a head's values");
 
 template <typename T>
 struct Stage {
-  Vectors<T> queries, keys;
+  Vectors<T> vectors[2];  // by role
   Couplings<T> couplings;
 };
 
 template <typename T>
 class Scan {
-  using Values = uint32_t[kTokenTiles][4];  // a lane's two, for each of its tokens
+  using OwnValues = uint2[kChunk / 8];  // a lane's two columns, for two tokens of every eight
 
  public:
   GEMCUT_DEVICE Scan(const gemcut_recurrence& r, const gemcut_run& run)
       : r_(r),
         run_(run),
         slots_(r),
+        key_head_(blockIdx.x / group_of(r)),
         column_((blockIdx.y * kWarps + threadIdx.x / kWarp) * 16 + threadIdx.x % kWarp / 4 * 2) {}
 
   GEMCUT_DEVICE void run(Stage<T>* stages) {
-    if (run_.source >= 0)
-      each_pair(run_.source, [](float& a, float& b, float2& kept) { a = kept.x, b = kept.y; });
-    gemcut_chunk chunk = chunk_at(0), next = chunk_at(1);
+    if (run_.source >= 0) load();
+    gemcut_chunk chunk = chunk_at(0);
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    Values values;
-    fetch(stages[0], values, chunk, 0);
+    OwnValues values;
+    fetch(stages[0], values, 0);
 #pragma unroll 1
     for (int index = 0; index < run_.chunks; ++index) {
-      const gemcut_chunk after_next = chunk_at(index + 2);
+      const gemcut_chunk next = chunk_at(index + 1);
       const int end = chunk.first + chunk.tokens, target = r_.targets[end - 1];
       Tile changes[kTokenTiles];
       widen(values, changes);
       wait_for_copies();
       __syncthreads();  // this chunk has landed, and everyone is done with the other stage
-      if (index + 1 < run_.chunks) fetch(stages[(index + 1) % 2], values, next, index + 1);
+      if (index + 1 < run_.chunks) fetch(stages[(index + 1) % 2], values, index + 1);
 
       Stage<T>& stage = stages[index % 2];
       Tile outputs[kTokenTiles];
@@ -63,10 +64,10 @@ class Scan {
         for (int tile = 0; tile < kTokenTiles; ++tile) changes[tile] = solved[tile];
       }
       add_coupled(outputs, changes, stage.couplings.outputs);
-      write(outputs, chunk);
+      if (exists()) chunk.tokens == kChunk ? write<true>(outputs, chunk) : write<false>(outputs, chunk);
       update_state(stage, changes);
       if (target >= 0) store(target, end - run_.first);
-      chunk = next, next = after_next;
+      chunk = next;
     }
   }
 
@@ -77,34 +78,22 @@ class Scan {
 
   GEMCUT_DEVICE bool exists() const { return column_ < r_.value_size; }
 
-  GEMCUT_DEVICE void fetch(Stage<T>& stage, Values& values, const gemcut_chunk& chunk, int index) const {
-    const int offset = blockIdx.x / group_of(r_) * r_.key_size, channels = channels_of(r_);
-    stage.queries.template copy<kThreads>(r_, chunk, r_.query_channel + offset);
-    stage.keys.template copy<kThreads>(r_, chunk, r_.key_channel + offset);
-    constexpr int kPieces = sizeof(stage.couplings) / 16;
-    const uint4* couplings = Couplings<T>::of(r_, run_.first_chunk + index, blockIdx.x);
+  GEMCUT_DEVICE void fetch(Stage<T>& stage, OwnValues& values, int index) const {
+    const int chunk = run_.first_chunk + index;
+    copy_object<kThreads>(stage.vectors, Vectors<T>::of(r_, chunk, key_head_));
+    copy_object<kThreads>(stage.couplings, Couplings<T>::of(r_, chunk, blockIdx.x));
+    const Values& all = Values::of(r_, chunk, blockIdx.x)[blockIdx.y];
 #pragma unroll
-    for (int first = 0; first < kPieces; first += kThreads) {
-      const int i = first + threadIdx.x;
-      copy_if<16>(i < kPieces, reinterpret_cast<uint4*>(&stage.couplings) + i, couplings + i);
-    }
-
-    const T* from = static_cast<const T*>(r_.convolved) + int64_t(chunk.first) * channels + r_.value_channel +
-                    blockIdx.x * r_.value_size + column_;
-#pragma unroll
-    for (int i = 0; i < kTokenTiles * 4; ++i) {
-      const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      values[i / 4][i % 4] =
-          exists() && token < chunk.tokens ? *reinterpret_cast<const uint32_t*>(from + token * channels) : 0;
-    }
+    for (int i = 0; i < kChunk / 8; ++i)
+      values[i] = reinterpret_cast<const uint2*>(all.pairs[i])[threadIdx.x];
   }
 
-  static GEMCUT_DEVICE void widen(const Values& values, Tile (&tiles)[kTokenTiles]) {
+  static GEMCUT_DEVICE void widen(const OwnValues& values, Tile (&tiles)[kTokenTiles]) {
 #pragma unroll
-    for (int i = 0; i < kTokenTiles * 4; ++i) {
-      const float2 pair = Pair<T>::widen(values[i / 4][i % 4]);
-      float* sums = tiles[i / 4].halves[i / 2 % 2];
-      sums[i % 2] = pair.x, sums[i % 2 + 2] = pair.y;
+    for (int i = 0; i < kChunk / 8; ++i) {
+      const float2 even = Pair<T>::widen(values[i].x), odd = Pair<T>::widen(values[i].y);
+      float* sums = tiles[i / 2].halves[i % 2];
+      sums[0] = even.x, sums[1] = odd.x, sums[2] = even.y, sums[3] = odd.y;
     }
   }
 
@@ -130,12 +119,12 @@ class Scan {
     };
     if (is_delta(r_)) {
       Tile recalled[kTokenTiles];
-      multiply(recalled, stage.keys);
+      multiply(recalled, stage.vectors[kKey]);
 #pragma unroll
       for (int i = 0; i < kTokenTiles * 8; ++i)
         changes[i / 8].halves[i / 4 % 2][i % 4] -= recalled[i / 8].halves[i / 4 % 2][i % 4];
     }
-    multiply(outputs, stage.queries);
+    multiply(outputs, stage.vectors[kQuery]);
   }
 
   // A state may outgrow float16 while the outputs do not. This is the power of two to divide it by first.
@@ -171,7 +160,7 @@ class Scan {
       const uint4 operand = changes[tile].operand<T>();
 #pragma unroll
       for (int step = 0; step < kDimTiles; ++step) {
-        const uint4 k = stage.keys.template square<true>(tile, step);
+        const uint4 k = stage.vectors[kKey].template square<true>(tile, step);
         state_[step].add_product<T>(operand, {k.x, k.z, k.y, k.w});
       }
     }
@@ -187,39 +176,55 @@ class Scan {
     }
   }
 
+  // The stores of a whole chunk need no branch each.
+  template <bool kIsWhole>
   GEMCUT_DEVICE void write(Tile (&outputs)[kTokenTiles], const gemcut_chunk& chunk) const {
     const int width = r_.heads * r_.value_size;
     T* to = static_cast<T*>(r_.out) + int64_t(chunk.first) * width + blockIdx.x * r_.value_size + column_;
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       outputs[tile].each_column([&](float a, float b, int token) {
-        if (exists() && tile * 16 + token < chunk.tokens)
+        if (kIsWhole || tile * 16 + token < chunk.tokens)
           *reinterpret_cast<uint32_t*>(to + (tile * 16 + token) * width) = Pair<T>::round(a, b);
       });
     }
   }
 
+  // Without a branch, so that all the loads are in flight together: what does not exist reads the first row.
+  GEMCUT_DEVICE void load() {
+    const float* first = slots_.state(run_.source, blockIdx.x);
+    each_pair([&](float& a, float& b, int place) {
+      const float2 kept = *reinterpret_cast<const float2*>(first + max(place, 0));
+      a = place < 0 ? 0 : kept.x, b = place < 0 ? 0 : kept.y;
+    });
+  }
+
   // The state after the run's first `tokens`. The convolution's history is kept here, when its readers are
   // done.
   GEMCUT_DEVICE void store(int slot, int tokens) {
-    each_pair(slot, [](float a, float b, float2& kept) { kept = {a, b}; });
+    float* first = slots_.state(slot, blockIdx.x);
+    each_pair([&](float a, float b, int place) {
+      if (place >= 0) *reinterpret_cast<float2*>(first + place) = {a, b};
+    });
     const Role role = Role(threadIdx.x / kWarp);
     if (blockIdx.y > 0 || role > kValue || !Head<T>(r_, blockIdx.x).keeps(role)) return;
     const Channels<T> channels(r_, run_, role, blockIdx.x);
-#pragma unroll 1
-    for (int token = tokens - kTaps; token < tokens; ++token)
-      channels.keep(slot, token, channels.input(token));
+    float4 inputs[kTaps];
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) inputs[i] = channels.input(tokens - kTaps + i);
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) channels.keep(slot, tokens - kTaps + i, inputs[i]);
   }
 
-  // Calls visit(a, b, kept) with this lane's two columns in each of its rows, and their place in a slot.
+  // Calls visit(a, b, place) with this lane's two columns in each of its rows, and their place in a state or
+  // -1.
   template <typename Visit>
-  GEMCUT_DEVICE void each_pair(int slot, Visit visit) {
-    float* first = slots_.state(slot, blockIdx.x) + column_;
+  GEMCUT_DEVICE void each_pair(Visit visit) {
 #pragma unroll
     for (int step = 0; step < kDimTiles; ++step) {
       state_[step].each_column([&](float& a, float& b, int row) {
-        if (exists() && step * 16 + row < r_.key_size)
-          visit(a, b, *reinterpret_cast<float2*>(first + (step * 16 + row) * r_.value_size));
+        visit(a, b,
+              exists() && step * 16 + row < r_.key_size ? (step * 16 + row) * r_.value_size + column_ : -1);
       });
     }
   }
@@ -227,6 +232,7 @@ class Scan {
   const gemcut_recurrence& r_;
   const gemcut_run run_;
   const Slots slots_;
+  const int key_head_;
   const int column_;  // the first of this lane's two
   Tile state_[kDimTiles];
 };
@@ -249,7 +255,7 @@ int gemcut_recurrent_scan(gemcut_queue queue, const gemcut_recurrence* r) {
   if (r->run_count < 1 || r->run_count > 65535) return GEMCUT_BAD_ARGUMENT;
   return launch(queue, *r, [&](const Launcher& launcher, auto tag) {
     using T = typename decltype(tag)::Type;
-    const dim3 grid(r->heads, ceil_div(r->value_size, 16 * kWarps), r->run_count);
+    const dim3 grid(r->heads, ceil_div(r->value_size, Values::kColumns), r->run_count);
     return launcher.run<recurrent_scan_kernel<T>>(grid, kThreads, 2 * sizeof(Stage<T>), 1, *r);
   });
 }

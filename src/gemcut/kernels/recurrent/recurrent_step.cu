@@ -143,9 +143,10 @@ GEMCUT_DEVICE void walk_inputs(const gemcut_recurrence& r, const gemcut_run& run
     for (int i = 1; i < kTaps; ++i) window[i - 1] = window[i];
     window[kTaps - 1] = channels.own_input(token);
     const int target = r.targets[run.first + token];
-    const float4 convolved = filter(window), scaled = convolved * length_factor(r, role, convolved);
+    float4 convolved = filter(window);
+    if (is_delta(r) && role != kValue) convolved = convolved * length_factor(r, role, convolved);
     if (token > 0) sync_both_roles();
-    shared.convolved[role][threadIdx.x % kWarp] = scaled;
+    shared.convolved[role][threadIdx.x % kWarp] = convolved;
     sync_both_roles();
 
     // In place, the newest input takes the one row of the history that no block of the group reads.
@@ -157,9 +158,9 @@ GEMCUT_DEVICE void walk_inputs(const gemcut_recurrence& r, const gemcut_run& run
   }
 }
 
+// With more registers it could not start beside a block of the decode matmul.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
-    recurrent_step_kernel(const __grid_constant__ gemcut_recurrence r) {
+__global__ void __maxnreg__(72) recurrent_step_kernel(const __grid_constant__ gemcut_recurrence r) {
   extern __shared__ __align__(16) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const gemcut_run run = r.runs[blockIdx.y];

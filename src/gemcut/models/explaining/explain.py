@@ -20,6 +20,7 @@ from gemcut.models.experts import SeparateExperts
 from gemcut.models.experts.adapters import adapter_note
 from gemcut.models.explaining.report import Explanation, LayerReport
 from gemcut.models.quantizing.selection import Reason, recorded
+from gemcut.routing.crossovers import FUSED_ROWS
 from gemcut.routing.devices import CPU, Device, named_gpu
 from gemcut.routing.fp4 import lacking_fp4
 from gemcut.routing.levers import GemmDispatch
@@ -52,14 +53,19 @@ def explain_on(model: nn.Module, rows: int, elsewhere: Device | None) -> Explana
     layers = tuple(_layers(model, rows, elsewhere))
     asked = {name: (layer.format, layer.policy, places[name]) for name, layer in routed.items()}
     lacking = lacking_fp4(asked)
+    notes = tuple(
+        _notes(model, devices, {(layer.format, layer.policy) for layer in routed.values()}, lacking)
+    )
+    loop, last_loop = _loops(model, elsewhere)
 
     return Explanation(
         " and ".join(device.name for device in devices) or "No quantised layers",
         rows,
         layers,
         sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
-        tuple(_notes(model, devices, {(layer.format, layer.policy) for layer in routed.values()}, lacking)),
-        *_loops(model, elsewhere),
+        (*notes, *_engine_notes(model, loop)),
+        loop,
+        last_loop,
         memory_bytes=devices[0].memory if len(devices) == 1 else (),
         without_fp4_kernel=lacking,
     )
@@ -105,6 +111,19 @@ def _notes(
         yield "Levers are set, but none of them applies to a layer of this model."
     if any(dispatch.batch_invariant for dispatch in levers):
         yield "Batch-invariant mode covers gemcut's kernels, not attention or the layers that torch runs."
+
+
+def _engine_notes(model: nn.Module, loop: "Loop | None") -> Iterator[str]:
+    if not loop or loop.kind != "fused":
+        return
+    from gemcut.engine import architectures
+    from gemcut.engine.parts import Projection
+    from gemcut.models.generation.switch import unwrapped
+
+    if any(
+        projection.has_plain_layers for projection in architectures.read(unwrapped(model)).find(Projection)
+    ):
+        yield f"In the fused loop, plain layers in blocks take decode-plain up to {FUSED_ROWS} rows."
 
 
 def _loops(model: nn.Module, elsewhere: Device | None) -> "tuple[Loop | None, Loop | None]":

@@ -12,6 +12,7 @@ from gemcut.backend.torch.ops.launching import launch
 from gemcut.backend.torch.ops.native import TYPE_CODES, address
 from gemcut.core import recurrent
 from gemcut.core.recurrent import TAPS
+from gemcut.formats.tiles import ceil_div
 
 ZEROS = -1  # as a slot to start from
 NOWHERE = -1  # as a slot to write to
@@ -43,6 +44,12 @@ class RecurrentState:
     @property
     def floats(self) -> int:
         return self.heads * self.key_size * self.value_size + TAPS * self.channels
+
+    @property
+    def chunk_bytes(self) -> tuple[int, int, int]:
+        """Of prefill's three kinds of scratch memory."""
+        values = self.heads * ceil_div(self.value_size, 64) * recurrent.VALUES_BYTES
+        return 2 * self.key_heads * recurrent.VECTORS_BYTES, values, self.heads * recurrent.COUPLINGS_BYTES
 
     def split(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the states, [..., heads, key size, value size], and histories, [..., TAPS, channels]."""
@@ -97,9 +104,8 @@ def recur(layer: Layer, inputs: Inputs, runs: Runs) -> Tensor:
     out = x.new_empty(len(x), state.heads * state.value_size)
     call = _describe(layer, inputs, runs, out)
     if count := len(runs.scanned):
-        convolved = x.new_empty(len(x), state.channels)
-        couplings = x.new_empty(len(runs.chunks), state.heads, recurrent.CHUNK_BYTES, dtype=torch.uint8)
-        call.convolved, call.couplings = address(convolved), address(couplings)
+        scratch = [x.new_empty(len(runs.chunks), size, dtype=torch.uint8) for size in state.chunk_bytes]
+        call.vectors, call.convolved_values, call.couplings = map(address, scratch)
         call.runs, call.run_count = address(runs.scanned), count
         call.least_step, call.most_step = layer.step_limits
         for kernel in ("recurrent_convolve", "recurrent_couple", "recurrent_scan"):
