@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gemcut.backend.torch.linear import Linear
     from gemcut.build import precompile
     from gemcut.models.batching.engine import Engine
+    from gemcut.models.calibration.settings import Calibration
     from gemcut.models.explaining.explain import explain
     from gemcut.models.generation.switch import release_cache, set_fast_generate
     from gemcut.models.integration.config import Config
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "Calibration",
     "Config",
     "ControlError",
     "Engine",
@@ -41,6 +43,7 @@ __all__ = [
 
 # These import torch, which takes seconds, so they are fetched on first use.
 _HOMES = {
+    "Calibration": "gemcut.models.calibration.settings",
     "Config": "gemcut.models.integration.config",
     "Engine": "gemcut.models.batching.engine",
     "Experts": "gemcut.backend.torch.experts",

@@ -33,5 +33,9 @@ class SlowPathError(GemcutError):
     """Strict mode met a weight that would be slow, expanded or left unconverted."""
 
 
+class CalibrationWarning(UserWarning):
+    """Calibration fell back to a simpler treatment, so the model may be less accurate than it could be."""
+
+
 class SlowPathWarning(UserWarning):
     """The result is right, but it is not computed the fast way."""

@@ -13,6 +13,7 @@ import gemcut
 from gemcut.cli.bench import bench
 from gemcut.cli.chat import chat
 from gemcut.cli.doctor import doctor
+from gemcut.cli.evaluate import evaluate
 from gemcut.cli.explain import explain
 from gemcut.cli.generate import generate
 from gemcut.cli.listing import listing
@@ -32,6 +33,7 @@ app.command()(generate)
 app.command()(chat)
 app.command()(serve)
 app.command()(quantize)
+app.command("eval")(evaluate)
 app.command(context_settings=SETTINGS)(run)
 app.command()(explain)
 app.command()(bench)

@@ -6,6 +6,7 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 import gemcut
+from gemcut.errors import ArgumentError
 from gemcut.models.explaining.report import size_text
 
 if TYPE_CHECKING:
@@ -44,6 +45,19 @@ Head = Annotated[
     ),
 ]
 Skip = Annotated[list[str] | None, Option(help="Leave layers of this name plain. May be repeated.")]
+Calibrate = Annotated[
+    str | None,
+    Option(
+        metavar="self|FILE",
+        help="Quantise more accurately, on text that the model writes or on a text or JSON Lines file.",
+    ),
+]
+CalibrateTokens = Annotated[
+    int | None, Option(help="The most tokens to calibrate on.", show_default="by device and data")
+]
+CalibrateSeed = Annotated[
+    int | None, Option("--seed", help="Decides the calibration text.", show_default="0")
+]
 Expand = Annotated[bool, Option("--expand", help="Round stored weights that cannot stay packed to 16 bits.")]
 Strict = Annotated[bool, Option("--strict", help="Fail if a layer would take a slow path.")]
 Gpu = Annotated[
@@ -74,6 +88,15 @@ def _is_format(word: str) -> bool:
     from gemcut.formats import FORMATS  # it imports torch
 
     return word.lower() in FORMATS
+
+
+def calibration(data: str | None, tokens: int | None, seed: int | None, device: str | None) -> Any:
+    """The work is done where --device says."""
+    if data is not None:
+        return gemcut.Calibration(data, tokens=tokens, seed=seed or 0, device=device)
+    if tokens is not None or seed is not None:
+        raise ArgumentError("--calibrate-tokens and --seed say how to calibrate; give --calibrate too")
+    return None
 
 
 def formats_of(model: Any) -> str:

@@ -13,11 +13,15 @@ def quantize(
     weight: Tensor, group_size: int | None, symmetric: bool, *, shared_peak: float = 0.0
 ) -> Nvfp4Weight:
     low, high = torch.aminmax(weight)
-    peak = torch.maximum(high, -low).float().clamp(min=shared_peak)
-    divisor = torch.where(peak > 0, E4M3_MAX * E2M1_MAX / peak, 1.0).clamp(max=2.0**100)
+    divisor = divisor_for(torch.maximum(high, -low).float().clamp(min=shared_peak))
     chunks = [_round(weight[rows], divisor) for rows in tiles.row_chunks(weight)]
     codes, scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     return Nvfp4Weight(codes, scales.view(E4M3), divisor, weight.shape[1], divides=True)
+
+
+def divisor_for(peak: Tensor) -> Tensor:
+    """The layer scale with which the largest code and block scale reach `peak`."""
+    return torch.where(peak > 0, E4M3_MAX * E2M1_MAX / peak, 1.0).clamp(max=2.0**100)
 
 
 def _round(weight: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:

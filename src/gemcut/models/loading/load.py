@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
@@ -11,6 +12,8 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from gemcut.checkpoints import Checkpoint, Stored, StoredWeight
 from gemcut.checkpoints.source import CONFIG, Access
 from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
+from gemcut.models.calibration.calibrate import Job
+from gemcut.models.calibration.settings import checked
 from gemcut.models.experts import warn_of_separate
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.generation.switch import set_fast_generate
@@ -38,6 +41,7 @@ from gemcut.models.quantizing.request import Request
 from gemcut.models.quantizing.selection import record, stored_plain, warn
 from gemcut.models.quantizing.swap import Recipe, settle
 from gemcut.models.recovery import freeing_on_failure
+from gemcut.models.saving.card import note_calibration
 from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
 
@@ -56,6 +60,7 @@ def load(
     symmetric: bool | None = None,
     head: bool | str = False,
     skip: Iterable[str] | str = (),
+    calibration: Any = None,
     expand: bool = False,
     strict: bool = False,
     dispatch: GemmDispatch | None = None,
@@ -87,6 +92,8 @@ def load(
         head: True quantises the output head too, and a format's name gives it that format, even in a
             checkpoint whose other layers are quantised already.
         skip: Layers to leave plain, such as "down_proj" or "layers.0". `*` matches anything.
+        calibration: Quantise to int4, NVFP4 or MXFP4 more accurately, by running the model on some text:
+            "self" for text that it writes, a file, texts, chats, token ids, or a `gemcut.Calibration`.
         expand: Allow a stored weight that cannot stay packed to be rounded to `dtype`.
         strict: Raise `SlowPathError` if a layer would be slow, expanded or left plain unasked.
         dispatch: The levers that choose kernels. By default the `GEMCUT_*` variables, read now.
@@ -101,13 +108,17 @@ def load(
     """
     devices, dtype = _devices(device, device_map, max_memory, tp_plan), parse_dtype(dtype)
     request = Request.make(format, group_size, symmetric, head, skip)
-    policy = Policy.make(dispatch, impl, strict)
+    policy, settings = Policy.make(dispatch, impl, strict), checked(calibration, format)
 
     if weights not in ("stored", "random"):
         raise ArgumentError(f'`weights` must be "stored" or "random", not {weights!r:.80}')
     is_random = weights == "random"
     if is_random and expand:
         raise ArgumentError('`expand` is for stored weights, and weights="random" reads none; leave it out')
+    if settings and is_random:
+        raise ArgumentError('weights="random" has nothing to calibrate; leave one of the two out')
+    if settings and tp_plan:
+        raise ArgumentError("with tp_plan every process would calibrate; quantise and save the model first")
 
     access = Access(cache_dir, token, local_files_only)
     wanted = Wanted.make(config, attn_implementation, access, trust_remote_code)
@@ -124,6 +135,8 @@ def load(
     contents: dict[str, Stored] = {} if is_random else checkpoint.contents()
     stored_formats = {item.format for item in contents.values() if isinstance(item, StoredWeight)}
     request = request.given_stored(stored_formats, checkpoint.source.name)
+    if settings and stored_formats:
+        raise ArgumentError(f"{checkpoint.source.name} is already quantised; calibrate the original")
     dtype = dtype or stored_dtype(architecture, contents)
 
     if is_random:
@@ -151,6 +164,14 @@ def load(
     sharding = Sharding(model, recipes) if tp_plan and ranks.count() > 1 else None
     _report(placement.spill() if automatic else None, strict)
     _report(sharding.slowness() if sharding else None, strict)
+    if settings and recipes:
+        job = Job.make(
+            settings, model, placement.of(next(iter(recipes))), checkpoint.source, trust_remote_code
+        )
+        plain = _plain_model(architecture, checkpoint, contents, dtype, optional)
+        recipes, note = job.run(plain, recipes, policy)
+        del plain
+        note_calibration(model, note)
     if is_random:
         RandomFiller(model, placement, sharding, recipes).run()
         expanded = {}
@@ -177,6 +198,20 @@ def load(
     share_attributes(model)
     if fast_generate and isinstance(model, GenerationMixin):
         set_fast_generate(model)
+    return model
+
+
+def _plain_model(
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    contents: dict[str, Stored],
+    dtype: torch.dtype,
+    optional: set[str],
+) -> PreTrainedModel:
+    """To calibrate with. It is on the CPU, so that the GPU need only hold a block of it."""
+    model = architecture.without_weights(dtype)
+    plan = make_plan(model, checkpoint, contents, quiet=True, optional=optional)
+    Filler(model, Placement({"": torch.device("cpu")}), None, {}, may_round=False).run(plan)
     return model
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -11,6 +11,7 @@ from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.errors import ArgumentError
 from gemcut.formats import FORMATS
+from gemcut.models.calibration.settings import checked
 from gemcut.models.experts import warn_of_separate
 from gemcut.models.explaining.explain import require_fast
 from gemcut.models.progress import track
@@ -35,6 +36,7 @@ def quantize(
     symmetric: bool | None = None,
     head: bool | str = False,
     skip: Iterable[str] | str = (),
+    calibration: Any = None,
     strict: bool = False,
     dispatch: GemmDispatch | None = None,
     impl: str = "auto",
@@ -51,7 +53,7 @@ def quantize(
     if format is None:
         raise ArgumentError(f"quantize needs a format; choose one of {', '.join(FORMATS)}")
     request = Request.make(format, group_size, symmetric, head, skip)
-    policy = Policy.make(dispatch, impl, strict)
+    policy, settings = Policy.make(dispatch, impl, strict), checked(calibration, format)
     if (source := getattr(module, "_gemcut_source", None)) and (
         file := source.folder / DECLARATIONS
     ).exists():
@@ -68,7 +70,17 @@ def quantize(
             "the whole model's format, start from the unquantised one",
             stacklevel=3,
         )
-    install(module, selection, convert(module, selection.recipes), policy)
+    if settings is None:
+        install(module, selection, convert(module, selection.recipes), policy)
+        return module
+
+    from gemcut.models.calibration.calibrate import Job  # it imports transformers
+    from gemcut.models.saving.card import note_calibration
+
+    job = Job.make(settings, module, next(module.parameters()).device, source)
+    recipes, note = job.run(module, selection.recipes, policy)
+    install(module, selection, convert(module, recipes), policy)
+    note_calibration(module, note)
     return module
 
 

@@ -14,6 +14,8 @@ from gemcut.checkpoints import Source
 from gemcut.checkpoints.writer import Written
 
 CARD, ORIGINAL_CARD = "README.md", "README.original.md"
+UNMEASURED = "This card reports no measure of accuracy."
+_CALIBRATION = "_gemcut_calibration"  # of a model; users' pickles hold it, as a sentence
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
@@ -21,7 +23,7 @@ def write_card(
     folder: Path,
     source: Source | None,
     original: Path | None,
-    architecture: str,
+    model: Any,
     method: str,
     layers: dict[str, Written],
     caveats: dict[str, list[str]],
@@ -40,13 +42,15 @@ def write_card(
 
     schemes = Counter(layer.description for layer in layers.values())
     origin = f" of {_text(base)}" if isinstance(base, str) else ""
+    calibration = f"{_text(note)} " if (note := vars(model).get(_CALIBRATION)) else ""
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
-        f"# Quantised {_text(architecture)}\n",
+        f"# Quantised {_text(type(model).__name__)}\n",
         f"A checkpoint{origin} in the {method} format, written by gemcut {__version__}.\n",
         "| Weights | Layers |\n|---|--:|",
         *(f"| {scheme} | {count} |" for scheme, count in schemes.most_common()),
-        "\nAll other weights are unquantised. This card reports no measure of accuracy.\n",
+        f"\n{calibration}All other weights are unquantised.\n",
+        f"## Accuracy\n\n{UNMEASURED}\n",
         "## Loading it\n",
         '```python\nimport gemcut\n\nmodel = gemcut.load("this folder, or its id on Hugging Face")\n```\n',
     ]
@@ -56,6 +60,23 @@ def write_card(
     if (folder / ORIGINAL_CARD).exists():
         lines.append(f"\nThe original model's card, with its terms, is [{ORIGINAL_CARD}]({ORIGINAL_CARD}).")
     (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
+
+
+def note_calibration(model: Any, sentence: str) -> None:
+    vars(model)[_CALIBRATION] = sentence
+
+
+def add_accuracy(folder: Path, method: str, figures: dict[str, str]) -> None:
+    """Puts figures into a card that has been written. It is replaced whole, or not at all."""
+    table = "".join(f"\n| {_text(name)} | {_text(value)} |" for name, value in figures.items())
+    card, draft = folder / CARD, folder / f".{CARD}.new"
+    head, _, tail = card.read_text("utf-8").partition(f"\n{UNMEASURED}\n")
+    try:
+        text = f"{head}\n{_text(method)}\n\n| Measure | Value |\n|---|--:|{table}\n{tail}"
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.replace(card)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _metadata(card: Path | None) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def save(
         caveats = {STOCK: _reasons(stock, modules), VLLM: _reasons(vllm, modules)}
         original = card if source and card and is_its_own(card, source) else None
         method = quantization["quant_method"]
-        write_card(draft, source, original, type(model).__name__, method, writer.layers, caveats)
+        write_card(draft, source, original, model, method, writer.layers, caveats)
         for reader, reasons in caveats.items():
             if reasons:
                 warnings.warn(

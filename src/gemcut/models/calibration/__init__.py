@@ -1,0 +1,1 @@
+"""Calibrated quantisation: GPTQ block by block, on given text or the model's own."""

@@ -1,0 +1,1 @@
+"""What quantising has cost a model."""
