@@ -5,7 +5,14 @@ import itertools
 import torch
 from engine_ops import check_attention, check_epilogues, check_sampling, has_wgmma, variant
 from expert_ops import ACTIVATIONS, Block, check_mixture, check_router
-from mixer_ops import check_junction, check_latent, check_recurrence, latent_variant, recurrent_layer
+from mixer_ops import (
+    check_junction,
+    check_latent,
+    check_recurrence,
+    check_up_projection,
+    latent_variant,
+    recurrent_layer,
+)
 from reference import BF16, FP16, KINDS, assert_matches
 from tilings import W8A8, WGMMA, tilings
 
@@ -119,6 +126,8 @@ def other_mixers():
         check_recurrence("cuda", dtype, recurrent_layer(*layer), steps)
     for dtype, sizes in [(BF16, (20, 512, 64, 264)), (FP16, (3, 40, 8, 0, False))]:
         check_latent("cuda", dtype, latent_variant(*sizes), [(100, 1), (1, 1), (3, 1)])
+    for kind, dtype in [("int4-g64-zeros", BF16), ("fp8-block", FP16), ("nvfp4", BF16)]:
+        check_up_projection("cuda", dtype, kind, 35, 2, 144, 16, 192)
     check_junction("cuda", BF16, 3, 520, 2, 3)
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from mixer_ops import check_latent, latent_variant
-from reference import BF16, FP16
+from mixer_ops import check_latent, check_up_projection, latent_variant
+from reference import BF16, FP16, KINDS
 
 STEPS = [(140, 1, 15, 33), (1, 1, 1, 1), (20, 1, 1, 0), (1, 31, 1, 2), (1, 1, 1, 1)]
 VARIANTS = {
@@ -17,6 +17,13 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_variant(device, dtype, name):
     check_latent(device, dtype, latent_variant(*VARIANTS[name]), STEPS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_up_projection_in_every_format(device, kind):
+    check_up_projection(device, BF16, kind, 1, 2, 192, 256, 512)
+    check_up_projection(device, FP16, kind, 43, 3, 32, 48, 192)
+    check_up_projection(device, BF16, kind, 130, 2, 16, 16, 128)
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ SMALL_GEMMA4 = {**GEMMA4, "num_hidden_layers": 4, "layer_types": GEMMA4["layer_t
                 "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32,
                 "vocab_size_per_layer_input": 200}  # fmt: skip
 LATENT = {**MIXTURE, **GLM_ROUTER, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "q_lora_rank": 96,
-          "num_key_value_heads": 4, "kv_lora_rank": 128, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16,
+          "num_key_value_heads": 4, "kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16,
           "head_dim": 16, "v_head_dim": 48}  # fmt: skip
 QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256,
               "patch_size": 4, "num_position_embeddings": 16}  # fmt: skip

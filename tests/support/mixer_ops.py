@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 from engine_ops import assert_close, moved
+from reference import KINDS
 from torch.nn.functional import conv1d, normalize, pad, rms_norm, silu, softplus
 
+import gemcut
 from gemcut.backend.torch.ops import elementwise, junction, latent, recurrent
 from gemcut.backend.torch.ops.attention import Rotation
+from gemcut.backend.torch.ops.latent_projection import UpProjection
 from gemcut.engine.batch import BatchBuffer, shape_of, with_runs
 from gemcut.engine.cache import KeysAndValues, PagedCache
 
@@ -218,6 +221,25 @@ def check_latent(device, dtype, v, steps):
         assert_close(out, torch.cat(expected), 1.5)
         outputs.append(out)
     return outputs
+
+
+def check_up_projection(device, dtype, kind, rows, heads, key_size, value_size, size):
+    packed = gemcut.Linear(KINDS[kind](heads * (key_size + value_size), size).to(device))
+    to_keys, to_values = (
+        packed.dequantize().cpu().double().unflatten(0, (heads, -1)).split([key_size, value_size], 1)
+    )
+    queries, latents = (
+        torch.randn(rows, heads, key_size + 8).to(dtype),
+        torch.randn(rows, heads, size).to(dtype),
+    )
+    up = UpProjection(packed, heads, key_size, rows, dtype)
+    assert_close(
+        up.absorb(queries.to(device)[..., :-8]),
+        torch.einsum("rhk,hkl->hrl", queries[..., :-8].double(), to_keys),
+    )
+    assert_close(
+        up.expand(latents.to(device)), torch.einsum("rhl,hvl->rhv", latents.double(), to_values).flatten(1)
+    )
 
 
 # ---- Junctions

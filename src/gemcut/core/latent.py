@@ -2,11 +2,20 @@
 
 from ctypes import POINTER, Structure, c_float, c_int32, c_void_p
 
-from gemcut.core.abi import Queue, fields
+from gemcut.core.abi import Queue, Weight, fields
 
 LATENT_WIDTH = 512
 ROTARY_WIDTH = 64
 LATENT_ROWS = 32
+MOST_KEY_SIZE = 256
+
+
+class LatentProjection(Structure):
+    _fields_ = (
+        fields(Weight, "weight")
+        + fields(c_void_p, "x out")
+        + fields(c_int32, "x_row_stride x_head_stride type rows heads key_size value_size latent_size")
+    )
 
 
 class LatentAttention(Structure):
@@ -20,4 +29,7 @@ class LatentAttention(Structure):
 
 
 # What each function takes.
-ARGUMENTS = dict.fromkeys(("latent_append", "latent_attend"), (Queue, POINTER(LatentAttention)))
+ARGUMENTS = {
+    **dict.fromkeys(("latent_append", "latent_attend"), (Queue, POINTER(LatentAttention))),
+    **dict.fromkeys(("latent_absorb", "latent_expand"), (Queue, POINTER(LatentProjection))),
+}

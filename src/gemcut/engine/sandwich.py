@@ -1,4 +1,4 @@
-"""The residual stream of blocks that norm each part's result before they add it, as Gemma 4 and OLMo do.
+"""The residual stream of blocks that norm each part's result before they add it, as Gemma and OLMo do.
 
 Such a norm needs a whole row, which no block of a matmul has, so nothing is fused into the matmuls. One
 kernel does all that lies between two parts instead.
@@ -15,7 +15,7 @@ from gemcut.backend.torch.ops.junction import Addition, Branch, join
 from gemcut.core.elementwise import MOST_JUNCTION_WIDTH
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Network
-from gemcut.engine.parts import Part, Projection, RmsNorm, Unsupported
+from gemcut.engine.parts import Binding, Part, Projection, RmsNorm, Unsupported
 from gemcut.engine.stream import Deferred
 
 
@@ -47,6 +47,9 @@ class Sandwich:
         addends = [(x if isinstance(x, Tensor) else x.compute(), norm.op) for x, norm in results]
         self._held = Addition(addends, through.op if through else None, factor)
 
+    def norm(self, norm: RmsNorm) -> Ready:
+        return self.norms(norm)[0]
+
     def norms(self, *norms: RmsNorm) -> list[Ready]:
         branches = [Branch(torch.empty_like(self._residual), norm.op, norm.scale) for norm in norms]
         self._join(branches)
@@ -77,6 +80,11 @@ class SandwichNetwork(Network):
         super().check()
         if self.width > MOST_JUNCTION_WIDTH:
             raise Unsupported(f"its hidden size is more than the {MOST_JUNCTION_WIDTH} that the kernels take")
+
+    def bind(self, binding: Binding) -> None:
+        for projection in self.find(Projection):
+            projection.spreads = True
+        super().bind(binding)
 
     def forward(self, hidden: Tensor, batch: Batch) -> None:
         h = Sandwich(hidden)

@@ -49,7 +49,6 @@ class Product(NamedTuple):
 
 class _Addition(NamedTuple):
     product: Deferred | Tensor
-    through: elementwise.Norm | None
     scale: float
 
     def compute(self) -> Tensor:
@@ -62,10 +61,10 @@ class Stream:
         self._residual = residual
         self._held: _Addition | None = None
 
-    def add(self, product: Deferred | Tensor, through: "RmsNorm | None" = None, scale: float = 1) -> None:
-        """`through` is a norm of the product times `scale`, before it is added. torch applies the scale."""
+    def add(self, product: Deferred | Tensor, scale: float = 1) -> None:
+        """torch applies a `scale`, which keeps the addition from being fused."""
         assert self._held is None, "a norm comes between two additions"
-        self._held = _Addition(product, through.op if through else None, scale)
+        self._held = _Addition(product, scale)
 
     def norm(self, norm: "RmsNorm") -> "Normed":
         """The result must be used before the next `norm`."""
@@ -96,8 +95,7 @@ class Normed:
     def half(self) -> fused.HalfNormed | None:
         """For a user that does the norm's second half, if the step before it can do the first."""
         held = self._held
-        # A norm of the product needs its whole row, which no block of a matmul has.
-        if not held or held.through or held.scale != 1 or self._residual.shape[1] % fused.WIDTH_MULTIPLE:
+        if not held or held.scale != 1 or self._residual.shape[1] % fused.WIDTH_MULTIPLE:
             return None
         if isinstance(held.product, Tensor) or not held.product.can_add():
             return None
@@ -106,7 +104,7 @@ class Normed:
 
     def values(self, out: Tensor | None = None) -> Tensor:
         held, self._held = self._held, None
-        added, through = (held.compute(), held.through) if held else (None, None)
+        added = held.compute() if held else None
         out = torch.empty_like(self._residual) if out is None else out
-        elementwise.add_and_normalize(added, self._residual, self._norm, out, through)
+        elementwise.add_and_normalize(added, self._residual, self._norm, out)
         return out

@@ -17,6 +17,16 @@ RECURRENT = methods._method(
     " ".join(f"recurrent_{step}.recurrent_{step}_kernel" for step in _STEPS),
 )
 
+LATENT = methods._method(
+    "latent",
+    "latent_attend",
+    (),
+    "latent_attend.latent_attend_kernel latent_attend.latent_merge_kernel latent_append.latent_append_kernel "
+    "latent_project.latent_absorb_kernel latent_project.latent_expand_kernel",
+)
+JUNCTION = methods._method("junction", "join", (), "junction.junction_kernel")
+SQUARED_RELU = methods._method("squared-relu", "squared_relu", (), "between.squared_relu_kernel")
+
 
 @cache
 def prefill_method(head_size: int, fp8_cache: bool, device: Device, policy: Policy) -> Method:

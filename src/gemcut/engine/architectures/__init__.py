@@ -34,5 +34,5 @@ def read(model: Any) -> Network:
     reader = READERS.get(model.config.get_text_config(decoder=True).model_type, llama.read)
     try:
         return reader(model)
-    except AttributeError as error:
+    except (AttributeError, KeyError) as error:
         raise Unsupported(f"it is not built like an architecture that the engine has ({error})") from None

@@ -4,9 +4,8 @@ from typing import Any
 
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
-from gemcut.engine.network import Block, Network
 from gemcut.engine.parts import Attention, GatedMlp, RmsNorm, Rotary
-from gemcut.engine.stream import Stream
+from gemcut.engine.sandwich import Sandwich, SandwichBlock, SandwichNetwork
 
 _NORMS = (
     "input_layernorm",
@@ -16,7 +15,7 @@ _NORMS = (
 )
 
 
-class Gemma3Block(Block):
+class Gemma3Block(SandwichBlock):
     def __init__(self, layer: Any, rotaries: dict[str, Rotary]) -> None:
         a, m = layer.self_attn, layer.mlp
         self.attention = Attention(
@@ -33,14 +32,14 @@ class Gemma3Block(Block):
         self.mlp = GatedMlp((m.gate_proj, m.up_proj), m.down_proj, m.act_fn)
         self.norms = [RmsNorm(getattr(layer, name), offset=1) for name in _NORMS]
 
-    def __call__(self, h: Stream, batch: Batch) -> None:
-        h.add(self.attention(h.norm(self.norms[0]), batch), through=self.norms[1])
-        h.add(self.mlp(h.norm(self.norms[2])), through=self.norms[3])
+    def __call__(self, h: Sandwich, batch: Batch) -> None:
+        h.add((self.attention(h.norm(self.norms[0]), batch), self.norms[1]))
+        h.add((self.mlp(h.norm(self.norms[2])), self.norms[3]))
 
 
 @architecture("gemma3_text")
-def read(model: Any) -> Network:
+def read(model: Any) -> SandwichNetwork:
     trunk = text_model(model)
     rotaries = {kind: Rotary(trunk.rotary_emb, layer_type=kind) for kind in trunk.rotary_emb.rope_type}
     blocks = [Gemma3Block(layer, rotaries) for layer in trunk.layers]
-    return Network(trunk.embed_tokens, blocks, RmsNorm(trunk.norm, offset=1), model.lm_head)
+    return SandwichNetwork(trunk.embed_tokens, blocks, RmsNorm(trunk.norm, offset=1), model.lm_head)

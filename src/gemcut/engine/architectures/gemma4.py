@@ -89,8 +89,7 @@ class Gemma4Block(SandwichBlock):
         self._factor = binding.mirror(self._scalar)
 
     def __call__(self, h: Sandwich, batch: Batch) -> None:
-        (x,) = h.norms(self.before_attention)
-        h.add((self.attention(x, batch), self.after_attention))
+        h.add((self.attention(h.norm(self.before_attention), batch), self.after_attention))
         factor = None if self.own_input else self._factor
         if self.experts:
             dense, routed, x = h.norms(self.before_mlp, *self.before_experts)
@@ -98,7 +97,7 @@ class Gemma4Block(SandwichBlock):
             by_experts = self.experts.apart(routed.x, x.x), self.after_each[1]
             h.add(by_mlp, by_experts, through=self.after_mlp, factor=factor)
         else:
-            h.add((self.mlp(*h.norms(self.before_mlp)), self.after_mlp), factor=factor)
+            h.add((self.mlp(h.norm(self.before_mlp)), self.after_mlp), factor=factor)
         if self.own_input:
             h.add((self.own_input(h.plain().x), self.own_input.norm), factor=self._factor)
 

@@ -12,6 +12,7 @@ from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.matmul import Matmul
 from gemcut.backend.torch.ops import elementwise, fused, joining, lora
 from gemcut.backend.torch.ops.plain import PlainWeights, can_decode
+from gemcut.backend.torch.ops.spreading import spread
 from gemcut.engine.parts import adapters
 from gemcut.engine.parts.base import Binding, Part, Unsupported
 from gemcut.formats.base import dtype_name
@@ -38,6 +39,8 @@ class Projection(Part):
     Others are run one by one, and their results joined.
     """
 
+    spreads = False  # whether it starts beside a small kernel; see ops/spreading.py
+
     def __init__(self, *modules: nn.Module) -> None:
         layers = [linear_layer(module) for module in modules]
         found = [layer for layer in layers if layer is not None]
@@ -49,6 +52,8 @@ class Projection(Part):
 
     def attach(self, binding: Binding) -> None:
         self._binding, self._weights = binding, _as_one_matmul(self._modules, binding)
+        if self._weights and self.spreads:
+            self._weights = spread(self._weights)
         self._plain = None if self._weights else _as_plain_matrices(self._modules, binding)
         self._apart = []
         if self._weights is None and len(self._modules) > 1:

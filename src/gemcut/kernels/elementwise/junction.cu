@@ -1,4 +1,4 @@
-// All that lies between two parts of a block whose results have norms of their own, as in Gemma 4 and OLMo.
+// All that lies between two parts of a block whose results have norms of their own, as in Gemma and OLMo.
 // A block takes one row and keeps it in registers, eight values to a thread, so it is read only once.
 #include "../common/launch.cuh"
 #include "elementwise.h"
@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(kMostThreads) junction_kernel(const __grid_con
   // The gains that every block has are read while the previous kernel still runs.
   const Values through = Values::gains(j.through, exists), first = Values::gains(j.branches[0].norm, exists);
   const float factor = j.factor != nullptr ? *j.factor : 1;
+  let_next_kernel_start();  // so that the next matmul reads its weights meanwhile
   wait_for_previous_kernel();
-  let_next_kernel_start();
 
   Values row = Values::load(residual, exists);
   if (j.addends[0].values != nullptr) {

@@ -13,6 +13,23 @@
 #define GEMCUT_ROTARY_WIDTH 64
 #define GEMCUT_LATENT_ROWS 32  // pairs of a token and a head that a block takes
 
+#define GEMCUT_MOST_KEY_SIZE 256
+
+// The packed up-projection, whose rows are each head's keys and then its values.
+struct gemcut_latent_projection {
+  gemcut_weight weight;
+  const void* x;  // [rows, heads, key_size] for gemcut_latent_absorb, or else [rows, heads, latent_size]
+  void* out;      // [heads, rows, latent_size] for that, or else [rows, heads, value_size]
+  int32_t x_row_stride;
+  int32_t x_head_stride;
+  int32_t type;
+  int32_t rows;
+  int32_t heads;
+  int32_t key_size;  // these two are multiples of 16
+  int32_t value_size;
+  int32_t latent_size;
+};
+
 // One layer over some spans of a ragged batch.
 struct gemcut_latent_attention {
   // For gemcut_latent_append.
@@ -51,5 +68,8 @@ struct gemcut_latent_attention {
 
 // Norms the queries' and the cache's latents, rotates the key, and writes the cache.
 GEMCUT_API int gemcut_latent_append(gemcut_queue queue, const gemcut_latent_attention* attention);
+// Before and after the attention.
+GEMCUT_API int gemcut_latent_absorb(gemcut_queue queue, const gemcut_latent_projection* projection);
+GEMCUT_API int gemcut_latent_expand(gemcut_queue queue, const gemcut_latent_projection* projection);
 // Attends, and with several shares merges them in a second launch.
 GEMCUT_API int gemcut_latent_attend(gemcut_queue queue, const gemcut_latent_attention* attention);

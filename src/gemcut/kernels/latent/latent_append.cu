@@ -1,6 +1,7 @@
 // The first launch of latent attention. A block takes one token: a warp norms the queries' latent, one norms
 // the cache's, and two rotate its key. Needs sm_80.
 #include "../common/launch.cuh"
+#include "latent.h"
 
 #ifndef GEMCUT_NO_WARP_BF16_MMA
 

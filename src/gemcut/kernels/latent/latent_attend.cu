@@ -6,6 +6,7 @@
 // page, to add up the scores, and each then does the softmax for itself. A decoding token's pages are shared
 // among blocks (split-KV), whose parts a second kernel merges in their own order. Needs sm_80.
 #include "../common/launch.cuh"
+#include "latent.h"
 
 #ifndef GEMCUT_NO_WARP_BF16_MMA
 

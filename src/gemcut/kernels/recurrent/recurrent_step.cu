@@ -100,7 +100,7 @@ GEMCUT_DEVICE void walk_state(const gemcut_recurrence& r, const gemcut_run& run,
     state.multiply();
     const float overlap =
         sum_over_lanes<kWarp>(dot(shared.convolved[kQuery][lane], shared.convolved[kKey][lane]));
-    sync_first(kWarps * kWarp);
+    sync_both_roles();  // every warp has its products
 
     auto total = [&](Role role) {
       float4 sum = {};
@@ -148,6 +148,7 @@ GEMCUT_DEVICE void walk_inputs(const gemcut_recurrence& r, const gemcut_run& run
     if (token > 0) sync_both_roles();
     shared.convolved[role][threadIdx.x % kWarp] = convolved;
     sync_both_roles();
+    sync_both_roles();  // these warps have no part in the products, but racecheck wants them at every barrier
 
     // In place, the newest input takes the one row of the history that no block of the group reads.
 #pragma unroll

@@ -10,16 +10,17 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.ops import experts as expert_ops
-from gemcut.engine.parts import Unsupported
+from gemcut.engine import architectures
+from gemcut.engine.parts import GatedMlp, LatentAttention, Recurrence, Unsupported
 from gemcut.engine.parts.projection import linear_layer
+from gemcut.engine.sandwich import SandwichNetwork
 from gemcut.formats.base import dtype_name
 from gemcut.models import compat
 from gemcut.models.experts import SeparateExperts, holds_experts
 from gemcut.models.generation.call import holds_keys, is_known
 from gemcut.models.generation.trainers import drops_out, unwrap_forward
 from gemcut.models.quantizing.policies import policy_of
-from gemcut.routing import methods
-from gemcut.routing.attention import RECURRENT
+from gemcut.routing import attention, methods
 from gemcut.routing.devices import Device
 from gemcut.routing.rules import MANY_ROWS, REFUSED
 
@@ -78,8 +79,15 @@ def check_for_engine(model: Any, dtype: torch.dtype, device: Device) -> None:
         raise Unsupported("under autocast its residual stream has more range than float16")
     if (policy := policy_of(model)).impl == "eager":
         raise Unsupported('impl="eager" was asked for')
-    is_hybrid = any(map(compat.is_recurrent_layer, _cache_layers(model)))
-    for method in (methods.FUSED_STEP, RECURRENT)[: 1 + is_hybrid]:
+    network = architectures.read(model)
+    needs = {
+        methods.FUSED_STEP: True,
+        attention.RECURRENT: network.find(Recurrence),
+        attention.LATENT: network.find(LatentAttention),
+        attention.JUNCTION: isinstance(network, SandwichNetwork),
+        attention.SQUARED_RELU: any(mlp.activation is None for mlp in network.find(GatedMlp)),
+    }
+    for method in filter(needs.get, needs):
         if cause := method.unavailable(device, policy.absent):
             raise Unsupported(f"a kernel of the fused step is passed over ({cause})")
 
