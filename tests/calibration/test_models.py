@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import pytest
 import texts
@@ -11,6 +12,7 @@ import torch
 
 import gemcut
 from gemcut.errors import ArgumentError, CalibrationWarning
+from gemcut.models import shadow
 from gemcut.models.calibration import blockwise, calibrate, writing
 from gemcut.models.corpus.windows import Reader
 
@@ -127,6 +129,27 @@ def test_layers_with_one_input_have_one_hessian(monkeypatch):
     assert shapes == [(128, 64), (64, 64), (192, 64), (64, 96)]
 
 
+def test_the_copy_of_a_block_is_freed_without_the_garbage_collector(monkeypatch):
+    """Or a model would pile up on the GPU, block by block."""
+    copies, alive, real = [], [], shadow.shadow
+
+    def watched(module, *args, **kwargs):
+        twin = real(module, *args, **kwargs)
+        if hasattr(twin, "mlp"):
+            copies.append(weakref.ref(twin.mlp.experts.down_proj))
+            alive.append(sum(one() is not None for one in copies))
+        return twin
+
+    for module in (shadow, blockwise):
+        monkeypatch.setattr(module, "shadow", watched)
+    gc.disable()
+    try:
+        gemcut.quantize(tiny.model("mixtral", num_hidden_layers=5), "int4", calibration=data())
+    finally:
+        gc.enable()
+    assert len(alive) == 15 and max(alive) == 2  # plain, and partly quantised
+
+
 def test_idle_experts_and_dead_inputs_are_reported():
     model = tiny.model("gpt_oss", num_hidden_layers=1)
     model.model.layers[0].mlp.router.bias.data[1] = -100
@@ -202,7 +225,7 @@ def test_what_cannot_be_calibrated():
 
 @pytest.mark.gpu
 def test_a_model_on_the_cpu_visits_the_gpu_a_block_at_a_time(monkeypatch):
-    original = tiny.model("mixtral", hidden_size=256, intermediate_size=512, num_hidden_layers=12)
+    original = tiny.model("mixtral", hidden_size=256, intermediate_size=512, num_hidden_layers=40)
     monkeypatch.setattr(calibrate, "free_bytes", lambda device: 0)
     size, _ = sum(one.nbytes for one in original.parameters()), gc.collect()
     gemcut.quantize(tiny.model(), "int4", calibration=data("cuda"))  # cuBLAS takes its workspaces

@@ -96,6 +96,8 @@ def test_the_checkpoint_outlives_a_measurement_that_fails(run, tmp_path, monkeyp
     tiny.saved("bare")
     status, err = saved("bare")
     assert status == 0 and "accuracy was not measured" in err and "tokenizer" in err
+    (tmp_path / "out").rename("earlier")
+    assert "quantised already" in saved("earlier")[1]  # against itself it would seem to have lost nothing
     monkeypatch.setattr(scores, "score", interrupt)
     assert saved("plain --no-eval")[0] == 0 and saved("plain")[0] == 130
     monkeypatch.setattr(originals, "fits_in_memory", lambda checkpoint: False)

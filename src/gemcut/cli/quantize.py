@@ -73,8 +73,6 @@ def quantize(
     if not measure:
         return
 
-    import torch
-
     try:  # the checkpoint is complete, and nothing here may cost the user that
         _measure(
             model,
@@ -85,8 +83,8 @@ def quantize(
             expand=expand,
             trust_remote_code=trust_remote_code,
         )
-    except (gemcut.GemcutError, torch.OutOfMemoryError) as error:
-        cause = str(error) if isinstance(error, gemcut.GemcutError) else "the GPU ran out of memory"
+    except Exception as error:  # such as a GPU out of memory, or a model whose forward needs more than text
+        cause = str(error) if isinstance(error, gemcut.GemcutError) else f"{error!r:.200}"
         warnings.warn(f"the accuracy was not measured: {cause}", stacklevel=1)
 
 
@@ -97,6 +95,8 @@ def _measure(model: Any, checkpoint: "Checkpoint", folder: Path, source: str, **
     from gemcut.models.saving.card import add_accuracy
 
     originals.require_language_model(model)
+    if checkpoint.reader:
+        raise ArgumentError(f"{source} was quantised already; run `gemcut eval` with --against the original")
     if not originals.fits_in_memory(checkpoint):
         raise ArgumentError(
             "the original is too large for this machine's memory; run `gemcut eval` on another"

@@ -52,7 +52,10 @@ def shadow(module: nn.Module, device: torch.device, staying: Collection[nn.Modul
         vars(twin).update(own, training=False, **({"_levered": False} if isinstance(one, Routed) else {}))
         return twin
 
-    return twin_of(module, device)
+    try:
+        return twin_of(module, device)
+    finally:
+        tensors.clear()  # `twin_of` refers to itself, and would keep the copies until the next collection
 
 
 def blocks_of(model: Any) -> tuple[str, nn.ModuleList]:

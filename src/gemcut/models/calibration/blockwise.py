@@ -93,6 +93,7 @@ class Pass:
             self._quantize(before, after)
             for batch in range(len(batches)):
                 hidden[batch] = after.run(batch).to(self.store)
+            del plain, before, after  # before the next block is copied
 
         # The head, and what text never reaches.
         rest = Side(
