@@ -15,7 +15,6 @@ from gemcut.core.experts import (
     WIDE_ROWS,
 )
 from gemcut.routing import methods
-from gemcut.routing.crossovers import W8A16_ROWS
 from gemcut.routing.devices import CPU, Device
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
@@ -29,6 +28,9 @@ REREADING = 1.25
 # grouped kernel reads faster. Both are fitted to bench/experts.py --sweep on an H200.
 SORTING_BYTES = 22e6
 BY_TOKEN_SLOWNESS = 1.12
+# Above this mean for an expert, FP8 weights meet FP8 activations. Many experts then have over 32 tokens,
+# from where a dense layer does the same.
+W8A16_TOKENS = 24
 
 _SORTED = "the tokens are sorted by expert, so that each expert is read once for many"
 _REASONS = {
@@ -69,8 +71,8 @@ def route_experts(mixture: Mixture, tokens: int, top_k: int, device: Device, pol
 
 def _unsuited(method: methods.Method, mixture: Mixture, tokens: int, top_k: int, hopper: bool) -> str | None:
     pairs, count = tokens * top_k, mixture.experts
-    if method is methods.GROUPED_W8A8 and pairs <= W8A16_ROWS * count:
-        return f"an expert has no more than {W8A16_ROWS} tokens on average"
+    if method is methods.GROUPED_W8A8 and pairs <= W8A16_TOKENS * count:
+        return f"an expert has no more than {W8A16_TOKENS} tokens on average"
     if method is not methods.BY_TOKEN:
         return None
     if top_k > MOST_CHOICES_BY_TOKEN:

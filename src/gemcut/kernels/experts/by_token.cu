@@ -52,7 +52,6 @@ struct Schedule {
   int span_tiles;
   int records, inputs, stage_bytes;  // a stage holds codes, and then these two
   int shared_bytes;
-  int ahead;  // tiles past its stages that a warp asks L2 for at the start
 
   Schedule(const Projection& p, const Device& device)
       : choices(p.call.top_k + has_shared(p.call)),
@@ -72,8 +71,6 @@ struct Schedule {
     span_tiles = std::min({room, most_span_tiles(tile_bytes), kWarp * kChunk / record_bytes});
     records = span_tiles * tile_bytes, inputs = span_tiles * p.strip_bytes;
     stage_bytes = inputs + span_tiles * kTileRowBytes;
-    const char* text = getenv(p.is_down ? "K_DOWN" : "K_UP");
-    ahead = text ? atoi(text) : 0;
   }
 };
 
@@ -122,7 +119,6 @@ class Block {
     if (own.expert != kNone) affine = {stack(own), own.expert, own.strip * kStrip + lane_ % kStrip};
     if (p_.is_down) wait_for_previous_kernel(), copy_inputs(first, stage(0));
     copy_inputs(second, stage(1));
-    prefetch(second.next(p_, s_));
     const Ending ending = p_.is_down ? fetch_ending() : Ending{};
     multiply(first);
     __syncthreads();
@@ -166,21 +162,9 @@ class Block {
   GEMCUT_DEVICE void copy_weights(const Span& span, uint8_t* to) const {
     if (span.tiles <= 0) return;
     const Stream stream = header_.streams[span.stream];
-    if (stream.expert != kNone)
-      strip(stream).template copy<kMostSpanTiles>(to, to + s_.records, span.tile, span.tiles);
-  }
-
-  // Two stages alone would leave memory idle while they are multiplied.
-  GEMCUT_DEVICE void prefetch(Span span) const {
-#pragma unroll 1
-    for (const int end = span.left - s_.ahead; span.tiles > 0 && span.left > end; span = span.next(p_, s_)) {
-      const Stream stream = header_.streams[span.stream];
-      if (stream.expert != kNone) strip(stream).prefetch(span.tile, span.tiles);
-    }
-  }
-
-  GEMCUT_DEVICE Strip<Format> strip(const Stream& stream) const {
-    return {stack(stream).weight, stream.expert * p_.strips + stream.strip};
+    if (stream.expert == kNone) return;
+    const Strip<Format> strip(stack(stream).weight, stream.expert * p_.strips + stream.strip);
+    strip.template copy<kMostSpanTiles>(to, to + s_.records, span.tile, span.tiles);
   }
 
   GEMCUT_DEVICE void copy_inputs(const Span& span, uint8_t* to) const {

@@ -121,14 +121,6 @@ class Strip {
     copy_if<kChunk>(own() < record_bytes, records + own(), records_ + record / kChunk * kChunk);
   }
 
-  // Asks L2 for up to 4 KiB of such tiles.
-  GEMCUT_DEVICE void prefetch(int tile, int count) const {
-    const int first = tile * Format::kTileBytes, line = own() * (128 / kChunk);
-    if (line < min(count * Format::kTileBytes, row_bytes() - first))
-      prefetch_to_l2(codes_ + first + line - own());
-    if (own() < count * weight_.record_bytes) prefetch_to_l2(records_ + tile * weight_.record_bytes);
-  }
-
   // From where the records landed to the first one.
   static GEMCUT_DEVICE int record_offset(const gemcut_weight& weight, int tile) {
     return Format::kTileBytes > 1024 ? unsigned(tile * weight.record_bytes) % kChunk : 0;
