@@ -18,6 +18,7 @@ from gemcut import formats
 from gemcut.checkpoints import Checkpoint, StoredWeight
 from gemcut.errors import ArgumentError
 from gemcut.formats.window import Window, length
+from gemcut.models.parallel import ranks
 
 
 def spans(size):
@@ -168,3 +169,20 @@ def test_mistakes(options, message, monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(ArgumentError, match=message):
         gemcut.load(tiny.SAMPLES / tiny.AWQ, **options)
+
+
+@pytest.mark.parametrize(
+    ("variables", "chosen", "gpu"),
+    [
+        ({"LOCAL_RANK": "1"}, 2, 1),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "5"}, None, 1),
+        ({}, None, 3),
+        ({}, 0, 3),
+        ({}, 2, 2),
+    ],
+)
+def test_each_rank_finds_a_gpu_of_its_own(variables, chosen, gpu, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"RANK": "7"} | variables)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: chosen is not None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen)
+    assert ranks.own_gpu(4) == gpu

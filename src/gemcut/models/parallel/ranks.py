@@ -16,6 +16,9 @@ from torch.nn.functional import pad
 from gemcut.errors import ArgumentError
 from gemcut.models.parallel.placement import DeviceLike, choose_device
 
+# As torchrun, Open MPI and MPICH give it. Not Slurm's, which all the processes of one task inherit.
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+
 
 def join(device: DeviceLike | None) -> torch.device:
     """Starts the default process group unless the caller has, and returns this rank's device."""
@@ -27,16 +30,25 @@ def join(device: DeviceLike | None) -> torch.device:
             'or use device_map="auto" in a single process'
         )
     gpus = torch.cuda.device_count()
-    if gpus and str(device) in ("None", "cuda") and "LOCAL_RANK" in os.environ:
-        device = int(os.environ["LOCAL_RANK"]) % gpus
+    if gpus and str(device) in ("None", "cuda"):
+        device = own_gpu(gpus)
     chosen = choose_device(device)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     if not dist.is_initialized():
-        own_gpu = chosen.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus
-        dist.init_process_group("nccl" if own_gpu else "gloo")  # NCCL refuses ranks that share a GPU
+        has_own_gpu = chosen.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus
+        dist.init_process_group("nccl" if has_own_gpu else "gloo")  # NCCL refuses ranks that share a GPU
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return chosen
+
+
+def own_gpu(gpus: int) -> int:
+    """By the rank's number on its machine; without one, the caller's own choice, or else by the rank."""
+    if name := next((name for name in _LOCAL_RANKS if name in os.environ), None):
+        return int(os.environ[name]) % gpus
+    if torch.cuda.is_initialized() and (torch.cuda.current_device() or dist.is_initialized()):
+        return torch.cuda.current_device()
+    return (dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])) % gpus
 
 
 def count() -> int:
