@@ -432,3 +432,14 @@ def test_the_gradient_of_x_is_never_dropped(device, format, lever):
         grad = torch.randn_like(x)
         (layer(x) + x).backward(grad)
         assert_matches(x.grad, grad, layer.dequantize().T + torch.eye(256, device=device))
+
+
+@pytest.mark.gpu
+def test_float16_layers_work_when_torch_may_sum_in_float16(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    layer = gemcut.Linear.from_float(torch.randn(96, 256) / 16, "int4").to("cuda", FP16)
+    x, weight = torch.randn(5, 256, device="cuda", dtype=FP16, requires_grad=True), layer.dequantize()
+    expanded = layer.matmul.native.dequantize_and_multiply(x.detach(), None)
+    torch.testing.assert_close(expanded.float(), x.detach().float() @ weight.T, rtol=0, atol=3e-2)
+    layer(x).sum().backward()
+    torch.testing.assert_close(x.grad.float(), weight.sum(0).expand(5, -1), rtol=0, atol=3e-2)

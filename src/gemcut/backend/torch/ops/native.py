@@ -25,6 +25,7 @@ _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device
 current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+_capability = cache(torch.cuda.get_device_capability)
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -70,10 +71,11 @@ def scratch_pieces(outputs: int, bytes_per_output: int) -> list[tuple[int, int]]
     return [(first, min(first + step, outputs)) for first in range(0, outputs, step)]
 
 
-@cache
 def has_float32_gemm(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether torch can give the product of two 16-bit matrices in float32."""
-    return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+    if dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return _capability(device) >= (8, 0)
 
 
 def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
