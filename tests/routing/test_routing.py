@@ -10,6 +10,8 @@ import transformers
 
 from gemcut import GemcutError
 from gemcut.availability import Kernel
+from gemcut.backend.routes import announce
+from gemcut.errors import SlowPathWarning
 from gemcut.formats import FORMATS
 from gemcut.models.quantizing.selection import is_linear
 from gemcut.routing import CublasScope, GemmDispatch, parse_cublas_scope
@@ -27,7 +29,7 @@ from gemcut.routing.experts import Mixture, route_experts
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
 from gemcut.routing.roles import Role, role_of
-from gemcut.routing.rules import MANY_ROWS, route
+from gemcut.routing.rules import route, row_class
 
 OFF, ALL, FFN = CublasScope.OFF, CublasScope.ALL, CublasScope(ffn=True)
 UNDER_THE_UMBRELLA = ["qkvz", "attn_q", "attn_kv", "attn_o"]
@@ -223,7 +225,14 @@ EVERY_LEVER = {"cublas": ALL, "cublas_fp8": True, "cutlass_gemm": True, "cutlass
         ("h100", "int4", decode_rows(hopper=True) + 1, {}, "wgmma"),
         ("a100", "nvfp4", decode_rows(hopper=False), {}, "decode"),
         ("a100", "nvfp4", decode_rows(hopper=False) + 1, {}, "tiled"),
-        ("b200", "nvfp4", 999, {}, "tiled"),
+        ("b200", "nvfp4", 255, {}, "tiled"),
+        ("b200", "nvfp4", 256, {}, "dequantize_and_multiply"),
+        ("a100", "int4", 1024, {}, "dequantize_and_multiply"),
+        ("a100", "int4", 1024, {"batch_invariant": True}, "tiled"),
+        ("a100", "int4", 1024, {"dtype": "float16", "fits_float16": False}, "tiled"),
+        ("rtx4090", "int4", 4095, {}, "tiled"),
+        ("rtx4090", "int4", 4096, {}, "dequantize_and_multiply"),
+        ("h100", "int4", 10**6, {}, "wgmma"),
         ("8.7", "int4", 999, {}, "tiled"),
         ("t4", "int4", 1, {}, "dequantize_and_multiply"),
         ("v100", "fp8", 999, {}, "dequantize_and_multiply"),
@@ -352,7 +361,7 @@ def test_batch_invariant_mode_takes_one_kernel_at_every_row_count(gpu, kernel, f
 )
 def test_the_route_follows_the_code_that_the_core_runs(capability, code, archs, cls, kernel):
     device = present_gpu("GPU", capability, code, archs)
-    chosen = ask(device, "int4", 999)
+    chosen = ask(device, "int4", 99)
     assert (device.cls, chosen.kernel, device.tested) == (cls, kernel, capability == (9, 0))
     assert ("-DGEMCUT_NO_WGMMA" in dict(chosen.passed_over).get("wgmma", "")) == (
         capability == (9, 0) != divmod(code, 10)
@@ -389,9 +398,10 @@ def test_fallbacks(gpu, more, kernel, slow, word):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("gpu", ["h100", "a100", "t4"])
-def test_layers_may_treat_all_large_row_counts_alike(gpu, format):
-    assert len({ask(gpu, format, rows) for rows in (MANY_ROWS, 9999, 10**6)}) == 1
+@pytest.mark.parametrize("gpu", ["h100", "a100", "rtx5090", "t4"])
+def test_layers_may_treat_a_class_of_row_counts_alike(gpu, format):
+    for rows in (*range(1, 70), 255, 256, 1023, 1024, 1025, 2047, 4097, 10**6):
+        assert ask(gpu, format, rows) == ask(gpu, format, row_class(rows))
     assert len({ask(gpu, "dense", rows, **EVERY_LEVER) for rows in (1, 10**6)}) == 1
 
 
@@ -418,7 +428,7 @@ def test_the_route_of_experts(tokens, top_k, hidden, gpu, kernel, said):
 def test_experts_take_fp8_activations_only_with_many_tokens_each():
     problem = Problem("fp8", 512, 512, 1, "bfloat16")
     routes = (route_experts(Mixture((problem,) * 3, 8), tokens, 2, named_gpu(gpu), Policy())
-              for tokens, gpu in ((128, "h100"), (129, "h100"), (4096, "a100")))  # fmt: skip
+              for tokens, gpu in ((96, "h100"), (97, "h100"), (4096, "a100")))  # fmt: skip
     assert [chosen.kernel for chosen in routes] == ["grouped-wgmma", "grouped-w8a8", "grouped"]
 
 
@@ -426,6 +436,14 @@ def test_experts_outside_float16s_range_keep_their_scales_apart():
     problem = Problem("int4", 512, 512, 1, "float16", fits_float16=False)
     chosen = route_experts(Mixture((problem,) * 3, 8), 999, 2, named_gpu("h100"), Policy())
     assert dict(chosen.options) == {"exact": True} and "bfloat16 is faster" in chosen.reason
+
+
+@pytest.mark.parametrize("gpu", ["t4", "v100"])
+def test_bfloat16_without_its_tensor_cores_warns_and_passes_strict_mode(gpu, monkeypatch):
+    monkeypatch.setattr("gemcut.backend.routes._warned", set())
+    assert ask(gpu, "int4", dtype="float16").caution is None and ask("a100", "int4").caution is None
+    with pytest.warns(SlowPathWarning, match="torch.float16"):
+        announce(ask(gpu, "int4"), named_gpu(gpu), Policy(strict=True))
 
 
 def test_mxfp4_outside_float16s_range_has_no_float16_kernel():

@@ -48,6 +48,13 @@ class Guard:
     requires: str  # an instruction kind, such as "wgmma.fp8"
 
 
+class Rates(NamedTuple):
+    gb_per_s: int
+    tensor_tflops: int
+    multiprocessors: int
+    mhz: int
+
+
 @dataclass(frozen=True)
 class Device:
     id: str
@@ -58,6 +65,7 @@ class Device:
     native: frozenset[str]  # instruction kinds
     memory_gb: tuple[int, ...] = ()
     tested: bool = False
+    rates: Rates | None = None
 
 
 @dataclass(frozen=True)
@@ -136,6 +144,7 @@ def _device(entry: dict[str, Any], where: str) -> Device:
     marks = _get(entry, "native_mma", dict, where)
     marked = {_kind(f"{family}.{kind}", where): _get(marks, kind, bool, where) for kind in marks}
     older = {_kind(kind, where) for kind in _get(entry, "older_mma", list, where, [])}
+    rates = _get(entry, "rates", dict, where, {})
     return Device(
         id,
         _get(entry, "name", str, where, id),
@@ -145,6 +154,7 @@ def _device(entry: dict[str, Any], where: str) -> Device:
         frozenset({kind for kind, has in marked.items() if has} | older),
         tuple(_get(entry, "memory_gb", list, where, [])),
         _get(entry, "tested", bool, where, False),
+        Rates(*(_get(rates, key, int, where) for key in Rates._fields)) if rates else None,
     )
 
 

@@ -30,6 +30,8 @@ def announce(route: Route, device: Device, policy: Policy) -> None:
         raise CoreError(route.reason)
     for message in route.unhonoured:
         warn_once(f"{message}; such layers take `{route.kernel}`")
+    if route.caution:
+        warn_once(f"{route.caution}; load the model with dtype=torch.float16")
     slow = f"a slow path on {device.name}: `{route.kernel}` {route.reason}"
     if route.slow and policy.strict:
         raise SlowPathError(f"strict mode refuses {slow}. Pass strict=False to accept that")

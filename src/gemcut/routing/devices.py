@@ -8,6 +8,7 @@ from gemcut.availability import Absence, Kernel, device_table, kernel_class, ker
 
 # What a kernel may need besides the GPU's instructions.
 CORE, CUTLASS, CUBLASLT, CUBLASLT_BLOCK_SCALES = "core", "cutlass", "cublaslt", "cublaslt-block-scales"
+DENSE_GEMM = "dense-gemm"  # the framework's own, on a weight that the core has expanded
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from gemcut.availability import device_table
 from gemcut.routing import methods
-from gemcut.routing.crossovers import W8A16_INPUTS, W8A16_ROWS, decode_rows
-from gemcut.routing.devices import CPU, Device
+from gemcut.routing.crossovers import W8A16_INPUTS, W8A16_ROWS, decode_rows, expanding_rows
+from gemcut.routing.devices import CPU, DENSE_GEMM, Device
 from gemcut.routing.methods import Method, Objection, Problem
 from gemcut.routing.policy import Policy
 
-MANY_ROWS = max(decode_rows(False), decode_rows(True), W8A16_ROWS) + 1  # no rule tells larger counts apart
+MANY_ROWS = max(decode_rows(False), decode_rows(True), W8A16_ROWS) + 1  # too many for the decode kernel
 REFUSED = "none"  # the route of a layer that raises when it is called
 
 _NVFP4_LEVERS = {
@@ -32,6 +33,7 @@ class Route:
     method: Method | None = None  # None where the framework does the work
     options: tuple[tuple[str, bool], ...] = ()  # keyword arguments for the method's call
     unhonoured: tuple[str, ...] = ()  # a message for each lever that asked for something else
+    caution: str | None = None  # what makes the best route that there is slow; strict mode accepts it
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Rule:
     @property
     def kernel(self) -> str:
         return self.choices if isinstance(self.choices, str) else self.choices[0].name
+
+
+def row_class(rows: int) -> int:
+    """The fewest rows that every rule treats like these."""
+    return rows if rows < MANY_ROWS else max(MANY_ROWS, 1 << rows.bit_length() - 1)
 
 
 def _takes(method: Method, problem: Problem) -> bool:
@@ -120,6 +127,16 @@ def _few_rows(problem: Problem, device: Device, policy: Policy) -> str | None:
     return None if problem.rows <= limit else f"there are more than {limit} rows"
 
 
+def _too_few_to_expand(problem: Problem, device: Device, policy: Policy) -> str | None:
+    assert device.capability is not None
+    if lack := device.why_not(DENSE_GEMM):
+        return lack
+    if (rates := device_table().with_capability(device.capability).rates) is None:
+        return "this GPU's rates are not known"
+    rows = expanding_rows(rates)
+    return None if problem.rows >= rows else f"by such a GPU's published rates it pays from {rows:,} rows"
+
+
 def _few_inputs(problem: Problem, device: Device, policy: Policy) -> str | None:
     return (
         f"with {W8A16_INPUTS} inputs or fewer it saves too little time" if problem.k <= W8A16_INPUTS else None
@@ -127,6 +144,7 @@ def _few_inputs(problem: Problem, device: Device, policy: Policy) -> str | None:
 
 
 _FP8_INPUTS = f"more than {W8A16_ROWS} rows, so activations become FP8"
+_EXPANDS_FOR_MANY = "so many rows that expanding the weights for one call costs less than a dense GEMM saves"
 _DECODE, _TILED, _WGMMA, _W8A8 = (methods.DECODE,), (methods.TILED,), (methods.WGMMA,), (methods.W8A8,)
 
 LEVER_RULES = (
@@ -152,6 +170,7 @@ GPU_RULES = (
     Rule(_fp8_prefill, _W8A8, f"{_FP8_INPUTS}, with a scale per 128", (_varies, _few_inputs)),
     Rule(_quantized, _DECODE, "few rows, so reading the packed weights is the whole cost", (_few_rows,)),
     Rule(_quantized, _WGMMA, "unpacks each weight once for many rows, on its way into Hopper's tensor cores"),
+    Rule(_quantized, (methods.DEQUANTIZE,), _EXPANDS_FOR_MANY, (_too_few_to_expand,)),
     Rule(_quantized, _TILED, "unpacks each weight once for many rows, on its way into the tensor cores"),
     Rule(_quantized, (methods.DEQUANTIZE,), "expands the weights for one call, then a dense GEMM"),
     Rule(_quantized, _DECODE, "reads the weights again for every 16 rows", slow=True),
@@ -190,8 +209,14 @@ def route(problem: Problem, device: Device, policy: Policy = Policy()) -> Route:
     unroundable = problem.dtype == "float16" and not problem.fits_float16 and not problem.scales_fold_exactly
     if method is methods.WGMMA and unroundable:
         reason += "; some weights lie outside float16's range, so its tiles are small and bfloat16 is faster"
+    caution = None
+    if method and problem.dtype == "bfloat16" and (device.capability or (8, 0)) < (8, 0):
+        caution = f"{device.name} has no tensor cores for bfloat16, and is several times faster in float16"
+        reason += f"; {caution}"
     options = _options(method, policy)
-    return Route(kernel, reason, slow, tuple(passed_over.items()), method, options, tuple(unhonoured))
+    return Route(
+        kernel, reason, slow, tuple(passed_over.items()), method, options, tuple(unhonoured), caution
+    )
 
 
 def is_levered(format: str, policy: Policy) -> bool:

@@ -20,7 +20,7 @@ from gemcut.core import abi, xla
 from gemcut.core.locate import load_core
 from gemcut.errors import CoreError
 from gemcut.formats.tiles import TILE, Packed, ceil_div
-from gemcut.routing.devices import CPU, CUBLASLT, CUTLASS, Device
+from gemcut.routing.devices import CPU, CUBLASLT, CUTLASS, DENSE_GEMM, Device
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import Route
 
@@ -28,7 +28,7 @@ PLATFORM = "cuda"
 KERNELS = ("decode", "tiled", "wgmma", "w8a8")
 
 _TARGET = "gemcut_matmul"
-_LACKS = tuple((library, "the JAX backend has no such route") for library in (CUBLASLT, CUTLASS))
+_LACKS = tuple((library, "the JAX backend has no such route") for library in (CUBLASLT, CUTLASS, DENSE_GEMM))
 
 
 def first_gpu() -> Any:

@@ -19,7 +19,7 @@ from gemcut.formats.tiles import Layout, Packed
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
 from gemcut.routing.policy import Policy
-from gemcut.routing.rules import MANY_ROWS, Route, route
+from gemcut.routing.rules import Route, route, row_class
 
 Kernel = Callable[[Tensor, Tensor | None], Tensor]  # x, bias -> y
 
@@ -96,7 +96,7 @@ class Matmul:
         rows = x.numel() // layout.k
         if rows == 0:
             return x.new_empty((*x.shape[:-1], layout.n))
-        key = min(rows, MANY_ROWS), x.dtype
+        key = row_class(rows), x.dtype
         kernel, repeatable = self._kernels.get(key) or self._resolve(*key)
         y = kernel(x, bias)
         if repeatable and (signature := _signature(x, bias)) not in self._shortcuts:
