@@ -23,7 +23,20 @@ int describe(int index, Device& device) {
 thread_local cudaGraph_t recording = nullptr;
 thread_local cudaGraphNode_t last_node = nullptr;
 
-// Programmatic dependent launch as a graph's edge. CUDA before 12.3 has none, and gets a plain edge.
+// Whether a graph can hold a programmatic dependent launch. Before CUDA 12.3 capturing one fails.
+bool has_edge_data() {
+  static const bool has = [] {
+    int version = 0;
+    return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030;
+  }();
+  return has;
+}
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  return cudaStreamIsCapturing(stream, &status) == cudaSuccess && status != cudaStreamCaptureStatusNone;
+}
+
 int connect(cudaGraphNode_t from, cudaGraphNode_t to, bool overlaps) {
 #if CUDART_VERSION >= 12030
 #if CUDART_VERSION >= 13000
@@ -31,14 +44,10 @@ int connect(cudaGraphNode_t from, cudaGraphNode_t to, bool overlaps) {
 #else
   const auto add = cudaGraphAddDependencies_v2;
 #endif
-  static const bool has_edge_data = [] {
-    int version = 0;
-    return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030;
-  }();
   cudaGraphEdgeData edge{};
   if (overlaps)
     edge.from_port = cudaGraphKernelNodePortProgrammatic, edge.type = cudaGraphDependencyTypeProgrammatic;
-  if (has_edge_data) return add(recording, &from, &to, &edge, 1);
+  if (has_edge_data()) return add(recording, &from, &to, &edge, 1);
 #endif
 #if CUDART_VERSION >= 13000
   return cudaErrorInsufficientDriver;
@@ -90,7 +99,7 @@ int Launcher::submit(const void* kernel, const Shape& shape, void** arguments) c
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), shape.shared_bytes, cudaStream_t(queue_.stream),
                             attributes};
-  if (overlaps()) {
+  if (overlaps() && (has_edge_data() || !is_capturing(config.stream))) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -218,7 +218,17 @@ GEMCUT_DEVICE void copy_16_bytes(void* to, const void* from, bool present = true
                : "memory");
 }
 
-// The same through L1, for what every warp of the GPU reads: one slice of L2 would have to serve them all.
+// The same under a predicate.
+GEMCUT_DEVICE void copy_16_bytes_if(bool wanted, void* to, const void* from, bool present) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(present ? 16 : 0), "r"(int(wanted))
+      : "memory");
+}
+
+// copy_16_bytes through L1, for what every warp of the GPU reads: one slice of L2 would have to serve them
+// all.
 GEMCUT_DEVICE void copy_16_popular_bytes(void* to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(present ? 16 : 0)
@@ -280,7 +290,11 @@ class StreamingCopy {
 
   GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier& done) {
     asm volatile(
+#if __CUDA_ARCH__ >= 1000  // on sm_120 the form that may reach another block is a call into the driver
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+#else
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+#endif
         " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
         "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy_)
         : "memory");

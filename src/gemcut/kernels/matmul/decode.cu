@@ -377,8 +377,16 @@ class Block {
   Cursor slot_, stage_;  // that it takes next
 };
 
+// Other GPUs have shared memory for one block only, which may then take more registers.
+#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+constexpr int kBlocksAtOnce = 2;
+#else
+constexpr int kBlocksAtOnce = 1;
+#endif
+
 template <typename Format, int kRowTiles>
-__global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
+    decode_kernel(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) uint8_t shared[];
   Block<Format, kRowTiles>(problem, pin_shared(shared)).run();
 }

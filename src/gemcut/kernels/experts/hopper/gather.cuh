@@ -51,7 +51,7 @@ class Gather {
         const uint8_t* from = x + uint64_t(word(sources, i)) * unsigned(row_bytes_);
 #pragma unroll
         for (int atom = 0; atom < kAtoms; ++atom)
-          copy_or_clear_if(first + own_row + 4 * i < rows_, chunk + atom * kAlignment,
+          copy_16_bytes_if(first + own_row + 4 * i < rows_, chunk + atom * kAlignment,
                            from + atom * kSwizzleBytes, atom * kSwizzleBytes < bytes_left);
       }
     }
@@ -66,15 +66,6 @@ class Gather {
 
  private:
   static GEMCUT_DEVICE int place(unsigned row) { return row / 16 * 16 + row % 4 * 4 + row / 4 % 4; }
-
-  // copy_16_bytes under a predicate.
-  static GEMCUT_DEVICE void copy_or_clear_if(bool wanted, void* to, const void* from, bool present) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
-            shared_address(to)),
-        "l"(from), "r"(present ? 16 : 0), "r"(int(wanted))
-        : "memory");
-  }
 
   const Problem& p_;
   int* const sources_;  // the row of x that each of the group's is
