@@ -288,6 +288,7 @@ class StreamingCopy {
   // loads still under way, and only a proxy fence orders the copy engine after them.
   GEMCUT_DEVICE void follow_loads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+  template <int kMostBytes>
   GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier& done) {
     asm volatile(
 #if __CUDA_ARCH__ >= 1000  // on sm_120 the form that may reach another block is a call into the driver
@@ -314,8 +315,13 @@ class StreamingCopy {
 
   GEMCUT_DEVICE void follow_loads() {}
 
+  // Unrolled, because a copy is slow to let go of its address, and these share theirs.
+  template <int kMostBytes>
   GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier&) {
-    for (int at = threadIdx.x % kWarp * 16; at < bytes; at += kWarp * 16) copy_16_bytes(to + at, from + at);
+    const int own = threadIdx.x % kWarp * 16;
+#pragma unroll
+    for (int at = 0; at < kMostBytes; at += kWarp * 16)
+      copy_if<16>(at < bytes - own, to + own + at, from + own + at);
   }
 
   GEMCUT_DEVICE void commit(Barrier& done) { done.arrive_after_copies(); }

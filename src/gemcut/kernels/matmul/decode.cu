@@ -34,8 +34,20 @@ namespace gemcut::decode {
 namespace {
 
 constexpr int kInputWarp = kMathWarps;
-constexpr int kWeightWarp = kMathWarps + 1;
-constexpr int kThreads = (kMathWarps + 2) * kWarp;
+constexpr int kFirstWeightWarp = kMathWarps + 1;
+constexpr int kMostScaleBytes = kWarpsAlongK * 384;  // of a strip's span
+
+// Without bulk copies one warp cannot ask for weights as fast as memory gives them, so two take turns.
+__host__ __device__ constexpr int weight_warps(int architecture) { return architecture >= 90 ? 1 : 2; }
+__host__ __device__ constexpr int threads(int architecture) {
+  return (kFirstWeightWarp + weight_warps(architecture)) * kWarp;
+}
+#ifdef __CUDA_ARCH__
+constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+#else
+constexpr int kArchitecture = 0;
+#endif
+constexpr int kWeightWarps = weight_warps(kArchitecture);
 
 struct Problem {
   gemcut_matmul call;  // of at most 16 rows, with its schedule filled in
@@ -46,7 +58,7 @@ struct Problem {
 };
 
 constexpr int kMathThreads = kMathWarps * kWarp;
-constexpr int kPassThreads = kMathThreads + kWarp;  // all but the weight warp, which runs ahead
+constexpr int kPassThreads = kMathThreads + kWarp;  // all but the weight warps, which run ahead
 constexpr int kWarpStrips = kPassStrips / kWarpsAlongN;
 
 struct Header {
@@ -90,7 +102,7 @@ class Block {
 
   GEMCUT_DEVICE void run() {
     init_barriers();
-    if (warp_ == kWeightWarp) {
+    if (warp_ >= kFirstWeightWarp) {
       if (StreamingCopy::takes_part()) load_weights();
     } else if (warp_ == kInputWarp) {
       load_inputs();
@@ -143,26 +155,30 @@ class Block {
         if (span_scale_bytes != 0) scale_bytes = min(scale_bytes, span_scale_bytes);
 #pragma unroll 1
         for (int left = strips; left > 0; left -= kWarpsAlongN) {
-          if (issued == hand_over) let_next_kernel_start();
-          if (issued++ >= schedule_.in_flight) {
-            header_.slot_full[oldest.index].wait(oldest.lap);
-            oldest.advance(schedule_.slots);
+          if constexpr (kWeightWarps ==
+                        1) {  // only bulk copies need pacing, and only their GPUs overlap launches
+            if (issued == hand_over) let_next_kernel_start();
+            if (issued >= schedule_.in_flight) {
+              header_.slot_full[oldest.index].wait(oldest.lap);
+              oldest.advance(schedule_.slots);
+            }
           }
-          header_.slot_free[slot.index].wait(slot.lap ^ 1);
-          if (issued > schedule_.slots) copy.follow_loads();
-          Barrier& full = header_.slot_full[slot.index];
-          uint8_t* to = slot_strip(slot.index, 0);
-          copy.add(to, codes, code_bytes, full);
-          copy.add(to + kSpanBytes, scales, scale_bytes, full);
-          if (left > 1) {
-            to = slot_strip(slot.index, 1);
-            copy.add(to, codes + int64_t(to_neighbour) * strip_bytes, code_bytes, full);
-            copy.add(to + kSpanBytes, scales + int64_t(to_neighbour) * weight_.strip_scale_bytes, scale_bytes,
-                     full);
+          if (kWeightWarps == 1 || issued % kWeightWarps == warp_ - kFirstWeightWarp) {
+            header_.slot_free[slot.index].wait(slot.lap ^ 1);
+            if (issued >= schedule_.slots) copy.follow_loads();
+            Barrier& full = header_.slot_full[slot.index];
+            auto add_strip = [&](int i, int64_t distance) {
+              uint8_t* to = slot_strip(slot.index, i);
+              copy.add<kSpanBytes>(to, codes + distance * strip_bytes, code_bytes, full);
+              copy.add<kMostScaleBytes>(to + kSpanBytes, scales + distance * weight_.strip_scale_bytes,
+                                        scale_bytes, full);
+            };
+            add_strip(0, 0);
+            if (left > 1) add_strip(1, to_neighbour);
+            copy.commit(full);
           }
-          copy.commit(full);
           codes += to_next_slot * strip_bytes, scales += to_next_slot * weight_.strip_scale_bytes;
-          slot.advance(schedule_.slots);
+          ++issued, slot.advance(schedule_.slots);
         }
       }
     }
@@ -378,14 +394,10 @@ class Block {
 };
 
 // Other GPUs have shared memory for one block only, which may then take more registers.
-#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
-constexpr int kBlocksAtOnce = 2;
-#else
-constexpr int kBlocksAtOnce = 1;
-#endif
+constexpr int kBlocksAtOnce = kArchitecture >= 90 && kArchitecture < 120 ? 2 : 1;
 
 template <typename Format, int kRowTiles>
-__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
+__global__ void __launch_bounds__(threads(kArchitecture), kBlocksAtOnce)
     decode_kernel(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) uint8_t shared[];
   Block<Format, kRowTiles>(problem, pin_shared(shared)).run();
@@ -428,10 +440,10 @@ int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* strea
     const int status = with_format(call->weight, call->type, [&](auto tag) {
       using Format = typename decltype(tag)::Type;
       const dim3 grid(schedule.split, schedule.clusters);
-      const int bytes = problem.memory.total;
+      const int block = threads(launcher.device().code), bytes = problem.memory.total;
       return problem.call.m <= 8
-                 ? launcher.run<decode_kernel<Format, 1>>(grid, kThreads, bytes, schedule.split, problem)
-                 : launcher.run<decode_kernel<Format, 2>>(grid, kThreads, bytes, schedule.split, problem);
+                 ? launcher.run<decode_kernel<Format, 1>>(grid, block, bytes, schedule.split, problem)
+                 : launcher.run<decode_kernel<Format, 2>>(grid, block, bytes, schedule.split, problem);
     });
     if (status != 0) return status;
   }

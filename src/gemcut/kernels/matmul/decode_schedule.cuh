@@ -86,7 +86,7 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   const bool brief = s.split == 2 && call.weight.k <= 8 * kSpan;
   s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : !eight_bit && call.m <= 8 ? 3 : 2;
 
-  s.reserved = device.shared_bytes;
+  s.reserved = std::min(device.shared_bytes, 99 * 1024);  // what most GPUs have, and enough for the others
   if (has_room) {
     // Half of a multiprocessor, less the 1 KiB that the system keeps for each block. Two blocks of one
     // kernel on the same multiprocessor would take twice as long, and happen when it starts beside the

@@ -19,6 +19,7 @@
 // Only the rows are a template parameter; the rest of the shape costs a few uniform branches a stage.
 // Every sum has a fixed order. Needs sm_80; overlap needs sm_90.
 #include "../formats/all.cuh"
+#include "../formats/rounded.cuh"
 #include "multiply.cuh"
 #include "tiled_schedule.cuh"
 
@@ -261,14 +262,28 @@ __global__ void __launch_bounds__(kThreads, 1) tiled_kernel(const __grid_constan
   Block<Format, kRows>(problem, shared).run();
 }
 
-int launch(const Launcher& launcher, const Problem& problem) {
+template <typename Format>
+int run(const Launcher& launcher, const Problem& problem) {
   const Schedule& schedule = problem.schedule;
-  return with_format(problem.call.weight, problem.call.type, [&](auto tag) {
+  const dim3 grid(schedule.blocks());
+  const int bytes = schedule.shared_bytes();
+  return schedule.rows == 32 ? launcher.run<tiled_kernel<Format, 32>>(grid, kThreads, bytes, 1, problem)
+                             : launcher.run<tiled_kernel<Format, 64>>(grid, kThreads, bytes, 1, problem);
+}
+
+int launch(const Launcher& launcher, const Problem& problem) {
+  const gemcut_matmul& call = problem.call;
+  return with_format(call.weight, call.type, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
-    const dim3 grid(schedule.blocks());
-    const int bytes = schedule.shared_bytes();
-    return schedule.rows == 32 ? launcher.run<tiled_kernel<Format, 32>>(grid, kThreads, bytes, 1, problem)
-                               : launcher.run<tiled_kernel<Format, 64>>(grid, kThreads, bytes, 1, problem);
+    using T = typename Format::Value;
+    constexpr int kGroup = 16 * Format::kStepsPerScale;
+    // Scaling the sums makes a warp wait for its mma after every group. Rounding the scales into the weights
+    // is cheaper, where one instruction does it.
+    if constexpr (std::is_same_v<Format, Int4<T, kGroup>>) {
+      if (call.weight.scale_type == call.type && (call.weight.fits_float16 || !Pair<T>::kHalf))
+        return run<RoundedInt4<T, kGroup>>(launcher, problem);
+    }
+    return run<Format>(launcher, problem);
   });
 }
 
