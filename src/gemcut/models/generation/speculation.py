@@ -122,13 +122,15 @@ class SpeculativeDecoding(FusedDecoding):
 
     def _propose(self) -> list[int]:
         # No token follows the last, and no draft may reach a rescaling of the rotary embedding.
-        count = int(
-            min(self._count, self._limit - len(self._text) - 1, self._fixed_length - self._greatest - 1)
-        )
-        if count < 1:
+        wanted = self._limit - len(self._text) - 1
+        count = int(min(self._count, self._fixed_length - self._greatest - 1))
+        if min(count, wanted) < 1:
             return []
         if self._assistant:
-            return self._assistant.draft({0: self._text}, count, lambda logits, *_: logits.argmax(1))[0]
+            return self._assistant.draft(
+                {0: self._text}, min(count, wanted), lambda logits, *_: logits.argmax(1)
+            )[0]
+        # Not cut to what is wanted: spare rows cost less than recording a graph for each shorter draft.
         return drafts.look_up(self._text, count, self._drafting.ngram)
 
     def _settle(self) -> None:
