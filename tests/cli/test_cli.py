@@ -216,6 +216,24 @@ def test_bench_times_the_fast_loop_on_a_gpu(run, folder):
     ]
 
 
+def test_routes_are_timed_only_on_a_gpu(run, folder):
+    status, _, err = run("bench", folder, "--format", "int4", "--device", "cpu", "--routes")
+    assert status == 1 and "on a GPU" in err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_bench_times_each_route_and_marks_the_chosen_one(run, folder, format):
+    status, out, err = run("bench", folder, "--format", format, "--dtype", "bfloat16", "--routes")
+    assert status == 0, err
+    lines = [line.split(" | ") for line in out.splitlines() if line.startswith(f"| {format}")]
+    assert {"decode", "tiled", "dequantize+cublas"} <= {route for _, route, *_ in lines}
+    for layer in {layer for layer, *_ in lines}:
+        columns = zip(*(cells for name, _, *cells in lines if name == layer), strict=True)
+        assert all(sum("**" in cell for cell in column) <= 1 for column in columns)
+    assert any(cells[0].startswith("**") for _, route, *cells in lines if route == "decode")
+
+
 def test_eighty_blocks_are_explained_on_one_screen_without_their_weights(run, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}

@@ -26,6 +26,9 @@ def bench(
     new_tokens: Annotated[int, Option(min=2, help="The length of each answer.")] = 256,
     repeats: Annotated[int, Option(min=1, help="Timed calls after the first.")] = 3,
     plot: Annotated[Path | None, Option(help="Draw the comparison to this PNG, SVG or PDF file.")] = None,
+    routes: Annotated[
+        bool, Option("--routes", help="Instead, time each kernel that can run the model's layers.")
+    ] = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
@@ -50,6 +53,10 @@ def bench(
         revision=revision,
         trust_remote_code=trust_remote_code,
     )
+    if routes:
+        from gemcut.cli.time_routes import report
+
+        return print(report(model, model.dtype))
     work = Workload(batch, prompt_tokens, new_tokens)
     check_workload(model, work)
     formats, loop = options.formats_of(model), gemcut.explain(model, batch).loop
