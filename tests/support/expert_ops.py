@@ -116,6 +116,9 @@ class Block:
             between = to_fp8(between.to(dtype)) if fp8 else between
             shares = routing[rows, choices, None].double()
             exact.index_add_(0, rows, shares * (between @ down.T + down_bias))
+            # A token that chooses an expert twice gets the same errors twice, and they do not average out.
+            total, squares = (torch.zeros_like(exact[:, :1]).index_add_(0, rows, shares**n) for n in (1, 2))
+            shares = shares * (total.abs() / squares.sqrt()).nan_to_num().clamp(min=1)[rows]
             # An inner value near zero still carries the errors of its gate and up, which are near 1.
             terms.index_add_(
                 0, rows, shares.square() * ((between.square() + 0.1) @ down.square().T + down_bias**2)
