@@ -18,6 +18,7 @@ from tilings import W8A8, WGMMA, tilings
 
 from gemcut import formats
 from gemcut.backend.torch.ops import fused, native
+from gemcut.backend.torch.ops.attention import Sharpening
 from gemcut.backend.torch.ops.experts import Selection
 from gemcut.backend.torch.ops.plain import PlainWeights
 from gemcut.backend.torch.ops.sampling import Sampling
@@ -108,7 +109,7 @@ def attention():
         (FP16, variant(2, 1, 512, window=20), False),
         (BF16, variant(2, 1, 64, interleaved=True), True),
         (BF16, variant(2, 1, 512), True),
-        (BF16, variant(4, 2, 40, gated=True, sharpening=(0.1, 50)), False),
+        (BF16, variant(4, 2, 40, gated=True, window=24, chunked=True, sharpening=Sharpening(0.1, 50)), False),
         (FP16, variant(2, 1, 64, normed="all", keys_are_values=True, borrows=True), False),
     ]:
         check_attention("cuda", dtype, settings, steps, fp8)

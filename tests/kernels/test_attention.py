@@ -6,6 +6,7 @@ from engine_ops import check_attention, has_wgmma, variant
 from reference import BF16, FP16
 
 from gemcut.backend.torch.ops import attention
+from gemcut.backend.torch.ops.attention import Sharpening
 from gemcut.routing.attention import WGMMA_HEAD_SIZE, prefill_method
 from gemcut.routing.devices import named_gpu
 from gemcut.routing.policy import Policy
@@ -30,7 +31,10 @@ VARIANTS = {
     "gated-and-padded": lambda: variant(3, 1, 40, gated=True),
     "keys-as-values": lambda: variant(16, 1, 512, normed="all", keys_are_values=True),
     "borrowed-pages": lambda: variant(4, 2, 128, normed="all", window=70, borrows=True),
-    "sharpened": lambda: variant(4, 2, 128, sharpening=(0.1, 100)),
+    "sharpened": lambda: variant(4, 2, 128, sharpening=Sharpening(0.1, 100)),
+    "sharpened-a-token-early": lambda: variant(4, 2, 128, sharpening=Sharpening(0.3, 3, lead=1)),
+    "chunks": lambda: variant(10, 2, 128, window=70, chunked=True),
+    "chunks-of-a-page": lambda: variant(4, 2, 64, window=16, chunked=True),
 }
 
 

@@ -52,3 +52,12 @@ def test_logits_agree_at_each_step(device, name, monkeypatch):
     with torch.no_grad():
         whole = stock(model)(long.sequences).logits[:, 4:-1].float()
     assert_close_logits(long.logits, whole.unbind(1), limit_of(model))
+
+
+def test_llama4s_temperature_follows_the_columns_of_the_batch(device):
+    """transformers counts padding there, so a padded batch that gets that far leaves the engine."""
+    model = build("llama4", device, floor_scale=4, attn_scale=2.0, num_experts_per_tok=3)
+    assert_same_logits(model, prompt(model, 21, 21), 9)
+    assert last_loop(model).kind == "fused", last_loop(model).reason
+    model.generate(**prompt(model, 21, 6), max_new_tokens=2)
+    assert last_loop(model).kind == "stock" and "padding" in last_loop(model).reason

@@ -146,8 +146,8 @@ def prepared_heads(v, qkv, positions):
         return x
 
     gains = (v.norms.query_gain, v.norms.key_gain) if v.norms else (None, None)
-    slope, period = v.sharpening or (0, 1)
-    sharpness = 1 + slope * (1 + (positions / period).floor()).double().log()
+    slope, period, lead = v.sharpening or (0, 1, 0)
+    sharpness = 1 + slope * (1 + ((positions + lead) / period).floor()).double().log()
     return prepare(queries, gains[0]) * sharpness[:, None, None], gates, prepare(keys, gains[1]), values
 
 
@@ -161,6 +161,9 @@ def dense_attention(v, queries, keys, values):
         scores = v.soft_cap * (scores / v.soft_cap).tanh()
     count, total = scores.shape[1:]
     visible = torch.ones(count, total).tril(total - count).triu(total - count + 1 - (v.window or total))
+    if v.chunked:
+        chunks = torch.arange(total) // v.window
+        visible *= chunks[-count:, None] == chunks
     weights = scores.exp() * visible
     sink = 0 if v.sinks is None else v.sinks.double().exp()[:, None, None]
     return (weights / (weights.sum(2, keepdim=True) + sink) @ values).transpose(0, 1).flatten(1)

@@ -53,6 +53,8 @@ LATENT = {**MIXTURE, **GLM_ROUTER, "moe_intermediate_size": 32, "first_k_dense_r
           "head_dim": 16, "v_head_dim": 48}  # fmt: skip
 QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256,
               "patch_size": 4, "num_position_embeddings": 16}  # fmt: skip
+LLAMA4 = {"num_local_experts": 3, "num_experts_per_tok": 1, "intermediate_size_mlp": 128, "moe_layers": [1],
+          "no_rope_layers": [1, 0], "attention_chunk_size": 12}  # fmt: skip
 IMAGE_TOKEN = 199
 # What a multimodal model's config has beside its text model's.
 WRAPPERS = {
@@ -60,6 +62,8 @@ WRAPPERS = {
     "mistral3": {"vision_config": TOWER, "image_token_index": IMAGE_TOKEN},
     "gemma4": {"vision_config": {**TOWER, "num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2,
                                  "position_embedding_size": 8}, "image_token_id": IMAGE_TOKEN},
+    "llama4": {"vision_config": {**TOWER, "vision_output_dim": 32, "projector_input_dim": 32,
+                                 "projector_output_dim": 32}, "image_token_index": IMAGE_TOKEN},
     "qwen3_5": {"vision_config": QWEN_TOWER, "image_token_id": IMAGE_TOKEN},
 }  # fmt: skip
 
@@ -85,7 +89,7 @@ MODELS = {
     "unknown-name": ("hyperclovax", {"attention_multiplier": 0.125, "use_post_norm": False}, "fused"),
     "granite": ("granite", MULTIPLIERS, "fused"),
     "ministral3": ("ministral3", {"rope_parameters": {"rope_type": "yarn", **ROPE,
-                                                      "llama_4_scaling_beta": 0.3,
+                                                      "llama_4_scaling_beta": 0.1,
                                                       "original_max_position_embeddings": 16}}, "fused"),
     "olmo2": ("olmo2", {}, "fused"),
     "olmo3": ("olmo3", GEMMA_LAYERS, "fused"),
@@ -112,6 +116,8 @@ MODELS = {
     "granitemoe": ("granitemoe", {**MIXTURE, **MULTIPLIERS, "num_local_experts": 4}, "fused"),
     "gpt-oss": ("gpt_oss", {**MIXTURE, "num_local_experts": 4, "sliding_window": 8, "swiglu_limit": 1.5},
                 "fused"),
+    "llama4": ("llama4_text", LLAMA4, "fused"),
+    "llama4-with-tower": ("llama4", LLAMA4 | {"use_qk_norm": False, "num_experts_per_tok": 2}, "fused"),
     # Built like Llama, and computing something else.
     "llama-gelu": ("llama", {"hidden_act": "gelu"}, "graph"),
     "multiplier": ("hyperclovax", {"residual_multiplier": 0.99, "use_post_norm": False}, "graph"),

@@ -83,7 +83,7 @@ class Attention(Structure):
         + fields(c_void_p, "frequencies query_gain key_gain sinks parts counters")
         + fields(c_float, "scale soft_cap epsilon gain_offset rotary_scale key_scale value_scale sharpening")
         + fields(c_int32, "type fp8 rows span_count heads key_heads head_size")
-        + fields(c_int32, "rotary_size interleaved window sharpening_period")
+        + fields(c_int32, "rotary_size interleaved window chunked sharpening_period sharpening_lead")
         + fields(c_int32, "gated keys_are_values normed_values borrows shares least_pages")
     )
 

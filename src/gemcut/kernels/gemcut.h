@@ -162,7 +162,9 @@ struct gemcut_attention {
   int32_t rotary_size;  // leading dimensions that are rotated: a multiple of 4, or 0
   int32_t interleaved;  // they pair up as neighbours, and not as two halves
   int32_t window;       // tokens that one sees, itself included; 0 for all
+  int32_t chunked;      // the window starts at a multiple of its length, and does not slide
   int32_t sharpening_period;
+  int32_t sharpening_lead;  // added to the position first
   int32_t gated;            // each query is followed by a gate, whose sigmoid multiplies its head's output
   int32_t keys_are_values;  // qkv has no values: the keys serve, as they are before their norm
   int32_t normed_values;    // each value has an RMS norm without a gain

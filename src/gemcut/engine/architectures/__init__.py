@@ -11,6 +11,7 @@ from gemcut.engine.architectures import (  # noqa: F401 (importing one registers
     granite,
     granitemoe,
     llama,
+    llama4,
     ministral3,
     mixtral,
     nemotron_h,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gemcut.backend.torch.ops.attention import Sharpening
 from gemcut.engine.architectures import llama
 from gemcut.engine.architectures.registry import architecture
 from gemcut.engine.network import Network
@@ -10,7 +11,9 @@ from gemcut.engine.network import Network
 class Ministral3Block(llama.LlamaBlock):
     def variant(self, a: Any) -> dict[str, Any]:
         rope = a.config.rope_parameters
-        return {"sharpening": (rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])}
+        return {
+            "sharpening": Sharpening(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
+        }
 
 
 @architecture("ministral3")

@@ -74,16 +74,20 @@ class Attention(Mixer):
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
         head_norms: tuple[nn.Module, nn.Module] | None = None,
+        head_epsilon: float | None = None,
         gain_offset: float = 0,
         normed_values: bool = False,
         wide_norms: Sequence[nn.Module] = (),
         lender: "Attention | None" = None,
+        counts_padding: bool = False,
         **layout: Any,
     ) -> None:
         """`layer` is its place in the cache, and `head_norms` are the RMS norms of each query and key.
 
-        `wide_norms` are over all the queries, and over all the keys. With a `lender` it has only queries, and
-        reads that earlier layer's cache. `layout` has further fields of `Variant`, such as `gated`.
+        With `head_epsilon` those norms have no gains. `wide_norms` are over all the queries, and over all the
+        keys. With a `lender` it has only queries, and reads that earlier layer's cache. `counts_padding` says
+        that the model sharpens by a token's column in the batch, where the kernels take its position.
+        `layout` has further fields of `Variant`, such as `gated`.
         """
         self.qkv, self.out, self.rotary, self.layer = Projection(*qkv), Projection(out), rotary, layer
         if head_size % 8 or head_size > WIDTHS[-1]:
@@ -112,6 +116,7 @@ class Attention(Mixer):
                 f"its queries' norm is over more than the {MOST_JUNCTION_WIDTH} values that the kernels take"
             )
         self._norms = [read_norm(norm, head_size) for norm in head_norms or ()]
+        self._head_epsilon, self.counts_padding = head_epsilon, counts_padding
         self._sinks, self._gain_offset, self._normed_values = sinks, gain_offset, normed_values
         self.variant = Variant(
             heads, key_heads, head_size, scale, window, soft_cap, borrows=bool(lender), **layout
@@ -130,6 +135,9 @@ class Attention(Mixer):
                 self._gain_offset,
                 self._normed_values,
             )
+        elif self._head_epsilon is not None:
+            ones = binding.zeros(self.variant.head_size) + 1
+            norms = HeadNorms(ones, ones, self._head_epsilon)
         sinks = None if self._sinks is None else binding.mirror(self._sinks)
         rotation = self.rotary.op if self.rotary else None
         self.variant = replace(self.variant, norms=norms, sinks=sinks, rotation=rotation)

@@ -81,7 +81,8 @@ class Token {
       query_gain_ = Vector::load(a.query_gain, a.head_size);
       key_gain_ = Vector::load(a.key_gain, a.head_size);
     }
-    if (a.sharpening != 0) sharpness_ += a.sharpening * __logf(1 + a.positions[row] / a.sharpening_period);
+    if (a.sharpening != 0)
+      sharpness_ += a.sharpening * __logf(1 + (a.positions[row] + a.sharpening_lead) / a.sharpening_period);
     const float position = a.positions[row];
     const int half = a.rotary_size / 4;  // in pairs
 #pragma unroll

@@ -130,12 +130,15 @@ class Prefill {
 
   GEMCUT_DEVICE void mask(Scores& scores, int token) const {
     int newest[2 * kWarpTiles];  // that each row sees, counted from this lane's first column
+    unsigned greatest_age[2 * kWarpTiles];
 #pragma unroll
-    for (int i = 0; i < 2 * kWarpTiles; ++i) newest[i] = token_of(own_row(i)) - token - lane_ % 4 * 2;
+    for (int i = 0; i < 2 * kWarpTiles; ++i) {
+      const int index = token_of(own_row(i));
+      newest[i] = index - token - lane_ % 4 * 2, greatest_age[i] = index - window_start(a_, index);
+    }
     // As unsigned, the age of a token in the future is too great as well.
-    const unsigned window = a_.window != 0 ? a_.window : INT32_MAX;
     each(scores, [&](float& score, int i, int column) {
-      if (unsigned(newest[i] - column) >= window) score = -INFINITY;
+      if (unsigned(newest[i] - column) > greatest_age[i]) score = -INFINITY;
     });
   }
 

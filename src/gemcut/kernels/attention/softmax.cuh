@@ -43,7 +43,8 @@ GEMCUT_DEVICE float2 through_gates(float2 pair, float2 gates) {
 
 // The first token that the one at `index` sees.
 GEMCUT_DEVICE int window_start(const gemcut_attention& a, int index) {
-  return a.window != 0 ? max(0, index + 1 - a.window) : 0;
+  if (a.window == 0) return 0;
+  return a.chunked ? index - index % a.window : max(0, index + 1 - a.window);
 }
 
 GEMCUT_DEVICE gemcut_span load_span(const gemcut_attention& a, int index) {

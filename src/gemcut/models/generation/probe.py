@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
@@ -30,7 +31,7 @@ TOKENS = 20  # past a page, and past the twin's windows
 TOLERANCE = 2e-4
 _VOCABULARY = 32
 _RANK = 16
-_WINDOWS = ("sliding_window", "attention_chunk_size")
+_WINDOWS = ("sliding_window", "attention_chunk_size", "floor_scale")
 _CPU = torch.device("cpu")
 # All the element-wise arithmetic that the engine's parts stand for. Anything else, such as a cap or a clamp,
 # may change only values larger than the probe's, so comparing numbers would not show it.
@@ -80,7 +81,7 @@ def _compare(twin: Any, network: Network) -> None:
     end = min(
         getattr(config, "max_position_embeddings", TOKENS),
         *(r.fixed_length for r in network.rotaries),
-        1 << 16,
+        TOKENS if any(attention.counts_padding for attention in network.find(Attention)) else 1 << 16,
     )
     positions = np.arange(int(end) - TOKENS, int(end)).clip(0)
     ids = torch.arange(TOKENS, device=_CPU) * 7 % _VOCABULARY
@@ -114,7 +115,7 @@ def _arithmetic_of(network: Network) -> set[str]:
         "sigmoid sub exp softplus": network.find(Recurrence),
         "sub": network.find(LatentAttention),  # of its rotation
         "relu": any(mlp.activation is None for mlp in network.find(GatedMlp)),
-        "floor log": any(attention.variant.sharpening for attention in network.find(Attention)),
+        "floor log log1p": any(attention.variant.sharpening for attention in network.find(Attention)),
         "tanh": network.logit_cap,
     }
     return _ARITHMETIC.union(*(names.split() for names, applies in more.items() if applies))
@@ -143,9 +144,13 @@ class _LowRankExperts(nn.Module):
         super().__init__()
         self.down, self.up, self.gains = down, up, gains  # each expert has a row of the gains
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        gains = (self.gains[ids] * weights[..., None]).sum(-2)
-        return (x @ self.down.T * gains) @ self.up * (x.shape[-1] * _RANK) ** -0.5
+    def forward(self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        if ids is None or weights is None:  # Llama 4 passes every token once for each expert
+            gains = self.gains.repeat_interleave(len(x) // len(self.gains), 0)
+        else:
+            gains = (self.gains[ids] * weights[..., None]).sum(-2)
+        # Not linear, so that it shows whether a weight is applied to the input or the result.
+        return (silu(x @ self.down.T * x.shape[-1] ** -0.5) * gains) @ self.up * _RANK**-0.5
 
 
 class _Twins:
@@ -156,7 +161,9 @@ class _Twins:
         self._layer_vocabulary = getattr(
             model.config.get_text_config(decoder=True), "vocab_size_per_layer_input", None
         )
-        self._routers = {module for name, module in model.named_modules() if name.endswith(".router.proj")}
+        self._routers = {
+            module for name, module in model.named_modules() if name.endswith((".router", ".router.proj"))
+        }
         self._factors, self._layers = self._random(_RANK, 0), 0
         self._windows: dict[int, int] = {}
         self._configs: dict[int, Any] = {}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,14 @@ class HeadNorms:
     values: bool = False  # they have one too, without a gain
 
 
+class Sharpening(NamedTuple):
+    """Queries are multiplied by 1 + slope * log(1 + (position + lead) // period)."""
+
+    slope: float
+    period: int
+    lead: int = 0
+
+
 @dataclass(frozen=True)
 class Variant:
     """What one layer's attention computes."""
@@ -48,8 +57,8 @@ class Variant:
     norms: HeadNorms | None = None
     key_scale: float = 1.0  # the cache holds keys / key_scale
     value_scale: float = 1.0
-    # A slope and a period: queries are multiplied by 1 + slope * log(1 + position // period).
-    sharpening: tuple[float, int] | None = None
+    chunked: bool = False  # the window starts at a multiple of its length, and does not slide
+    sharpening: Sharpening | None = None
     gated: bool = False  # each query is followed by a gate, whose sigmoid multiplies its head's output
     keys_are_values: bool = False  # as they are before their norm. qkv then has no values
     borrows: bool = False  # an earlier layer has written the new tokens to the pages. qkv has only queries
@@ -134,12 +143,13 @@ def _describe(variant: Variant, qkv: Tensor, out: Tensor, paged: Paged) -> abi.A
         key_heads=variant.key_heads,
         head_size=variant.head_size,
         window=min(variant.window or 0, 1 << 30),
+        chunked=variant.chunked,
         gated=variant.gated,
         keys_are_values=variant.keys_are_values,
         borrows=variant.borrows,
     )
     if variant.sharpening:
-        call.sharpening, call.sharpening_period = variant.sharpening
+        call.sharpening, call.sharpening_period, call.sharpening_lead = variant.sharpening
     if rotation := variant.rotation:
         call.frequencies, call.rotary_size = address(rotation.frequencies), 2 * len(rotation.frequencies)
         call.rotary_scale, call.interleaved = rotation.scale, rotation.interleaved
@@ -159,8 +169,8 @@ def attend_reference(variant: Variant, qkv: Tensor, paged: Paged) -> Tensor:
         keys = _normalized(keys, norms.epsilon) * (norms.key_gain + norms.offset)
         values = _normalized(values, norms.epsilon) if norms.values else values
     if variant.sharpening:
-        slope, period = variant.sharpening
-        queries = queries * (1 + slope * (paged.positions // period).float().log1p())[:, None, None]
+        slope, period, lead = variant.sharpening
+        queries = queries * (1 + slope * ((paged.positions + lead) // period).float().log1p())[:, None, None]
     if rotation := variant.rotation:
         queries, keys = (_rotated(heads, paged.positions, rotation) for heads in (queries, keys))
     queries, keys, values = queries.to(qkv.dtype), keys / variant.key_scale, values / variant.value_scale
@@ -178,20 +188,20 @@ def attend_reference(variant: Variant, qkv: Tensor, paged: Paged) -> Tensor:
             if not variant.borrows:
                 paging.write(paged.pages, page[-tokens:], place[-tokens:], half, heads[rows])
             seen.append(paging.read(paged.pages, page, place, half, variant.head_size, torch.float32))
-        result = _attend_span(variant, queries[rows].float(), *seen)
+        result = _attend_span(variant, index, queries[rows].float(), *seen)
         out[rows] = result if gates is None else result * gates[rows]
     return out.flatten(1)
 
 
-def _attend_span(variant: Variant, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """The queries are those of the last of the keys."""
+def _attend_span(variant: Variant, index: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """`index` has each key's place in its sequence. The queries are those of the last keys."""
     grouped = queries.unflatten(1, (variant.key_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * (variant.scale * variant.key_scale)
     if variant.soft_cap:
         scores = torch.tanh(scores / variant.soft_cap) * variant.soft_cap
-    index = torch.arange(len(keys), device=keys.device)
-    ages = index[-len(queries) :, None] - index
-    scores = scores.masked_fill((ages < 0) | (ages >= (variant.window or len(keys))), -torch.inf)
+    newest = index[-len(queries) :, None]
+    reach = newest % variant.window + 1 if variant.window and variant.chunked else variant.window or len(keys)
+    scores = scores.masked_fill((index > newest) | (newest - index >= reach), -torch.inf)
     if variant.sinks is not None:
         sinks = variant.sinks.view(variant.key_heads, -1, 1, 1).expand(*scores.shape[:3], 1)
         scores = torch.cat((scores, sinks), 3)
