@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from gemcut.availability.shipped import KERNELS
-from gemcut.core import abi, elementwise, experts, latent, plain, recurrent, vendor
+from gemcut.core import abi, calibration, elementwise, experts, latent, plain, recurrent, vendor
 
 HEADER, VENDOR_HEADER = KERNELS / "gemcut.h", KERNELS / "vendor/vendor.h"
 VENDOR_FUNCTIONS = {name: (abi.Queue, *arguments) for name, arguments in vendor.ARGUMENTS.items()}
@@ -108,7 +108,7 @@ def test_the_experts_part_is_mirrored():
 
 
 @pytest.mark.parametrize(
-    "module", [elementwise, latent, plain, recurrent], ids=lambda module: module.__name__
+    "module", [calibration, elementwise, latent, plain, recurrent], ids=lambda module: module.__name__
 )
 def test_the_other_parts_are_mirrored(module):
     name = module.__name__.rpartition(".")[2]

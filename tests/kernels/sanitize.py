@@ -23,6 +23,7 @@ from gemcut.backend.torch.ops.experts import Selection
 from gemcut.backend.torch.ops.plain import PlainWeights
 from gemcut.backend.torch.ops.sampling import Sampling
 from gemcut.core.abi import Schedule
+from gemcut.models.calibration import kernel as gptq_kernel
 
 SHAPES = [(1, 1, 1), (17, 65, 9), (72, 1216, 3), (40, 200, 130), (330, 2100, 16)]
 
@@ -152,4 +153,5 @@ if __name__ == "__main__":
     attention()
     other_mixers()
     sampler()
+    gptq_kernel.check(torch.device("cuda", 0))
     print("every result matched")
