@@ -25,7 +25,8 @@ class InputWeightedMixture(Mixture):
         copies = (x[:, None] * weights[..., None].to(x.dtype)).flatten(0, 1)
         y = self._binding.call(self._module, copies, ids.view(-1, 1), x.new_ones(len(copies), 1))
         y = y if len(y) == len(x) else y.unflatten(0, ids.shape).sum(1)
-        return ops.Ending(self.shared and self.shared.of(x), None, residual, norm).apply(y.to(x.dtype))
+        shared = self.shared.of(x) if self.shared else None
+        return ops.Ending(shared, None, residual, norm).apply(y.to(x.dtype))
 
 
 class Llama4Block(llama.LlamaBlock):
