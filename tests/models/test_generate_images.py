@@ -15,13 +15,14 @@ NO_MORE_IMAGES = {"bad_words_ids": [[IMAGE_TOKEN]]}
 
 def with_images(model, kind):
     """Two prompts, each with an image of four tokens."""
-    inputs, size = prompt(model, 22, 19), 32 if kind == "mistral3" else 16
+    inputs, size = prompt(model, 22, 19), 32 if kind in ("mistral3", "llama4") else 16
     inputs["input_ids"].clamp_(max=IMAGE_TOKEN - 1)[:, 5:9] = IMAGE_TOKEN
     marks, images = (inputs["input_ids"] == IMAGE_TOKEN).long(), torch.randn(2, 3, size, size)
     grid = torch.cartesian_prod(torch.arange(4), torch.arange(4))
     more = {
         "gemma3": {"pixel_values": images, "token_type_ids": marks},
         "mistral3": {"pixel_values": images, "image_sizes": torch.full((2, 2), size)},
+        "llama4": {"pixel_values": images},
         "gemma4": {
             "pixel_values": torch.rand(2, 16, 192),
             "image_position_ids": grid.expand(2, 16, 2),

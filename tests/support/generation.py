@@ -62,8 +62,9 @@ WRAPPERS = {
     "mistral3": {"vision_config": TOWER, "image_token_index": IMAGE_TOKEN},
     "gemma4": {"vision_config": {**TOWER, "num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2,
                                  "position_embedding_size": 8}, "image_token_id": IMAGE_TOKEN},
-    "llama4": {"vision_config": {**TOWER, "vision_output_dim": 32, "projector_input_dim": 32,
-                                 "projector_output_dim": 32}, "image_token_index": IMAGE_TOKEN},
+    "llama4": {"vision_config": {**TOWER, "image_size": 32, "intermediate_size": 128, "vision_output_dim": 32,
+                                 "projector_input_dim": 32, "projector_output_dim": 32},
+               "image_token_index": IMAGE_TOKEN},
     "qwen3_5": {"vision_config": QWEN_TOWER, "image_token_id": IMAGE_TOKEN},
 }  # fmt: skip
 

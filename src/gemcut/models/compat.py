@@ -211,7 +211,7 @@ _KNOWN_OVERRIDES = {
     _POSITIONS: ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
 }
 # The multimodal models in which images, video and sound reach later tokens through the cache alone.
-_PROMPT_ONLY_MEDIA = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+_PROMPT_ONLY_MEDIA = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe")
 _MEDIA_MARKS = ("token_type_ids", "mm_token_type_ids")
 _MEDIA = (
     *("pixel_values", "pixel_values_videos", "input_features", "input_features_mask", "mm_encoder_outputs"),
