@@ -163,7 +163,7 @@ def test_a_kernel_that_model_toml_declares_absent_is_passed_over(folder, tmp_pat
     gemcut.save(
         gemcut.load(folder, "int4", device="cpu"), saved := tmp_path_factory.mktemp("saved") / "model"
     )
-    layer = gemcut.explain(gemcut.load(saved, device="cpu"), 999, "h100").layers[0]
+    layer = gemcut.explain(gemcut.load(saved, device="cpu"), 99, "h100").layers[0]
     assert (layer.kernel, dict(layer.passed_over)["wgmma"]) == (
         "tiled",
         "MODEL.toml declares it absent: it drifts",
