@@ -168,7 +168,7 @@ def test_a_kernel_that_model_toml_declares_absent_is_passed_over(folder, tmp_pat
         "tiled",
         "MODEL.toml declares it absent: it drifts",
     )
-    assert kernels(gemcut.quantize(gemcut.load(folder, device="cpu"), "int4"), 999)["q_proj"] == "tiled"
+    assert kernels(gemcut.quantize(gemcut.load(folder, device="cpu"), "int4"), 99)["q_proj"] == "tiled"
     (folder / "MODEL.toml").write_text('[expected_absent.wgmma]\nwgma = "it drifts"\n')
     with pytest.raises(gemcut.GemcutError, match="no such kernel"):
         gemcut.load(folder, "int4")
