@@ -1,5 +1,6 @@
 """A whole decoder-only model, bound to the weights of the modules that it was read from."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from gemcut.engine.batch import Batch
 from gemcut.engine.cache import Cached, paged
-from gemcut.engine.parts import Binding, Gains, Mixer, Part, RmsNorm, Rotary, Unsupported
+from gemcut.engine.parts import Attention, Binding, Gains, Mixer, Part, RmsNorm, Rotary, Unsupported
 from gemcut.engine.stream import Stream
 
 
@@ -33,6 +34,9 @@ class Network(Part):
         if any(other.width != norm.width for other in self.find(RmsNorm)):
             raise Unsupported("its norms differ in width")
         self.rotaries = self.find(Rotary)
+        # From this many columns on, the model's own attention depends on a row's padding.
+        sharpenings = (one.variant.sharpening for one in self.find(Attention) if one.counts_padding)
+        self.padding_counts_from = min((one.period for one in sharpenings if one), default=math.inf)
         self.cached: list[Cached] = [_cached(block, index) for index, block in enumerate(self.blocks)]
         self.check()
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from gemcut.engine.architectures import llama
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
-from gemcut.engine.parts import Attention, GatedMlp, RmsNorm, Rotary
+from gemcut.engine.parts import RmsNorm, Rotary
 from gemcut.engine.sandwich import Sandwich, SandwichBlock, SandwichNetwork
 
 _NORMS = (
@@ -18,18 +19,10 @@ _NORMS = (
 class Gemma3Block(SandwichBlock):
     def __init__(self, layer: Any, rotaries: dict[str, Rotary]) -> None:
         a, m = layer.self_attn, layer.mlp
-        self.attention = Attention(
-            (a.q_proj, a.k_proj, a.v_proj),
-            a.o_proj,
-            layer=a.layer_idx,
-            head_size=a.head_dim,
-            scale=a.scaling,
-            rotary=rotaries[a.layer_type],
-            window=a.sliding_window,
-            head_norms=(a.q_norm, a.k_norm),
-            gain_offset=1,
+        self.attention = llama.attention(
+            a, rotaries[a.layer_type], window=a.sliding_window, head_norms=(a.q_norm, a.k_norm), gain_offset=1
         )
-        self.mlp = GatedMlp((m.gate_proj, m.up_proj), m.down_proj, m.act_fn)
+        self.mlp = llama.gated_mlp(m)
         self.norms = [RmsNorm(getattr(layer, name), offset=1) for name in _NORMS]
 
     def __call__(self, h: Sandwich, batch: Batch) -> None:

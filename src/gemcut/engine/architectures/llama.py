@@ -9,10 +9,12 @@ from gemcut.engine.parts import Attention, GatedMlp, Mixture, RmsNorm, Rotary
 from gemcut.engine.stream import Stream
 
 
-def attention(a: Any, rotary: Rotary | None) -> Attention:
-    """Llama's own, for the architectures that have it in some of their blocks."""
+def attention(a: Any, rotary: Rotary | None, **more: Any) -> Attention:
+    """For a module that has Llama's names. `more` are further arguments of `Attention`."""
     qkv = a.q_proj, a.k_proj, a.v_proj
-    return Attention(qkv, a.o_proj, layer=a.layer_idx, head_size=a.head_dim, scale=a.scaling, rotary=rotary)
+    return Attention(
+        qkv, a.o_proj, layer=a.layer_idx, head_size=a.head_dim, scale=a.scaling, rotary=rotary, **more
+    )
 
 
 def gated_mlp(m: Any) -> GatedMlp:

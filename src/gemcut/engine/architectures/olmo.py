@@ -5,23 +5,15 @@ from typing import Any
 from gemcut.engine.architectures import llama
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
-from gemcut.engine.parts import Attention, RmsNorm, Rotary
+from gemcut.engine.parts import RmsNorm, Rotary
 from gemcut.engine.sandwich import Sandwich, SandwichBlock, SandwichNetwork
 
 
 class OlmoBlock(SandwichBlock):
     def __init__(self, layer: Any, rotaries: dict[str | None, Rotary]) -> None:
         a, m = layer.self_attn, layer.mlp
-        self.attention = Attention(
-            (a.q_proj, a.k_proj, a.v_proj),
-            a.o_proj,
-            layer=a.layer_idx,
-            head_size=a.head_dim,
-            scale=a.scaling,
-            rotary=rotaries[getattr(a, "attention_type", None)],
-            window=getattr(a, "sliding_window", None),
-            wide_norms=(a.q_norm, a.k_norm),
-        )
+        rotary, window = rotaries[getattr(a, "attention_type", None)], getattr(a, "sliding_window", None)
+        self.attention = llama.attention(a, rotary, window=window, wide_norms=(a.q_norm, a.k_norm))
         self.mlp = llama.gated_mlp(m)
         self.norms = [RmsNorm(layer.post_attention_layernorm), RmsNorm(layer.post_feedforward_layernorm)]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gemcut.engine.architectures.llama import gated_mlp
+from gemcut.engine.architectures import llama
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Block, Network
@@ -22,7 +22,7 @@ class Qwen35Block(Block):
     def __init__(self, layer: Any, rotary: Rotary) -> None:
         is_linear = hasattr(layer, "linear_attn")
         self.mixer = _delta_net(layer.linear_attn) if is_linear else _attention(layer.self_attn, rotary)
-        self.mlp = _mixture(layer.mlp) if hasattr(layer.mlp, "experts") else gated_mlp(layer.mlp)
+        self.mlp = _mixture(layer.mlp) if hasattr(layer.mlp, "experts") else llama.gated_mlp(layer.mlp)
         self.norms = [
             RmsNorm(norm, offset=1) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
         ]
@@ -39,22 +39,14 @@ def _delta_net(m: Any) -> GatedDeltaNet:
 
 
 def _attention(a: Any, rotary: Rotary) -> Attention:
-    return Attention(
-        (a.q_proj, a.k_proj, a.v_proj),
-        a.o_proj,
-        layer=a.layer_idx,
-        head_size=a.head_dim,
-        scale=a.scaling,
-        rotary=rotary,
-        head_norms=(a.q_norm, a.k_norm),
-        gain_offset=1,
-        gated=True,
-    )
+    return llama.attention(a, rotary, head_norms=(a.q_norm, a.k_norm), gain_offset=1, gated=True)
 
 
 def _mixture(m: Any) -> Mixture:
     selection = Selection(m.gate.top_k, renormalize=getattr(m.gate, "norm_topk_prob", True))
-    return Mixture(Router(m.gate, selection), m.experts, gated_mlp(m.shared_expert), m.shared_expert_gate)
+    return Mixture(
+        Router(m.gate, selection), m.experts, llama.gated_mlp(m.shared_expert), m.shared_expert_gate
+    )
 
 
 @architecture("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")

@@ -9,7 +9,7 @@ from torch import Tensor
 from gemcut.backend.torch.ops.native import upload
 from gemcut.engine import scheduler
 from gemcut.engine.cache import PagedCache, Sequence, paged, recurrent
-from gemcut.engine.parts import Attention, Unsupported
+from gemcut.engine.parts import Unsupported
 from gemcut.engine.runner import Runner
 from gemcut.models.generation import caches
 from gemcut.models.generation.call import Call, Prompt
@@ -28,14 +28,6 @@ class FusedDecoding:
         windows = [one.window for one in paged(layers).values() if one.window]
         if windows and min(windows) < mask.shape[1] + call.new_tokens and (mask[:, :-1] > mask[:, 1:]).any():
             raise Unsupported("the attention mask has gaps, and the model has sliding windows")
-        periods = [
-            one.variant.sharpening.period
-            for one in runner.network.find(Attention)
-            if one.counts_padding and one.variant.sharpening
-        ]
-        is_shifted = (prompt.positions[:, -1] != mask.shape[1] - 1).any()
-        if periods and is_shifted and mask.shape[1] + call.new_tokens >= min(periods):
-            raise Unsupported(f"past {min(periods)} tokens the model's attention depends on a row's padding")
         # And there a masked token decays a state, and takes a place in the convolution.
         if (
             recurrent(layers)
@@ -43,6 +35,10 @@ class FusedDecoding:
             and (~mask & (mask.cumsum(1) > 0))[:, prompt.past :].any()
         ):
             raise Unsupported("the attention mask has gaps, and the model has recurrent layers")
+        is_shifted = (prompt.positions[:, -1] != mask.shape[1] - 1).any()
+        limit = runner.network.padding_counts_from
+        if is_shifted and mask.shape[1] + call.new_tokens >= limit:
+            raise Unsupported(f"past {limit} tokens the model's attention depends on a row's padding")
         caches.check(call.cache, layers, len(mask), prompt.past)
         self.continues_cache = prompt.past > 0 and not prompt.forward  # which its prefill leaves as it is
         self._positions = prompt.positions[:, -1] + 1  # of the next tokens

@@ -81,7 +81,7 @@ def _compare(twin: Any, network: Network) -> None:
     end = min(
         getattr(config, "max_position_embeddings", TOKENS),
         *(r.fixed_length for r in network.rotaries),
-        TOKENS if any(attention.counts_padding for attention in network.find(Attention)) else 1 << 16,
+        TOKENS if network.padding_counts_from < np.inf else 1 << 16,
     )
     positions = np.arange(int(end) - TOKENS, int(end)).clip(0)
     ids = torch.arange(TOKENS, device=_CPU) * 7 % _VOCABULARY
