@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gemcut.cli.bench import _check_plot as check_plot
 from gemcut.errors import ArgumentError
 
 if TYPE_CHECKING:
     from gemcut.models.evaluation.layers import LayerLoss
     from gemcut.models.evaluation.scores import Scores
 
-__all__ = ["check_plot", "draw", "figures", "layer_table", "table"]
 
 _IN_A_BLOCK = re.compile(r".*?\.(\d+)\.(.+)")
 

@@ -1,7 +1,6 @@
 """`gemcut bench`."""
 
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,7 +35,7 @@ def bench(
 ) -> None:
     """Time `generate` beside the stock loop, over the same layers and over unquantised ones."""
     if plot:
-        _check_plot(plot)
+        options.check_plot(plot)
 
     import torch
 
@@ -100,13 +99,6 @@ def _table(results: dict[str, "Timing"], batch: int) -> str:
         )
     width = max(map(len, results))
     return "\n".join(name.ljust(width) + "".join(cell.rjust(14) for cell in cells) for name, *cells in rows)
-
-
-def _check_plot(path: Path) -> None:
-    if not find_spec("matplotlib"):
-        raise ArgumentError("--plot needs matplotlib; install it, or gemcut's `plot` extra")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir() or path.is_dir():
-        raise ArgumentError(f"--plot must name a .png, .svg or .pdf file in an existing folder, not {path}")
 
 
 def _draw(results: dict[str, "Timing"], batch: int, title: str, path: Path) -> None:

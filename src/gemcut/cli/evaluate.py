@@ -51,7 +51,7 @@ def evaluate(
     if (layers or plot) and against is None and not compares_with_itself:
         raise ArgumentError("a layer's loss is measured against the original; give --against or --format")
     if plot:
-        accuracy.check_plot(plot)
+        options.check_plot(plot)
 
     from gemcut.checkpoints import Checkpoint
     from gemcut.models.corpus.files import read_file

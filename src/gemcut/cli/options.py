@@ -1,5 +1,7 @@
 """Options that several commands share, and what they stand for."""
 
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -118,3 +120,10 @@ def described_device(gpu: str | None) -> "devices.Device":
 
 def size(count: int) -> str:
     return size_text(count, kilobytes=False)
+
+
+def check_plot(path: Path) -> None:
+    if not find_spec("matplotlib"):
+        raise ArgumentError("--plot needs matplotlib; install it, or gemcut's `plot` extra")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir() or path.is_dir():
+        raise ArgumentError(f"--plot must name a .png, .svg or .pdf file in an existing folder, not {path}")
