@@ -1,6 +1,7 @@
 """kernels/gemcut.h, as ctypes sees it."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import NoReturn
@@ -146,6 +147,13 @@ class Core:
 
     def __getattr__(self, name: str) -> "ctypes._NamedFuncPointer":
         raise AttributeError(f"the core has no function gemcut_{name}")
+
+    def declared(self, name: str, arguments: tuple) -> Callable[..., int]:
+        """A function of another header than gemcut.h. ctypes keeps it, so its types are set only once."""
+        function = getattr(self.library, f"gemcut_{name}")
+        if function.argtypes is None:
+            function.argtypes = arguments
+        return function
 
     def fail(self, status: int, doing: str) -> NoReturn:
         raise CoreError(f"{doing} failed: {self.library.gemcut_status_text(status).decode()}")

@@ -19,7 +19,6 @@ ARGUMENTS = {"round_block": (Queue, POINTER(Sweep), c_int, c_int)}
 
 
 def round_block(core: Core, queue: Queue, sweep: Sweep, first: int, end: int) -> None:
-    function = core.library.gemcut_round_block
-    function.argtypes = ARGUMENTS["round_block"]
+    function = core.declared("round_block", ARGUMENTS["round_block"])
     if status := function(queue, sweep, first, end):
         core.fail(status, "the GPTQ kernel")

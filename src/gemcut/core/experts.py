@@ -1,8 +1,6 @@
 """kernels/experts/experts.h, as ctypes sees it."""
 
-from collections.abc import Callable
 from ctypes import POINTER, Structure, c_float, c_int32, c_void_p
-from functools import cache
 
 from gemcut.core.abi import Core, Queue, Weight, fields
 
@@ -90,13 +88,6 @@ ARGUMENTS = {
 }
 
 
-@cache
-def _function(core: Core, name: str) -> Callable[..., int]:
-    function = getattr(core.library, f"gemcut_{name}")
-    function.argtypes = ARGUMENTS[name]
-    return function
-
-
 def launch(core: Core, name: str, queue: Queue, *arguments: Structure) -> None:
-    if status := _function(core, name)(queue, *arguments):
+    if status := core.declared(name, ARGUMENTS[name])(queue, *arguments):
         core.fail(status, f"the {name} kernel")

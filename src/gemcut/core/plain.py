@@ -21,7 +21,6 @@ ARGUMENTS = {"decode_plain": (Queue, POINTER(Plain))}
 
 
 def decode(core: Core, queue: Queue, call: Plain) -> None:
-    function = core.library.gemcut_decode_plain
-    function.argtypes = ARGUMENTS["decode_plain"]
+    function = core.declared("decode_plain", ARGUMENTS["decode_plain"])
     if status := function(queue, call):
         core.fail(status, "the decode kernel for plain weights")

@@ -1,8 +1,5 @@
 """Launches the kernels whose ABI has a header of its own, beside gemcut.h."""
 
-from collections.abc import Callable
-from functools import cache
-
 from torch import Tensor
 
 from gemcut.backend.torch.binding import bound_core
@@ -15,12 +12,6 @@ _ARGUMENTS: dict[str, tuple] = elementwise.ARGUMENTS | latent.ARGUMENTS | recurr
 def launch(kernel: str, beside: Tensor, *arguments: object) -> None:
     """On the current stream of that tensor's GPU."""
     core, index = bound_core(), beside.get_device()
-    if status := _function(core, kernel)(abi.Queue(current_stream(index), index, OVERLAP), *arguments):
+    function = core.declared(kernel, _ARGUMENTS[kernel])
+    if status := function(abi.Queue(current_stream(index), index, OVERLAP), *arguments):
         core.fail(status, f"the {kernel} kernel")
-
-
-@cache
-def _function(core: abi.Core, kernel: str) -> Callable[..., int]:
-    function = getattr(core.library, f"gemcut_{kernel}")
-    function.argtypes = _ARGUMENTS[kernel]
-    return function
