@@ -13,6 +13,7 @@ import torch
 import gemcut
 from gemcut.cli import answer as answering
 from gemcut.cli import main
+from gemcut.engine.architectures import registry
 from gemcut.models import progress
 
 
@@ -272,6 +273,25 @@ def test_explain_fails_clearly(run, folder):
     ]:
         status, _, err = run("explain", folder, *arguments)
         assert status == 1 and words in err
+
+
+def test_the_list_of_models_follows_the_engines_registry(run, monkeypatch):
+    added = registry.Family("Newt", ("newt", "newt_moe"), print, ("experts",), "big ones are slow")
+    for model_type in added.model_types:
+        monkeypatch.setitem(registry.ARCHITECTURES, model_type, added)
+    found = json.loads(run("list", "models", "--json")[1])["models"]
+    assert sorted(name for entry in found for name in entry["model_types"]) == sorted(registry.ARCHITECTURES)
+    assert {
+        "family": "Newt",
+        "model_types": ["newt", "newt_moe"],
+        "loop": "fused",
+        "packed": ["experts"],
+        "caveat": "big ones are slow",
+    } in found
+
+    status, out, _ = run("list", "models")
+    assert status == 0 and re.search(r"^Newt +newt, newt_moe +fused +experts$", out, re.M)
+    assert "big ones are slow" in out
 
 
 def test_the_list_of_kernels(run):

@@ -15,7 +15,8 @@ from generation import (
 )
 from generation import device as device
 
-from gemcut.engine import scheduler
+import gemcut
+from gemcut.engine import architectures, scheduler
 from gemcut.models import compat
 from gemcut.routing.crossovers import FUSED_ROWS
 
@@ -52,6 +53,30 @@ def test_logits_agree_at_each_step(device, name, monkeypatch):
     with torch.no_grad():
         whole = stock(model)(long.sequences).logits[:, 4:-1].float()
     assert_close_logits(long.logits, whole.unbind(1), limit_of(model))
+
+
+def kind_of_layer(name):
+    words = {"attention": "self_attn mixer.o_proj", "recurrent": "linear_attn mamba mixer.out_proj",
+             "experts": ".experts"}  # fmt: skip
+    if name.endswith(("down_proj", "o_proj", "out_proj", "output_linear", ".experts")):  # each part's last
+        return next((kind for kind in words if any(word in name for word in words[kind].split())), "mlp")
+    return None
+
+
+@pytest.mark.parametrize("entry", architectures.families(), ids=lambda entry: entry.model_types[0])
+def test_a_registered_architecture_is_tested_and_packs_what_it_lists(entry):
+    names = [
+        name for name, (kind, _, loop) in MODELS.items() if kind in entry.model_types and loop == "fused"
+    ]
+    assert {MODELS[name][0] for name in names} == set(entry.model_types), "add a row to MODELS"
+    packed = set()
+    for name in names:
+        model = build(name, "cpu", format=None)
+        gemcut.quantize(model, "int8")
+        for path, module in model.named_modules():
+            if isinstance(module, gemcut.Linear | gemcut.Experts):
+                packed.add(kind_of_layer(path))
+    assert packed - {None} == set(entry.packed)
 
 
 def test_llama4s_temperature_follows_the_columns_of_the_batch(device):

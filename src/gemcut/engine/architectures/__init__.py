@@ -20,11 +20,16 @@ from gemcut.engine.architectures import (  # noqa: F401 (importing one registers
     qwen3_5,
     qwen_moe,
 )
-from gemcut.engine.architectures.registry import READERS
+from gemcut.engine.architectures.registry import ARCHITECTURES, Family
 from gemcut.engine.network import Network
 from gemcut.engine.parts import Unsupported
 
-__all__ = ["read"]
+__all__ = ["families", "read"]
+
+
+def families() -> list[Family]:
+    """Every registered family once, in alphabetical order."""
+    return sorted(set(ARCHITECTURES.values()), key=lambda entry: entry.name.lower())
 
 
 def read(model: Any) -> Network:
@@ -32,8 +37,8 @@ def read(model: Any) -> Network:
 
     Names only say where to look. Whether the model computes the same is for a probe to find out.
     """
-    reader = READERS.get(model.config.get_text_config(decoder=True).model_type, llama.read)
+    model_type = model.config.get_text_config(decoder=True).model_type
     try:
-        return reader(model)
+        return ARCHITECTURES.get(model_type, ARCHITECTURES["llama"]).read(model)
     except (AttributeError, KeyError) as error:
         raise Unsupported(f"it is not built like an architecture that the engine has ({error})") from None

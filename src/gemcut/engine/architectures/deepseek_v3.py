@@ -39,7 +39,8 @@ def router(m: Any) -> Router:
     return Router(m.gate, selection, correction=m.gate.e_score_correction_bias)
 
 
-@architecture("deepseek_v3", "glm4_moe_lite")
+@architecture("deepseek_v3", family="DeepSeek-V3", packed=("attention", "mlp", "experts"))
+@architecture("glm4_moe_lite", family="GLM-4.7-Flash", packed=("attention", "mlp", "experts"))
 def read(model: Any) -> Network:
     trunk = text_model(model)
     rotary = Rotary(trunk.rotary_emb, trunk.config.rope_interleave)

@@ -30,7 +30,7 @@ class Gemma3Block(SandwichBlock):
         h.add((self.mlp(h.norm(self.norms[2])), self.norms[3]))
 
 
-@architecture("gemma3_text")
+@architecture("gemma3_text", family="Gemma 3")
 def read(model: Any) -> SandwichNetwork:
     trunk = text_model(model)
     rotaries = {kind: Rotary(trunk.rotary_emb, layer_type=kind) for kind in trunk.rotary_emb.rope_type}

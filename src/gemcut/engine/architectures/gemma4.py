@@ -151,7 +151,7 @@ def _attentions(trunk: Any) -> list[Attention]:
     return found
 
 
-@architecture("gemma4_text", "gemma4_unified_text")
+@architecture("gemma4_text", "gemma4_unified_text", family="Gemma 4", packed=("attention", "mlp", "experts"))
 def read(model: Any) -> Gemma4:
     trunk = text_model(model)
     inputs = LayerInputs(trunk) if getattr(trunk, "hidden_size_per_layer_input", 0) else None

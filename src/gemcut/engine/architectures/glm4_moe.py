@@ -15,6 +15,6 @@ class Glm4MoeBlock(llama.LlamaBlock):
         return Mixture(deepseek_v3.router(m), m.experts, self.gated_mlp(m.shared_experts))
 
 
-@architecture("glm4_moe")
+@architecture("glm4_moe", family="GLM-4.5", packed=("attention", "mlp", "experts"))
 def read(model: Any) -> Network:
     return llama.read(model, Glm4MoeBlock)

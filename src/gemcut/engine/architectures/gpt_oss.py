@@ -16,6 +16,6 @@ class GptOssBlock(llama.LlamaBlock):
         return Mixture(Router(m.router, Selection(m.router.top_k)), m.experts)
 
 
-@architecture("gpt_oss")
+@architecture("gpt_oss", family="gpt-oss", packed=("attention", "experts"))
 def read(model: Any) -> Network:
     return llama.read(model, GptOssBlock)

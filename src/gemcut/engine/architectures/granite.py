@@ -60,7 +60,8 @@ class Granite(Network):
         super().bind(binding)
 
 
-@architecture("granite", "granitemoehybrid")
+@architecture("granite", family="Granite")
+@architecture("granitemoehybrid", family="Granite 4", packed=("attention", "recurrent", "mlp", "experts"))
 def read(model: Any) -> Network:
     trunk = text_model(model)
     rotary = None if trunk.rotary_emb is None else Rotary(trunk.rotary_emb)

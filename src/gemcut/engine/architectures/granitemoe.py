@@ -27,7 +27,7 @@ class GraniteMoeBlock(llama.LlamaBlock):
         h.add(self.mlp(h.norm(self.norms[1])), scale=self.multiplier)
 
 
-@architecture("granitemoe")
+@architecture("granitemoe", family="Granite MoE", packed=("attention", "experts"))
 def read(model: Any) -> Network:
     network = llama.read(model, GraniteMoeBlock)
     network.embedding_scale = text_model(model).embedding_multiplier

@@ -59,7 +59,10 @@ class LlamaBlock(Block):
         h.add(self.mlp(h.norm(self.norms[1])))
 
 
-@architecture("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
+@architecture("llama", family="Llama")
+@architecture("mistral", "ministral", family="Mistral")
+@architecture("qwen2", "qwen3", family="Qwen2 and 3")
+@architecture("smollm3", family="SmolLM3")
 def read(model: Any, block: type[LlamaBlock] = LlamaBlock, interleaved: bool = False) -> Network:
     trunk = text_model(model)
     window, rotary = getattr(trunk.config, "sliding_window", None), Rotary(trunk.rotary_emb, interleaved)
@@ -67,6 +70,7 @@ def read(model: Any, block: type[LlamaBlock] = LlamaBlock, interleaved: bool = F
     return Network(trunk.embed_tokens, blocks, RmsNorm(trunk.norm), model.lm_head)
 
 
-@architecture("ernie4_5", "helium")
+@architecture("ernie4_5", family="ERNIE 4.5")
+@architecture("helium", family="Helium")
 def read_interleaved(model: Any) -> Network:
     return read(model, interleaved=True)

@@ -57,6 +57,11 @@ class Llama4Block(llama.LlamaBlock):
         return InputWeightedMixture(router, m.experts, self.gated_mlp(m.shared_expert))
 
 
-@architecture("llama4_text")
+@architecture(
+    "llama4_text",
+    family="Llama 4",
+    packed=("attention", "mlp", "experts"),
+    caveat="a padded batch that may reach 8,192 tokens takes the stock loop",
+)
 def read(model: Any) -> Network:
     return llama.read(getattr(model, "language_model", model), Llama4Block, interleaved=True)

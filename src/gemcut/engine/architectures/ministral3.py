@@ -16,6 +16,6 @@ class Ministral3Block(llama.LlamaBlock):
         }
 
 
-@architecture("ministral3")
+@architecture("ministral3", family="Ministral 3")
 def read(model: Any) -> Network:
     return llama.read(model, Ministral3Block)

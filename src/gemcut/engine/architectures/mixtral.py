@@ -14,6 +14,6 @@ class MixtralBlock(llama.LlamaBlock):
         return Mixture(Router(m.gate, Selection(m.gate.top_k)), m.experts)
 
 
-@architecture("mixtral")
+@architecture("mixtral", family="Mixtral", packed=("attention", "experts"))
 def read(model: Any) -> Network:
     return llama.read(model, MixtralBlock)

@@ -35,7 +35,12 @@ def _mlp(m: Any) -> GatedMlp:
     return GatedMlp([m.up_proj], m.down_proj, m.act_fn)
 
 
-@architecture("nemotron_h")
+@architecture(
+    "nemotron_h",
+    family="Nemotron-H",
+    packed=("attention", "recurrent", "mlp", "experts"),
+    caveat="a model with latent experts (moe_latent_size) takes the stock loop",
+)
 def read(model: Any) -> Network:
     trunk = text_model(model)
     blocks = [NemotronBlock(layer) for layer in trunk.layers]

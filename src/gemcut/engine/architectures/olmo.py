@@ -22,7 +22,7 @@ class OlmoBlock(SandwichBlock):
         h.add((self.mlp(h.plain()), self.norms[1]))
 
 
-@architecture("olmo2", "olmo3")
+@architecture("olmo2", "olmo3", family="OLMo 2 and 3")
 def read(model: Any) -> SandwichNetwork:
     trunk = text_model(model)
     kinds = trunk.rotary_emb.rope_type if isinstance(trunk.rotary_emb.rope_type, dict) else [None]

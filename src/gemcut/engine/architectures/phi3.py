@@ -11,6 +11,6 @@ class Phi3Block(llama.LlamaBlock):
     QKV, GATE_UP, ACTIVATION = ("qkv_proj",), ("gate_up_proj",), "activation_fn"
 
 
-@architecture("phi3")
+@architecture("phi3", family="Phi-3 and 4")
 def read(model: Any) -> Network:
     return llama.read(model, Phi3Block)

@@ -49,7 +49,9 @@ def _mixture(m: Any) -> Mixture:
     )
 
 
-@architecture("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+@architecture("qwen3_5_text", family="Qwen 3.5", packed=("attention", "recurrent", "mlp"))
+@architecture("qwen3_5_moe_text", family="Qwen 3.5 MoE", packed=("attention", "recurrent", "mlp", "experts"))
+@architecture("qwen3_next", family="Qwen3-Next", packed=("attention", "recurrent", "mlp", "experts"))
 def read(model: Any) -> Network:
     trunk = text_model(model)
     rotary = Rotary(trunk.rotary_emb)

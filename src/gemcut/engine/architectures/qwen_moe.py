@@ -21,6 +21,6 @@ class QwenMoeBlock(llama.LlamaBlock):
         return Mixture(router, m.experts, self.gated_mlp(m.shared_expert), m.shared_expert_gate)
 
 
-@architecture("qwen2_moe", "qwen3_moe")
+@architecture("qwen2_moe", "qwen3_moe", family="Qwen2 and 3 MoE", packed=("attention", "mlp", "experts"))
 def read(model: Any) -> Network:
     return llama.read(model, QwenMoeBlock)
