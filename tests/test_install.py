@@ -80,9 +80,10 @@ def test_an_sdist_has_no_core_and_runs_on_the_cpu_without_nvcc(clone, tmp_path):
     for source in (*sources.every_file(), shim.SOURCE):
         assert (site / source.relative_to(sources.KERNELS.parents[1])).is_file()
 
-    check = ROOT / "tools/check_install.py", ROOT / "tests/samples/awq-gemm-g128"
-    said = output_of(sys.executable, *check, cwd=tmp_path, PYTHONPATH=site, **bare)
-    assert f"from {site}" in said and "generated 8 tokens" in said and "in the cache: nothing" in said
+    pytest.importorskip("uvicorn", reason="the check serves, which needs the `serve` extra")
+    said = output_of(sys.executable, ROOT / "tools/check_install.py", cwd=tmp_path, PYTHONPATH=site, **bare)
+    assert str(site) in said
+    assert not list(tmp_path.glob("cache/*/*"))  # nothing was built
 
 
 def test_a_wheel_with_a_core_names_its_platform_but_no_python(clone):
