@@ -1,30 +1,17 @@
 """The architectures that the engine runs. Each is a short forward over shared parts."""
 
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
-from gemcut.engine.architectures import (  # noqa: F401 (importing one registers it)
-    deepseek_v3,
-    gemma3,
-    gemma4,
-    glm4_moe,
-    gpt_oss,
-    granite,
-    granitemoe,
-    llama,
-    llama4,
-    ministral3,
-    mixtral,
-    nemotron_h,
-    olmo,
-    phi3,
-    qwen3_5,
-    qwen_moe,
-)
 from gemcut.engine.architectures.registry import ARCHITECTURES, Family
 from gemcut.engine.network import Network
 from gemcut.engine.parts import Unsupported
 
 __all__ = ["families", "read"]
+
+for _module in iter_modules(__path__):  # importing a file of this folder registers its architectures
+    import_module(f"{__name__}.{_module.name}")
 
 
 def families() -> list[Family]:
@@ -33,9 +20,9 @@ def families() -> list[Family]:
 
 
 def read(model: Any) -> Network:
-    """The candidate for a transformers model: that of its `model_type`, or Llama's for an unknown one.
+    """Reads a transformers model as the architecture of its `model_type`, or as Llama if that is unknown.
 
-    Names only say where to look. Whether the model computes the same is for a probe to find out.
+    The result is only a candidate: models/generation/probe.py checks that it gives the model's own logits.
     """
     model_type = model.config.get_text_config(decoder=True).model_type
     try:

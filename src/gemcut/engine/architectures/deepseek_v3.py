@@ -2,27 +2,17 @@
 
 from typing import Any
 
-from gemcut.engine.architectures.llama import gated_mlp
+from gemcut.engine.architectures.llama import PreNormBlock, gated_mlp
 from gemcut.engine.architectures.registry import architecture, text_model
-from gemcut.engine.batch import Batch
-from gemcut.engine.network import Block, Network
-from gemcut.engine.parts import LatentAttention, Mixture, RmsNorm, Rotary, Router, Selection
-from gemcut.engine.stream import Stream
+from gemcut.engine.network import Network
+from gemcut.engine.parts import GatedMlp, LatentAttention, Mixture, RmsNorm, Rotary, Router, Selection
 
 
-class DeepseekBlock(Block):
-    def __init__(self, layer: Any, rotary: Rotary) -> None:
-        m, self.attention = layer.mlp, LatentAttention(layer.self_attn, rotary)
-        self.mlp = (
-            Mixture(router(m), m.experts, gated_mlp(m.shared_experts))
-            if hasattr(m, "experts")
-            else gated_mlp(m)
-        )
-        self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
-
-    def __call__(self, h: Stream, batch: Batch) -> None:
-        h.add(self.attention(h.norm(self.norms[0]), batch))
-        h.add(self.mlp(h.norm(self.norms[1])))
+def feed_forward(m: Any) -> GatedMlp | Mixture:
+    """The first few blocks have a dense MLP."""
+    return (
+        Mixture(router(m), m.experts, gated_mlp(m.shared_experts)) if hasattr(m, "experts") else gated_mlp(m)
+    )
 
 
 def router(m: Any) -> Router:
@@ -44,5 +34,8 @@ def router(m: Any) -> Router:
 def read(model: Any) -> Network:
     trunk = text_model(model)
     rotary = Rotary(trunk.rotary_emb, trunk.config.rope_interleave)
-    blocks = [DeepseekBlock(layer, rotary) for layer in trunk.layers]
+    blocks = [
+        PreNormBlock(layer, LatentAttention(layer.self_attn, rotary), feed_forward(layer.mlp))
+        for layer in trunk.layers
+    ]
     return Network(trunk.embed_tokens, blocks, RmsNorm(trunk.norm), model.lm_head)

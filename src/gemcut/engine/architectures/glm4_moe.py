@@ -10,9 +10,7 @@ from gemcut.engine.parts import GatedMlp, Mixture
 
 class Glm4MoeBlock(llama.LlamaBlock):
     def feed_forward(self, layer: Any) -> GatedMlp | Mixture:
-        if not hasattr(m := layer.mlp, "experts"):
-            return self.gated_mlp(m)
-        return Mixture(deepseek_v3.router(m), m.experts, self.gated_mlp(m.shared_experts))
+        return deepseek_v3.feed_forward(layer.mlp)
 
 
 @architecture("glm4_moe", family="GLM-4.5", packed=("attention", "mlp", "experts"))

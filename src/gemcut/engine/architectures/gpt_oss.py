@@ -9,7 +9,8 @@ from gemcut.engine.parts import Mixture, Router, Selection
 
 
 class GptOssBlock(llama.LlamaBlock):
-    SINKS = "sinks"
+    def variant(self, a: Any) -> dict[str, Any]:
+        return {"sinks": a.sinks}
 
     def feed_forward(self, layer: Any) -> Mixture:
         m = layer.mlp

@@ -1,6 +1,6 @@
-"""Granite: Llama with multipliers on the embeddings, on each addition and on the logits.
+"""Granite: Llama with multipliers on the embeddings, on each residual addition and on the logits.
 
-Granite 4's hybrids have Mamba-2 in most blocks, and perhaps experts beside the MLP.
+Granite MoE has experts in place of MLPs. Granite 4 has Mamba-2 in most blocks, and may have both.
 """
 
 from typing import Any
@@ -10,17 +10,17 @@ import torch
 from gemcut.engine.architectures import llama
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
-from gemcut.engine.network import Block, Network
+from gemcut.engine.network import Network
 from gemcut.engine.parts import Binding, GatedMlp, Mamba2, Mixture, RmsNorm, Rotary, Router, Selection
 from gemcut.engine.stream import Stream
 
 
-class GraniteBlock(Block):
+class GraniteBlock(llama.PreNormBlock):
     def __init__(self, layer: Any, rotary: Rotary | None) -> None:
         mamba = getattr(layer, "mamba", None)
-        self.mixer = llama.attention(layer.self_attn, rotary) if mamba is None else Mamba2(mamba)
-        self.mlp, self.multiplier = _feed_forward(layer), layer.residual_multiplier
-        self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
+        mixer = llama.attention(layer.self_attn, rotary) if mamba is None else Mamba2(mamba)
+        super().__init__(layer, mixer, _feed_forward(layer))
+        self.multiplier = layer.residual_multiplier
 
     def launches_torch(self, rows: int) -> bool:
         return self.multiplier != 1
@@ -33,22 +33,21 @@ class GraniteBlock(Block):
 def _feed_forward(layer: Any) -> GatedMlp | Mixture:
     if m := getattr(layer, "mlp", None):
         return llama.gated_mlp(m)
-    m, moe = layer.shared_mlp, layer.block_sparse_moe
-    shared = GatedMlp([m.input_linear], m.output_linear, m.activation)
-    return (
-        shared
-        if moe is None
-        else Mixture(Router(moe.router, Selection(moe.router.top_k)), moe.experts, shared)
-    )
+    m, moe = getattr(layer, "shared_mlp", None), layer.block_sparse_moe
+    shared = None if m is None else GatedMlp([m.input_linear], m.output_linear, m.activation)
+    if shared and moe is None:
+        return shared
+    return Mixture(Router(moe.router, Selection(moe.router.top_k)), moe.experts, shared)
 
 
 class Granite(Network):
     blocks: list[GraniteBlock]
 
     def bind(self, binding: Binding) -> None:
-        """Keeps the stream divided by the additions' multiplier, so that they can be fused as Llama's are.
+        """Folds the residual multiplier away, so that the additions can be fused as Llama's are.
 
-        Only the norms' epsilons notice. float16 has no range to spare for that.
+        The residual stream is stored divided by the multiplier. An RMS norm then gives the same result once
+        its epsilon is rescaled. In float16 the larger values could overflow, so there torch multiplies.
         """
         multiplier, *others = {block.multiplier for block in self.blocks}
         if binding.dtype != torch.float16 and multiplier > 0 and not others:
@@ -61,6 +60,7 @@ class Granite(Network):
 
 
 @architecture("granite", family="Granite")
+@architecture("granitemoe", family="Granite MoE", packed=("attention", "experts"))
 @architecture("granitemoehybrid", family="Granite 4", packed=("attention", "recurrent", "mlp", "experts"))
 def read(model: Any) -> Network:
     trunk = text_model(model)

@@ -1,4 +1,4 @@
-"""Llama 4: attention in chunks, some layers without rotation, and experts weighted on their input."""
+"""Llama 4: chunked attention, some layers without RoPE, and experts weighted on their input."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from gemcut.engine.parts.norm import read_epsilon
 
 
 class InputWeightedMixture(Mixture):
-    """Each chosen expert gets its own scaled copy of the token, so torch stands between the kernels."""
+    """The routing weight scales an expert's input, so torch makes a scaled copy of the token for each."""
 
     def launches_torch(self, rows: int) -> bool:
         return True
@@ -30,8 +30,6 @@ class InputWeightedMixture(Mixture):
 
 
 class Llama4Block(llama.LlamaBlock):
-    ACTIVATION = "activation_fn"
-
     def __init__(self, layer: Any, rotary: Rotary, window: int | None) -> None:
         a = layer.self_attn
         is_chunked = a.config.layer_types[a.layer_idx] == "chunked_attention"
@@ -41,7 +39,7 @@ class Llama4Block(llama.LlamaBlock):
         sharpens = a.attn_temperature_tuning and not a.use_rope
         return {
             "chunked": True,
-            # It follows the rotation, which keeps a head's length, so it may as well come first.
+            # Llama 4 norms after RoPE and the kernels before. That is the same, as RoPE keeps lengths.
             "head_epsilon": read_epsilon(a.qk_norm) if hasattr(a, "qk_norm") else None,
             "sharpening": Sharpening(a.attn_scale, a.floor_scale, lead=1) if sharpens else None,
             "counts_padding": sharpens,
@@ -50,11 +48,11 @@ class Llama4Block(llama.LlamaBlock):
     def feed_forward(self, layer: Any) -> GatedMlp | Mixture:
         m = layer.feed_forward
         if not layer.is_moe_layer:
-            return self.gated_mlp(m)
-        if "down_proj" in m.experts._parameters:  # transformers' own take no choice of experts
+            return llama.gated_mlp(m)
+        if "down_proj" in m.experts._parameters:  # transformers' own module cannot run chosen experts
             raise Unsupported("its experts are not quantised")
         router = Router(m.router, Selection(m.top_k, "sigmoid", renormalize=False))
-        return InputWeightedMixture(router, m.experts, self.gated_mlp(m.shared_expert))
+        return InputWeightedMixture(router, m.experts, llama.gated_mlp(m.shared_expert))
 
 
 @architecture(
