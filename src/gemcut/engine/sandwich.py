@@ -15,7 +15,7 @@ from gemcut.backend.torch.ops.junction import Addition, Branch, join
 from gemcut.core.elementwise import MOST_JUNCTION_WIDTH
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Network
-from gemcut.engine.parts import Binding, Part, Projection, RmsNorm, Unsupported
+from gemcut.engine.parts import Binding, GatedMlp, Mixer, Part, Projection, RmsNorm, Unsupported
 from gemcut.engine.stream import Deferred
 
 
@@ -71,8 +71,19 @@ class Sandwich:
 
 
 class SandwichBlock(Part):
+    """h += after(mixer(before(h))), then the same for the MLP. OLMo's blocks have no norms `before`."""
+
+    def __init__(
+        self, mixer: Mixer, mlp: GatedMlp, *, before: Sequence[RmsNorm] = (), after: Sequence[RmsNorm]
+    ) -> None:
+        self.mixer, self.mlp, self.before, self.after = mixer, mlp, list(before), list(after)
+
     def __call__(self, h: Sandwich, batch: Batch) -> None:
-        raise NotImplementedError
+        h.add((self.mixer(self._input(h, 0), batch), self.after[0]))
+        h.add((self.mlp(self._input(h, 1)), self.after[1]))
+
+    def _input(self, h: Sandwich, part: int) -> Ready:
+        return h.norm(self.before[part]) if self.before else h.plain()
 
 
 class SandwichNetwork(Network):

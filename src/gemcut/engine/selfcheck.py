@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.ops import fused, lora, sampling
+from gemcut.engine.architectures import olmo
 from gemcut.engine.architectures.llama import LlamaBlock
-from gemcut.engine.architectures.olmo import OlmoBlock
 from gemcut.engine.batch import Batch
 from gemcut.engine.cache import PagedCache
 from gemcut.engine.graphs import Graphs
@@ -133,7 +133,7 @@ def _llama(random: _Random, head_size: int) -> Network:
 def _sandwich(random: _Random) -> Network:
     layer = _llama_layer(random, 64)
     layer.self_attn.q_norm, layer.self_attn.k_norm = random.norm(4 * 64), random.norm(2 * 64)
-    return random.network([OlmoBlock(layer, {None: random.rotary(64)})], SandwichNetwork)
+    return random.network([olmo.block(layer, {None: random.rotary(64)})], SandwichNetwork)
 
 
 class _MixerBlock(Block):

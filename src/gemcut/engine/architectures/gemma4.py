@@ -25,7 +25,7 @@ from gemcut.engine.parts import (
     Selection,
 )
 from gemcut.engine.parts.norm import read_epsilon
-from gemcut.engine.sandwich import Sandwich, SandwichBlock, SandwichNetwork
+from gemcut.engine.sandwich import Sandwich, SandwichNetwork
 from gemcut.engine.stream import Product
 
 
@@ -63,7 +63,7 @@ class LayerInput(Part):
         return Product(self.down, self._activation(self.gate(x)) * self.inputs.values[: len(x), self._index])
 
 
-class Gemma4Block(SandwichBlock):
+class Gemma4Block(Part):
     def __init__(self, layer: Any, attention: Attention, inputs: LayerInputs | None) -> None:
         m, self.attention, self._scalar = layer.mlp, attention, layer.layer_scalar
         self.mlp = llama.gated_mlp(m)

@@ -73,6 +73,7 @@ def read(model: Any, block: type[LlamaBlock] = LlamaBlock, interleaved: bool = F
 
 
 @architecture("ernie4_5", family="ERNIE 4.5")
+@architecture("glm", family="GLM-4")
 @architecture("helium", family="Helium")
 def read_interleaved(model: Any) -> Network:
     """For RoPE that pairs neighbouring dimensions of a head, where Llama's pairs its two halves."""
