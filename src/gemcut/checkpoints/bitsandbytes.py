@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemcut.checkpoints.layouts import Encoded
 from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
 from gemcut.checkpoints.shards import StoredTensor
@@ -126,17 +127,19 @@ def _swap_nibbles(pairs: Tensor) -> Tensor:
     return pairs << 4 | pairs >> 4
 
 
-def nf4_tensors(weight: Nf4Weight, dtype: torch.dtype) -> dict[str, Tensor]:
-    """A layer's tensors by their last names. Rows are padded to whole blocks, so that none spans two."""
-    codes = pad_to(weight.codes, 1, GROUP // 2)
+def encode_nf4(weight: Nf4Weight, dtype: torch.dtype) -> Encoded:
+    """Rows are padded to whole blocks, so that no block spans two."""
+    codes, k = pad_to(weight.codes, 1, GROUP // 2), weight.in_features
     shape = [len(codes), 2 * codes.shape[1]]
     state = {"quant_type": "nf4", "blocksize": GROUP, "dtype": dtype_name(dtype), "shape": shape}
-    return {
+    tensors = {
         "weight": _swap_nibbles(codes).reshape(-1, 1),
         "weight.absmax": weight.scales.flatten(),
         "weight.quant_map": weight.scales.new_tensor(VALUES),
         "weight.quant_state.bitsandbytes__nf4": codes.new_tensor(list(json.dumps(state).encode())),
     }
+    settings = {"type": "nf4", "num_bits": 4, "strategy": "group", "group_size": GROUP}
+    return Encoded(settings, tensors, {"weight": f"inputs={k}"} if k % GROUP else {})
 
 
 def nf4_config(plain: Iterable[str], dtype: torch.dtype) -> dict[str, Any]:

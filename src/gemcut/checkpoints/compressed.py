@@ -1,44 +1,11 @@
-"""compressed-tensors, as llm-compressor and `gemcut.save` write it."""
+"""compressed-tensors, as llm-compressor and `gemcut.save` write it. storage.py has each format's tensors."""
 
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-
-from gemcut.checkpoints.layouts import (
-    ACTIVATION_SCALES,
-    INDICES,
-    INT32,
-    INTEGERS,
-    WHOLE_WORDS,
-    as_pairs,
-    describe_fp8,
-    describe_mxfp4,
-    describe_nvfp4,
-    group_length,
-    read_groups,
-)
-from gemcut.checkpoints.reader import SCALARS, Reader, StoredLayer, StoredWeight
+from gemcut.checkpoints.reader import Reader, StoredLayer, StoredWeight
 from gemcut.checkpoints.settings import Settings
-from gemcut.checkpoints.shards import StoredTensor
-from gemcut.errors import ArgumentError
-from gemcut.formats import kind_of, mxfp4, nvfp4
-from gemcut.formats.base import FLOATS, WHOLE_ROW
-from gemcut.formats.integer import IntegerWeight
-from gemcut.formats.tiles import ceil_div
-from gemcut.formats.window import Window, length, units
+from gemcut.checkpoints.storage import STORAGE, Scheme
+from gemcut.formats import kind_of
+from gemcut.formats.base import WHOLE_ROW
 
-# What the config calls each format; the first name is the one that gemcut writes. int-quantized spends a
-# byte on each value, and FP8 with 16-bit activations may be naive-quantized.
-_INTEGER_NAMES = ("pack-quantized", "int-quantized")
-NAMES = {
-    "int4": _INTEGER_NAMES,
-    "int8": (*_INTEGER_NAMES, "naive-quantized"),
-    "fp8": ("float-quantized", "naive-quantized"),
-    "nvfp4": ("nvfp4-pack-quantized",),
-    "mxfp4": ("mxfp4-pack-quantized",),
-}
-_FP4_BY_GROUP = {nvfp4.GROUP: "nvfp4", mxfp4.GROUP: "mxfp4"}
 _LAYER_CLASSES = ("Linear", "Conv1D")
 _KEYS = (
     "config_groups", "format", "global_compression_ratio", "quantization_status", "sparsity_config",
@@ -49,15 +16,6 @@ _WEIGHT_KEYS = (
     "actorder", "block_structure", "group_size", "num_bits", "observer", "observer_kwargs", "strategy",
     "symmetric", "type", "zp_dtype",
 )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Scheme:
-    format: str
-    group_size: int = WHOLE_ROW
-    symmetric: bool = True
-    act_order: bool = False
-    block: tuple[int, int] | str = "channel"  # or "tensor"; what shares a scale, where no group does
 
 
 class CompressedTensorsReader(Reader):
@@ -102,30 +60,34 @@ class CompressedTensorsReader(Reader):
 
 
 def _describe(layer: StoredLayer, scheme: Scheme) -> StoredWeight:
-    if scheme.format == "fp8":
-        return describe_fp8(layer, "weight_scale", scheme.block)
-    if scheme.format == "nvfp4":
-        return describe_nvfp4(layer, "weight_packed", "weight_global_scale", divides=True)
-    if scheme.format == "mxfp4":
-        return describe_mxfp4(layer, "weight_packed", "weight_scale")
-    return _describe_integers(layer, scheme)
+    return STORAGE[scheme.format].describe(layer, scheme)
+
+
+def _format(weights: Settings) -> str:
+    """By the type and bits of a group's `weights`, and by its group size where those leave several."""
+    kind, bits = weights.choice("type", ("int", "float"), "int"), weights.choice("num_bits", (4, 8))
+    by_group = {
+        storage.group_size: format
+        for format, storage in STORAGE.items()
+        if storage.type == kind and kind_of(format).code_bits == bits
+    }
+    fixed = [size for size in by_group if size]
+    if None in by_group and not (fixed and weights.get("group_size", int, None) in fixed):
+        return by_group[None]
+    return by_group[weights.choice("group_size", fixed, fixed[0])]
 
 
 def _scheme(group: Settings, config: Settings) -> Scheme:
     weights = group.section("weights")
     group.refuse_other_keys(_GROUP_KEYS)
     weights.refuse_other_keys(_WEIGHT_KEYS)
-    kind = weights.choice("type", ("int", "float"), "int")
-    bits = weights.choice("num_bits", (4, 8))
-    if kind == "int" or bits == 8:
-        format = f"int{bits}" if kind == "int" else "fp8"
-    else:
-        format = _FP4_BY_GROUP[weights.choice("group_size", _FP4_BY_GROUP, nvfp4.GROUP)]
-    owner, names = group if group.get("format", str, None) else config, NAMES[format]
+    format = _format(weights)
+    storage = STORAGE[format]
+    owner, names = group if group.get("format", str, None) else config, storage.names
     owner.choice("format", names if owner is group else [*names, "mixed-precision"], names[0])
 
     symmetric = weights.get("symmetric", bool, True)
-    if kind == "int":
+    if storage.type == "int":
         implied = "group" if weights.group_size(WHOLE_ROW) > 0 else "channel"
         strategy = weights.choice("strategy", ("group", "channel", "tensor"), implied)
         order = next((value for key, value in weights.values.items() if key.lower() == "actorder"), None)
@@ -134,59 +96,7 @@ def _scheme(group: Settings, config: Settings) -> Scheme:
         return Scheme(format, size, symmetric, act_order, "tensor" if strategy == "tensor" else "channel")
     if not symmetric:
         raise weights.error("symmetric", f"is false, but {format} has no zero points; use another checkpoint")
-    if bits == 4:
+    if storage.group_size:
         return Scheme(format)
     strategy = weights.choice("strategy", ("tensor", "channel", "block"), "tensor")
     return Scheme(format, block=weights.block("block_structure") if strategy == "block" else strategy)
-
-
-def _describe_integers(layer: StoredLayer, scheme: Scheme) -> StoredWeight:
-    bits = kind_of(scheme.format).code_bits
-    kind, per_word = INTEGERS[bits], 32 // bits
-    is_packed = "weight_packed" in layer or not layer.holds_bytes()
-    if is_packed:
-        n, k = layer.take("weight_shape", INDICES, (2,)).read().tolist()
-        stored = layer.take("weight_packed", INT32, (n, ceil_div(k, per_word)))
-    else:
-        stored = layer.take("weight", (torch.int8,), (None, None))
-        n, k = stored.shape
-    group_size = group_length(scheme.group_size, k)
-    groups = ceil_div(k, group_size)
-
-    def take_per_group(part: str, dtypes: tuple[torch.dtype, ...]) -> StoredTensor:
-        if scheme.block == "tensor":
-            return layer.take(part, dtypes, *SCALARS).view(lambda one: one.reshape(1, 1).expand(n, 1))
-        return layer.take(part, dtypes, (n, groups))
-
-    scales, zeros = take_per_group("weight_scale", FLOATS), None
-    packs_zeros = is_packed and scheme.block != "tensor"
-    if not scheme.symmetric and packs_zeros:
-        zeros = layer.take("weight_zero_point", INT32, (ceil_div(n, per_word), groups))
-    elif not scheme.symmetric:
-        zeros = take_per_group("weight_zero_point", (torch.int8,))
-    index = layer.take("weight_g_idx", INDICES, (k,)) if scheme.act_order or "weight_g_idx" in layer else None
-    layer.drop(*ACTIVATION_SCALES)
-
-    def read(device: torch.device, window: Window) -> IntegerWeight:
-        rows, columns = window
-        used, group_index = read_groups(index, group_size, k, columns, device)
-        if is_packed:
-            codes = as_pairs(stored.read(device, part=(rows, units(columns, per_word))))
-        else:
-            codes = kind.join(_unsigned(stored.read(device, part=window), kind))
-        points = None
-        if zeros and packs_zeros:
-            words = zeros.read(device, part=(units(rows, per_word), used))
-            points = kind.split(as_pairs(words.T))[:, : length(rows)].T
-        elif zeros:
-            points = _unsigned(zeros.read(device, part=(rows, used)), kind)
-        return kind.of(codes, scales.read(device, part=(rows, used)), points, group_index, group_size)
-
-    return layer.weight(kind.format, (n, k), (1, group_size), WHOLE_WORDS, read)
-
-
-def _unsigned(values: Tensor, kind: type[IntegerWeight]) -> Tensor:
-    """int8 in two's complement -> uint8 with the midpoint added."""
-    if int(values.min()) < -kind.midpoint or int(values.max()) >= kind.midpoint:
-        raise ArgumentError("its values need more than the 4 bits that the config gives; correct `num_bits`")
-    return values.view(torch.uint8) + kind.midpoint

@@ -1,4 +1,4 @@
-"""How a checkpoint stores each layer, going by its config alone. The readers go by its tensors."""
+"""Predicts how a checkpoint stores each layer from its config alone, so that `explain` needs no weights."""
 
 import re
 from collections.abc import Sequence
@@ -11,12 +11,13 @@ from gemcut.checkpoints.autoround import AutoRoundReader
 from gemcut.checkpoints.awq import AwqReader
 from gemcut.checkpoints.bitsandbytes import BitsAndBytesReader
 from gemcut.checkpoints.block_fp8 import BlockFp8Reader
-from gemcut.checkpoints.compressed import CompressedTensorsReader, Scheme
+from gemcut.checkpoints.compressed import CompressedTensorsReader
 from gemcut.checkpoints.gpt_oss import GptOssReader
 from gemcut.checkpoints.gptq import HEADS, GptqReader, GptqScheme
 from gemcut.checkpoints.layouts import group_length
 from gemcut.checkpoints.modelopt import ALGORITHMS, FP8_BLOCKS, ModelOptReader
 from gemcut.checkpoints.reader import Reader
+from gemcut.checkpoints.storage import Scheme
 from gemcut.formats import Fp8Weight, QuantizedWeight, kind_of
 from gemcut.formats.fp8 import E4M3
 from gemcut.formats.integer import IntegerWeight
@@ -61,9 +62,8 @@ def forecast(reader: Reader, names: Sequence[str], dtype: torch.dtype) -> Foreca
 
 
 def _compressed_scheme(reader: CompressedTensorsReader, names: Sequence[str]) -> Scheme | None:
-    older = [
-        name.replace("vision_tower.", "vision_tower.vision_model.") for name in names
-    ]  # as older towers are named
+    # Older transformers had one more level in the names of a vision tower.
+    older = [name.replace("vision_tower.", "vision_tower.vision_model.") for name in names]
     if any(map(reader.ignores, {*names, *older})):
         return None
     # Targets may also go by a subclass.

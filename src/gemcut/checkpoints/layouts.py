@@ -1,6 +1,7 @@
 """Tensor layouts that several producers use, turned into the plain weight types."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +36,14 @@ CACHE_SCALES = (
     "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "k_zero_point", "v_zero_point", "k_bias",
     "v_bias", "qscale_act",
 )  # fmt: skip
+
+
+class Encoded(NamedTuple):
+    """A quantised layer as it is written. The keys of `tensors` and `notes` follow the layer's name."""
+
+    settings: dict[str, Any]  # the config's `weights`
+    tensors: dict[str, Tensor]
+    notes: dict[str, str]  # for the file's metadata: what the producer's layout has no place for
 
 
 def as_pairs(words: Tensor) -> Tensor:
@@ -131,7 +140,7 @@ def describe_mxfp4(layer: StoredLayer, codes_name: str, scales_name: str) -> Sto
 
 
 def _take_e2m1(layer: StoredLayer, name: str) -> tuple[StoredTensor, int, int]:
-    """The codes, N and K. An odd K has no standard place, so `writer` notes it in the file's metadata."""
+    """The codes, N and K. An odd K has no standard place, so gemcut notes it in the file's metadata."""
     codes = layer.take(name, (torch.uint8,), (None, None))
     n, k = codes.shape[0], 2 * codes.shape[1]
     return codes, n, k - (codes.note() == f"inputs={k - 1}")

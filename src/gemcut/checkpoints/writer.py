@@ -12,13 +12,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from gemcut.checkpoints.bitsandbytes import nf4_config, nf4_tensors
-from gemcut.checkpoints.compressed import NAMES
-from gemcut.errors import CheckpointError
-from gemcut.formats import Fp8Weight, Mxfp4Weight, Nf4Weight, Nvfp4Weight, QuantizedWeight
-from gemcut.formats.fp8 import BLOCK
-from gemcut.formats.integer import GROUP_SIZES, IntegerWeight
-from gemcut.formats.tiles import pad_to
+from gemcut.checkpoints.bitsandbytes import encode_nf4, nf4_config
+from gemcut.checkpoints.layouts import Encoded
+from gemcut.checkpoints.storage import STORAGE
+from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.formats import Nf4Weight, Nvfp4Weight, QuantizedWeight
 
 SHARD_BYTES = 4 << 30  # also the most that is held in host memory at once
 _EXPERT = r".*\.experts\.\d+\."  # transformers finds the experts' group by this word in its pattern
@@ -100,17 +98,12 @@ class Writer:
                 f"nothing was saved: {first} is {self.layers[first].format} and {layer} is {weight.format}, "
                 "but no checkpoint holds NF4 beside another format; use one format, or save the state_dict()"
             )
-        if isinstance(weight, IntegerWeight):
-            settings = self._add_integers(layer, weight)
-        elif isinstance(weight, Nf4Weight):
-            settings = self._add_nf4(layer, weight)
-        elif isinstance(weight, Mxfp4Weight):
-            settings = self._add_e2m1(layer, weight) | {"strategy": "group"}
-        elif isinstance(weight, Fp8Weight):
-            settings = self._add_fp8(layer, weight)
-        else:
-            assert isinstance(weight, Nvfp4Weight)
-            settings = self._add_nvfp4(layer, weight)
+        try:
+            settings, tensors, notes = self._encode(weight)
+        except ArgumentError as error:
+            raise CheckpointError(f"nothing was saved, because of {layer}: {error}") from None
+        for part, tensor in tensors.items():
+            self.add(f"{layer}.{part}", tensor, notes.get(part))
         weights = {"symmetric": True, "dynamic": False, "group_size": None, **settings}
         scale = float(weight.global_scale) if isinstance(weight, Nvfp4Weight) else None
         names = tuple(dict.fromkeys([layer, *aliases]))
@@ -150,55 +143,12 @@ class Writer:
         self.total_bytes += self._held_bytes
         self._tensors, self._notes, self._held_bytes = {}, {}, 0
 
-    def _add_integers(self, layer: str, weight: IntegerWeight) -> dict[str, Any]:
-        settings: dict[str, Any] = {"type": "int", "num_bits": weight.code_bits}
-        settings.update(symmetric=weight.zeros is None)
-        if is_per_channel(weight):
-            settings.update(strategy="channel")
-        else:
-            settings.update(strategy="group", group_size=weight.group_size)
-        self.add(f"{layer}.weight_packed", _words(weight.codes))
-        self.add(f"{layer}.weight_scale", weight.scales)
-        self.add(f"{layer}.weight_shape", torch.tensor(weight.shape))
-        if weight.zeros is not None:
-            self.add(f"{layer}.weight_zero_point", _words(weight.join(weight.zeros.T)).T)
-        if weight.group_index is not None:
-            self.add(f"{layer}.weight_g_idx", weight.group_index)
-            settings.update(actorder="group")
-        return settings
-
-    def _add_fp8(self, layer: str, weight: Fp8Weight) -> dict[str, Any]:
-        block, scales = (weight.block_rows, weight.block_columns), weight.scales
-        settings: dict[str, Any] = {"strategy": "block", "block_structure": block}
-        if block == weight.shape != (BLOCK, BLOCK):
-            settings, scales = {"strategy": "tensor"}, scales.reshape(1)
-        elif block == (1, weight.shape[1]):
-            settings = {"strategy": "channel"}
-        self.add(f"{layer}.weight", weight.codes)
-        self.add(f"{layer}.weight_scale", scales)
-        return {"type": "float", "num_bits": 8, **settings}
-
-    def _add_nvfp4(self, layer: str, weight: Nvfp4Weight) -> dict[str, Any]:
-        divisor, note = weight.global_scale, None
-        if not weight.divides:
-            divisor, note = divisor.cpu().reciprocal(), f"multiplier={divisor.item()!r}"
-            if not divisor.isfinite() and weight.global_scale != 0:
-                raise CheckpointError(f"the scale of {layer} is too small to be stored as a divisor")
-        settings = self._add_e2m1(layer, weight)
-        self.add(f"{layer}.weight_global_scale", divisor.reshape(1), note)
-        return settings | {"strategy": "tensor_group"}
-
-    def _add_e2m1(self, layer: str, weight: Nvfp4Weight | Mxfp4Weight) -> dict[str, Any]:
-        k, (group,) = weight.in_features, weight.group_sizes
-        self.add(f"{layer}.weight_packed", weight.codes, f"inputs={k}" if k % 2 else None)
-        self.add(f"{layer}.weight_scale", weight.scales)
-        return {"type": "float", "num_bits": 4, "group_size": group, "scale_dtype": str(weight.scales.dtype)}
-
-    def _add_nf4(self, layer: str, weight: Nf4Weight) -> dict[str, Any]:
-        k, (group,) = weight.in_features, weight.group_sizes
-        for part, tensor in nf4_tensors(weight, self.dtype).items():
-            self.add(f"{layer}.{part}", tensor, f"inputs={k}" if k % group and part == "weight" else None)
-        return {"type": "nf4", "num_bits": 4, "strategy": "group", "group_size": group}
+    def _encode(self, weight: QuantizedWeight) -> Encoded:
+        if isinstance(weight, Nf4Weight):
+            return encode_nf4(weight, self.dtype)
+        if weight.format not in STORAGE:
+            raise ArgumentError(f"no checkpoint layout holds {weight.format}; save the state_dict()")
+        return STORAGE[weight.format].encode(weight)
 
 
 def _config_groups(layers: dict[str, Written], heads: Container[str]) -> list[dict[str, Any]]:
@@ -218,7 +168,7 @@ def _config_groups(layers: dict[str, Written], heads: Container[str]) -> list[di
                 targets += layer.names
             else:  # to vLLM, a head is no `Linear`
                 targets += ["Linear", *(layer.names if layer.names[-1] in heads else ())]
-        group = {"format": NAMES[members[0].format][0], "weights": members[0].settings}
+        group = {"format": STORAGE[members[0].format].names[0], "weights": members[0].settings}
         activations = _fp8_activations(members, key in experts) if members[0].format == "fp8" else None
         groups.append(group | {"input_activations": activations, "targets": list(dict.fromkeys(targets))})
     return groups
@@ -235,14 +185,3 @@ def _fp8_activations(layers: list[Written], has_experts: bool) -> dict[str, Any]
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def is_per_channel(weight: IntegerWeight) -> bool:
-    """A row that is exactly one ordinary group stays a group, like the model's other layers."""
-    k, size = weight.in_features, weight.group_size
-    return size > k or (size == k and size not in GROUP_SIZES)
-
-
-def _words(pairs: Tensor) -> Tensor:
-    """uint8 [r, c] -> int32 [r, ceil(c / 4)]."""
-    return pad_to(pairs, 1, 4).reshape(-1).view(torch.int32).view(len(pairs), -1)

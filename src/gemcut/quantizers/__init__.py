@@ -1,23 +1,18 @@
 """Quantisation algorithms: a float matrix goes in, and a `QuantizedWeight` comes out."""
 
 from collections.abc import Callable
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
 from gemcut.errors import ArgumentError
-from gemcut.formats import QuantizedWeight, kind_of
+from gemcut.formats import FORMATS, QuantizedWeight, kind_of
 from gemcut.formats.base import FLOATS, expect_finite
-from gemcut.quantizers import fp8, int4, int8, mxfp4, nf4, nvfp4
 
-# Each format's data-free quantiser. It takes the weight, and a checked group size and `symmetric`.
+# Each format's data-free quantiser is `quantize(weight, group_size, symmetric)`, in the module of its name.
 QUANTIZERS: dict[str, Callable[..., QuantizedWeight]] = {
-    "int4": int4.quantize,
-    "fp8": fp8.quantize,
-    "nvfp4": nvfp4.quantize,
-    "mxfp4": mxfp4.quantize,
-    "nf4": nf4.quantize,
-    "int8": int8.quantize,
+    format: import_module(f"{__name__}.{format}").quantize for format in FORMATS
 }
 
 
