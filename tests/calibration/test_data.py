@@ -70,7 +70,7 @@ def test_a_text_from_windows(tmp_path):
         ("a.jsonl", b"[" * 100_000, "too deep"),
         ("a.jsonl", b'{"text": "a"}\n{"prompt": "b"}', "line 2 has no .* only 'prompt'"),
         ("a.jsonl", b'{"text": 3}', '"text" must be a string'),
-        ("a.jsonl", b'{"messages": [{"from": "human"}]}', 'lacks "role"'),
+        ("a.jsonl", b'{"messages": [{"from": "human"}]}', "lacks a `role`"),
         ("a.jsonl", b'{"input_ids": [1.5]}', "must be a text, a chat"),
         ("a.txt", b"x" * 200_001, "over the limit"),
     ],
@@ -111,6 +111,14 @@ def test_collections(values, expected):
 def test_what_is_no_data(values):
     with pytest.raises(ArgumentError):
         from_values(values)
+
+
+def test_a_table_is_not_read_as_its_column_names():
+    class Table(list):  # as pandas' DataFrame
+        columns, ndim = ("text",), 2
+
+    with pytest.raises(ArgumentError, match="columns"):
+        from_values(Table(Table.columns))
 
 
 def test_a_stream_without_end():

@@ -234,6 +234,12 @@ PICTURE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAA
         ({"messages": [{"role": "user", "content": "a" * 2048}]}, "context_length_exceeded"),
         ({"messages": [{"role": "user", "content": "a" * 200_000}]}, "context_length_exceeded"),
         ({"prediction": {"type": "content"}}, "`prediction` is not supported"),
+        ({"max-tokens": 3}, "`max-tokens` is not supported"),
+        ({"stop": ["a", 5]}, "`stop.1`"),
+        ({"stop": 5}, "string or a valid list, not 5"),
+        ({"messages": [{"role": "user", "content": ["a"]}]}, "`messages.0.content.0`"),
+        ({"tool_choice": {"type": "function"}}, "`tool_choice.function`"),
+        ({"tool_choice": "required", "response_format": {"type": "json_object"}}, "no room for a call"),
         ({"store": True}, "`store`"),
         ({"temperature": "1"}, "`temperature`"),
         ({"temperature": -1}, "`temperature` must be"),
@@ -251,6 +257,7 @@ PICTURE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAA
         ({"tools": [{"type": "function", "function": {"name": "a", "strict": True}}]}, "`strict`"),
         ({"prompt": ["a", ""]}, "empty"),
         ({"prompt": [[5], [999]]}, "token 999"),
+        ({"prompt": "a", "logprobs": 21}, "`logprobs`"),
         ({"prompt": 5}, "`prompt` must be"),
         ({"prompt": "a", "suffix": "b"}, "`suffix`"),
         ({"prompt": "a", "best_of": 3}, "`best_of`"),
@@ -282,6 +289,7 @@ def test_keys_names_routes_and_sizes(site, monkeypatch):
 
     body = b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 1, "prediction": null}\r\n'
     assert raw(site, "POST", "/v1/completions", body)[0] == 200
+    assert site.chat(max_tokens=1, extra_body={"chat_template_kwargs": {"tokenizer": 1, "name": "a"}}).choices
     assert raw(site, "POST", "/v1/completions", body, **{"content-type": "text/plain"})[0] == 400
     monkeypatch.setattr(exchange, "BODY_BYTES", 20)
     assert [raw(site, "POST", "/v1/completions", sent)[0] for sent in (body, iter([body]))] == [413, 413]

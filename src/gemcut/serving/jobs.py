@@ -1,12 +1,12 @@
 """From a request's body to the engine's prompts and options."""
 
 import inspect
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from gemcut.models.batching import text
-from gemcut.models.batching.defaults import sampling_defaults
+from gemcut.errors import ArgumentError
+from gemcut.models import chats
+from gemcut.models.batching.defaults import NO_TOP_K, sampling_defaults
 from gemcut.serving import messages
 from gemcut.serving.protocol import ChatBody, Common, CompletionBody, Message, Refusal, Sampled, Tool
 
@@ -34,7 +34,7 @@ class Jobs:
             raise Refusal("`best_of` is not supported; ask for `n` choices with `logprobs`", "best_of")
         prompts = prompts_of(body)
         for prompt in prompts:
-            if not isinstance(prompt, str | list) or text.is_chat(prompt):
+            if not isinstance(prompt, str | list) or chats.is_chat(prompt):
                 raise Refusal("`prompt` must be a text or token ids, or a list of either", "prompt")
             self._check_size(prompt, "prompt")
         options = self._options(body, COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens)
@@ -58,16 +58,16 @@ class Jobs:
             if "reasoning_effort" not in str(self._tokenizer.chat_template):
                 raise Refusal("this model has no `reasoning_effort`; leave it out", "reasoning_effort")
             variables["reasoning_effort"] = body.reasoning_effort
-        turns = [_turn(message, index) for index, message in enumerate(body.messages)]
+        turns = _turns(body.messages)
         tools = (
             [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
         )
-        prompt = text.render(self._tokenizer, turns, tools=tools or None, **variables)
+        prompt = chats.render(self._tokenizer, turns, variables | {"tools": tools or None})
         self._check_size(prompt, "messages")
 
         reading = messages.Reading(one_call=not body.parallel_tool_calls)
         if options["json_schema"] is not None:
-            if tools:
+            if tools or body.tool_choice not in ("auto", "none"):
                 raise Refusal(
                     '`response_format` leaves no room for a call; set `tool_choice` to "none"', "tools"
                 )
@@ -75,17 +75,17 @@ class Jobs:
             options["json_schema"], reading.is_call = _call_schema(body.tools, body.tool_choice), True
         else:
             if tools:
-                self._check_free_calls(body, prompt == text.render(self._tokenizer, turns, **variables))
+                self._check_free_calls(body, prompt == chats.render(self._tokenizer, turns, variables))
             if template := self._response_template:
                 options["skip_special_tokens"] = False  # they may be what marks the parts
                 reading.parser = lambda: self._tokenizer.get_response_parser(
                     template, prefix=prompt, tools=tools or None
                 )
-        return Job([text.encode(self._tokenizer, prompt, add_special_tokens=False)], options, reading)
+        return Job([chats.encode(self._tokenizer, prompt, add_special_tokens=False)], options, reading)
 
     def _options(self, body: Common, max_tokens: int | None) -> dict[str, Any]:
         given = body.model_dump(include=set(Sampled.model_fields), exclude_none=True)
-        if given.get("top_k") == -1:  # other servers' way to say that there is none
+        if given.get("top_k") == NO_TOP_K:
             given["top_k"] = 0
         wanted = body.response_format
         if (wanted.type == "json_schema") != (wanted.json_schema is not None):
@@ -126,25 +126,15 @@ def prompts_of(body: CompletionBody) -> list[Any]:
     return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
 
 
-def _turn(message: Message, index: int) -> dict[str, Any]:
-    """As chat templates take it."""
-    if "content" not in message.model_fields_set and message.role != "assistant":
-        raise Refusal(f"a message of the role `{message.role}` needs `content`", f"messages.{index}.content")
-    turn = message.model_dump(exclude_none=True, exclude={"annotations", "parsed"})
-    turn["role"] = "system" if message.role == "developer" else message.role
-    if isinstance(parts := message.content, list):
-        if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
-            raise Refusal("only parts of the type `text` are served", f"messages.{index}.content")
-        turn["content"] = "\n".join(part["text"] for part in parts)
-    for function in (call["function"] for call in turn["tool_calls"]):
-        if isinstance(function["arguments"], str):
-            try:
-                function["arguments"] = json.loads(function["arguments"] or "{}")
-            except (ValueError, RecursionError):
-                raise Refusal("a call's `arguments` must be JSON", f"messages.{index}.tool_calls") from None
-    if not turn["tool_calls"]:
-        del turn["tool_calls"]  # templates ask whether it is there
-    return turn
+def _turns(given: list[Message]) -> chats.Chat:
+    """The messages as chat templates take them. Few templates know OpenAI's role "developer"."""
+    turns = [message.model_dump(exclude_none=True, exclude={"annotations", "parsed"}) for message in given]
+    try:
+        return chats.normalized(
+            [one | {"role": "system"} if one["role"] == "developer" else one for one in turns]
+        )
+    except ArgumentError as error:
+        raise Refusal(str(error), "messages") from None
 
 
 def _call_schema(tools: list[Tool], choice: str | Tool) -> dict[str, Any]:

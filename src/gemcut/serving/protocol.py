@@ -1,12 +1,18 @@
 """Request bodies, and errors in OpenAI's form. A field that is not here is refused, and null means absent."""
 
+import json
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic_core import ErrorDetails, from_json
+
+from gemcut.engine.options import MOST_TOP_LOGPROBS
 
 MOST_CHOICES = 128  # for one prompt
 Body = TypeVar("Body", bound="Strict")
+_SHOULD_BE = "Input should be "  # how most of pydantic's messages begin
+_WISHES = {"model_type": "a JSON object", "dict_type": "a JSON object"}  # where its own name Python's types
+_ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class Refusal(Exception):
@@ -15,13 +21,7 @@ class Refusal(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        kind = (
-            "server_error"
-            if status >= 500
-            else "rate_limit_error"
-            if status == 429
-            else "invalid_request_error"
-        )
+        kind = _ERROR_TYPES.get(status, "invalid_request_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -57,7 +57,7 @@ class ToolCall(Lenient):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] = ""
+    content: str | list[dict[str, Any]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = []
@@ -143,7 +143,7 @@ class ChatBody(Common):
 class CompletionBody(Common):
     prompt: Any  # the engine says best what is wrong with one
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)] | None = None
     best_of: int | None = None
     suffix: Literal[""] = ""
 
@@ -156,11 +156,33 @@ def parse(kind: type[Body], data: bytes) -> Body:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        param = ".".join(str(part) for part in first["loc"] if str(part).isidentifier() or type(part) is int)
-        if first["type"] == "extra_forbidden":
-            raise Refusal(f"`{param:.200}` is not supported; leave it out", param[:200]) from None
-        problem = "it must be a JSON object" if first["type"] == "model_type" else first["msg"]
-        raise Refusal(
-            f"{f'`{param:.200}`' if param else 'the body'}: {problem}", param[:200] or None
-        ) from None
+        raise _refusal_for(error, values) from None
+
+
+def _refusal_for(error: ValidationError, body: Any) -> Refusal:
+    """Names the first field at fault.
+
+    For a field that may have several types, pydantic reports one error for each. The deepest is of the type
+    that the client meant; if several are as deep, the value has none of the types.
+    """
+    found = [(_path(one, body), one) for one in error.errors(include_url=False)]
+    field = found[0][0]
+    path = max((other for other, _ in found if other[: len(field)] == field), key=len)
+    faults, param = [one for other, one in found if other == path], ".".join(map(str, path))[:200]
+    if faults[0]["type"] == "extra_forbidden":
+        return Refusal(f"`{param}` is not supported; leave it out", param)
+    wishes = dict.fromkeys(_WISHES.get(one["type"], one["msg"]).removeprefix(_SHOULD_BE) for one in faults)
+    problem = " or ".join(wishes)
+    if faults[0]["msg"].startswith(_SHOULD_BE):
+        problem = f"it must be {problem}, not {json.dumps(faults[0]['input'], ensure_ascii=False):.80}"
+    return Refusal(f"{f'`{param}`' if param else 'the body'}: {problem}", param or None)
+
+
+def _path(error: ErrorDetails, value: Any) -> tuple[str | int, ...]:
+    """The error's place in the body, without the names of types that pydantic puts among its steps."""
+    path, is_missing = [], error["type"] == "missing"
+    for step in error["loc"][: -1 if is_missing else None]:
+        if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
+            path.append(step)
+            value = value[step]  # type: ignore[index]
+    return (*path, error["loc"][-1]) if is_missing else tuple(path)

@@ -6,25 +6,23 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
-from numbers import Integral
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
 
 from gemcut.engine.continuous import Counts
-from gemcut.engine.options import Options, check_names, number
+from gemcut.engine.options import number
 from gemcut.engine.request import Completion, Cursor, Request
-from gemcut.errors import ArgumentError, ContextError
-from gemcut.models.batching import opening, text
-from gemcut.models.batching.schemas import Schemas
+from gemcut.errors import ArgumentError
+from gemcut.models import arguments
+from gemcut.models.batching import opening
+from gemcut.models.batching.requests import RequestMaker
 from gemcut.models.generation.switch import unwrapped
 from gemcut.models.parallel.sharding import rank_count
 from gemcut.models.progress import track
 from gemcut.models.recovery import freeing_on_failure
 
 MOST_DRAFT_TOKENS = 64
-_LISTS = ("stop", "stop_tokens")  # options whose one value is a list
 
 
 @dataclass
@@ -63,11 +61,10 @@ class Engine:
         assistant_model: Any = None,
         num_assistant_tokens: int = 4,
     ) -> None:
-        self._model, self._tokenizer = _language_model(model), tokenizer
+        self._model = _language_model(model)
+        arguments.check_tokenizer(tokenizer)
         if kv_cache not in (None, "fp8"):
             raise ArgumentError(f'`kv_cache` must be None or "fp8", not {kv_cache!r:.80}')
-        if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
-            raise ArgumentError(f"`tokenizer` must be one of transformers, not a {type(tokenizer).__name__}")
         name, drafts = "prompt_lookup_num_tokens", prompt_lookup_num_tokens or 0
         if assistant_model is not None:
             assistant_model = _language_model(assistant_model)
@@ -89,7 +86,7 @@ class Engine:
         self._added: deque[Request] = deque()
         self._cancelled: deque[Request] = deque()
         self._requests: dict[int, Request] = {}  # by their answers' ids, until a step has reported their end
-        self._schemas: Schemas | None = None
+        self._maker = RequestMaker(self._model, tokenizer)
         self._stream: torch.cuda.Stream | None = None
         self._opened: opening.Opened | None = None
         self._open()
@@ -107,22 +104,10 @@ class Engine:
 
         Each option is one value, or a list with one for each prompt. docs/serving.md lists them.
         """
-        if isinstance(prompts, str) or text.is_chat(prompts) or not isinstance(prompts, Iterable):
-            raise ArgumentError("`prompts` is a list of prompts; put a single one in a list")
-        prompts = list(prompts)
-        check_names(options)
-        columns = {name: _for_each(name, value, len(prompts)) for name, value in (options | {"n": n}).items()}
         with self._lock:
             if self._opened and self._versions != self._read_versions():
                 self.reset()
-        requests = []
-        for index, prompt in enumerate(prompts):
-            own = {name: values[index] for name, values in columns.items()}
-            try:
-                requests += self._make(prompt, number("n", own.pop("n")), own)
-            except ArgumentError as error:
-                raise type(error)(f"prompt {index}: {error}") from None
-
+        requests = self._maker.make_all(prompts, options | {"n": n}, self._open().context)
         answers = [request.answer for request in requests]
         try:
             self._submit(requests)
@@ -139,7 +124,7 @@ class Engine:
 
     def add(self, prompt: Any, **options: Any) -> Completion:
         """Queues one request, and returns its answer, which grows with each `step`."""
-        self._submit(requests := self._make(prompt, 1, options))
+        self._submit(requests := self._maker.make(prompt, 1, options, self._open().context))
         return requests[0].answer
 
     def step(self) -> list[Completion]:
@@ -151,7 +136,7 @@ class Engine:
             if self._opened is None and not self._added:
                 return []
             pipeline = self._open().pipeline
-            self._take_mail()
+            self._apply_queues()
             answers = [request.answer for request in pipeline.step()]
             for answer in answers:
                 if answer.finish_reason:
@@ -169,7 +154,7 @@ class Engine:
                     "an answer is streamed without options, from the engine that it was added to"
                 )
             return self._pieces([], prompt)
-        requests = self._make(prompt, 1, options)
+        requests = self._maker.make(prompt, 1, options, self._open().context)
         return self._pieces(requests, requests[0].answer)
 
     def cancel(self, answer: Completion) -> None:
@@ -208,7 +193,7 @@ class Engine:
         """Cancels every request, and gives back the memory. The next request takes it again."""
         with self._working():
             self._cancelled.extend(list(self._requests.values()))
-            self._take_mail()
+            self._apply_queues()
             self._requests.clear()
             self._free()
 
@@ -229,8 +214,8 @@ class Engine:
                 )
                 with self._working():
                     opened = opening.open_pipeline(model, self._settings, self._counts)
-                self._context, self._versions = opened.context, self._read_versions()
-                self._vocabulary, self._eos_tokens = opening.vocabulary_of(model), self._read_eos_tokens()
+                self._context, self._versions = opened.context.tokens, self._read_versions()
+                self._maker.read_model()
                 self._opened = opened
             return self._opened
 
@@ -249,39 +234,6 @@ class Engine:
             with torch.cuda.stream(stream) if stream else nullcontext():
                 yield
 
-    def _make(self, prompt: Any, copies: int, given: dict[str, Any]) -> list[Request]:
-        opened, tokenizer = self._open(), self._tokenizer
-        options = Options.checked(given, self._vocabulary)
-        ids = text.token_ids(prompt, tokenizer, self._model.get_input_embeddings().weight.shape[0])
-        if len(ids) + (options.max_new_tokens != 0) > opened.context:
-            raise ContextError(
-                f"the prompt has {len(ids):,} tokens, and the engine takes {opened.context:,} with the "
-                f"answer ({opened.limit}); shorten it"
-            )
-        if options.prompt_logprobs and max(ids) >= self._vocabulary:
-            raise ArgumentError(f"the model gives token {max(ids)} no probability; leave out prompt_logprobs")
-        schema = options.json_schema
-        if tokenizer is None and (options.stop or schema is not None):
-            raise ArgumentError("`stop` and `json_schema` need text; pass `tokenizer=` to the engine")
-        if schema is not None:
-            if options.ignore_eos:
-                raise ArgumentError("JSON ends with the end-of-text token; leave out `ignore_eos`")
-            self._schemas = self._schemas or Schemas(tokenizer, self._vocabulary, self._eos_tokens)
-
-        requests = []
-        for copy in range(copies):
-            request = Request(list(ids), options, opened.context, self._eos_tokens)
-            if tokenizer is not None:
-                request.write_with(
-                    text.Detokenizer(tokenizer, ids, options.stop, options.skip_special_tokens)
-                )
-            if self._schemas and schema is not None:
-                request.constraint = self._schemas.compile(schema)
-            if options.seed is not None:
-                request.seed = options.seed + copy
-            requests.append(request)
-        return requests
-
     def _submit(self, requests: list[Request]) -> None:
         self._requests.update({id(request.answer): request for request in requests})
         self._added.extend(requests)
@@ -291,15 +243,15 @@ class Engine:
         self._cancelled.extend([request for request in found if request])
         if self._cancelled and self._lock.acquire(blocking=False):
             try:
-                self._take_mail()
+                self._apply_queues()
             finally:
                 self._lock.release()
 
-    def _take_mail(self) -> None:
+    def _apply_queues(self) -> None:
         cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
         if opened := self._opened:
             while self._added:
-                opened.pipeline.add(self._added.popleft(), opened.context)
+                opened.pipeline.add(self._added.popleft(), opened.context.tokens)
         for request in cancelled:
             if opened:
                 opened.pipeline.cancel(request)
@@ -331,12 +283,6 @@ class Engine:
         finally:
             self._cancel([answer])
 
-    def _read_eos_tokens(self) -> list[int]:
-        stated = self._model.generation_config.eos_token_id
-        own = getattr(self._tokenizer, "eos_token_id", None)
-        tokens = [*(stated if isinstance(stated, Iterable) else [stated]), own]
-        return [int(token) for token in dict.fromkeys(tokens) if token is not None]
-
     def _read_versions(self) -> list[tuple]:
         """Changes with most changes to the weights, such as an optimiser's step, and is quick to read."""
         tensors = self._model.parameters()
@@ -345,22 +291,10 @@ class Engine:
 
 def _language_model(model: Any) -> Any:
     model = unwrapped(model)
-    if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:
+    if not arguments.is_causal_lm(model):
         raise ArgumentError(
             f"{type(model).__name__} is not a causal language model of transformers; pass one"
         )
     if rank_count(model) > 1:
         raise ArgumentError("Engine runs in one process, and this model is sharded; load it without tp_plan")
     return model
-
-
-def _for_each(name: str, value: Any, count: int) -> list:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    is_list = isinstance(value, list | tuple | range)
-    if not is_list or (name in _LISTS and all(isinstance(one, str | Integral) for one in value)):
-        return [value] * count
-    if len(value) != count:
-        raise ArgumentError(
-            f"`{name}` has {len(value)} values for {count} prompts; give one, or one for each"
-        )
-    return list(value)

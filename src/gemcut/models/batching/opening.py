@@ -1,9 +1,10 @@
 """From a model and the engine's settings to a pipeline, with its cache."""
 
 import math
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,8 +24,9 @@ from gemcut.engine.pipeline import Pipeline
 from gemcut.engine.prefixes import PrefixCache
 from gemcut.engine.runner import Runner
 from gemcut.engine.snapshots import SnapshotCache
-from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
+from gemcut.errors import ArgumentError
 from gemcut.formats.tiles import ceil_div
+from gemcut.models import slow_paths
 from gemcut.models.batching import scales
 from gemcut.models.batching.unfused import UnfusedExecutor
 from gemcut.models.generation import changes, choice, decoder
@@ -32,9 +34,8 @@ from gemcut.models.quantizing.policies import policy_of
 
 UNSTATED_CONTEXT = 32768  # for a model whose config names none
 UNFUSED_SEQUENCES = 8  # they run one after another, so more would only take memory
-_UNFUSED_LEDGER: list[Cached] = [
-    KeysAndValues(1, 8, None)
-]  # pages that only count tokens, and have no memory
+# An unfused model keeps its own KV cache. The scheduler counts its tokens in pages on the meta device.
+_UNFUSED_LEDGER: list[Cached] = [KeysAndValues(1, 8, None)]
 _LOGIT_BYTES, _ACTIVATION_BYTES = 24, 64  # a step's scratch, for each logit and each hidden value
 
 
@@ -48,11 +49,19 @@ class Settings:
     assistant: Any
 
 
+class Context(NamedTuple):
+    """The most tokens that a prompt and its answer can have together."""
+
+    tokens: int
+    reason: str  # what sets the limit and how to raise it, for the error about a longer prompt
+
+
 @dataclass
 class Opened:
+    """What an engine holds between opening and `close`."""
+
     pipeline: Pipeline
-    context: int
-    limit: str  # what sets the context, and how to get more
+    context: Context
     prepared: dict[Any, decoder.Prepared]  # by model. They keep alive the weights that the graphs point at
 
     def is_current(self) -> bool:
@@ -69,15 +78,15 @@ class Opened:
             # Requests share a step, so all get the frequencies of the longest that there can be.
             for rotary in (one for one in network.rotaries if one.fixed_length < math.inf):
                 rotary.follow(0)  # a dynamic one forgets longer texts
-                rotary.follow(self.context - 1)
+                rotary.follow(self.context.tokens - 1)
 
 
 def open_pipeline(model: Any, settings: Settings, counts: Counts) -> Opened:
-    context, limit = _context(model, settings.context)
+    context = _context(model, settings.context)
     prepared = {model: _prepare(model)}
     drawer = Drawer(model.device, prepared[model].has_sampler)
     if (network := prepared[model].network) is None:
-        pipeline = _unfused(model, prepared[model].unfused, settings, context, drawer, counts)
+        pipeline = _unfused(model, prepared[model].unfused, settings, context.tokens, drawer, counts)
     else:
         small = None
         if (assistant := settings.assistant) is not None:
@@ -85,13 +94,12 @@ def open_pipeline(model: Any, settings: Settings, counts: Counts) -> Opened:
             if (small := prepared[assistant].network) is None:
                 cause = prepared[assistant].unfused
                 raise ArgumentError(f"the assistant_model is not fused ({cause}); choose one that is")
-        pipeline = _fused(model, network, small, settings, context, drawer, counts)
-    if (room := cache_tokens(pipeline.scheduler.cache)) < context and _needs_all(pipeline):
-        context, limit = (
-            room,
-            "its cache holds no more; raise `cache_tokens`, free memory or use an FP8 cache",
+        pipeline = _fused(model, network, small, settings, context.tokens, drawer, counts)
+    if (room := cache_tokens(pipeline.scheduler.cache)) < context.tokens and _is_bounded_by_cache(pipeline):
+        context = Context(
+            room, "its cache holds no more; raise `cache_tokens`, free memory or use an FP8 cache"
         )
-    opened = Opened(pipeline, context, limit, prepared)
+    opened = Opened(pipeline, context, prepared)
     opened.refresh()
     return opened
 
@@ -106,27 +114,26 @@ def vocabulary_of(model: Any) -> int:
     return getattr(head, "out_features", None) or model.config.get_text_config(decoder=True).vocab_size
 
 
-def _needs_all(pipeline: Pipeline) -> bool:
+def _is_bounded_by_cache(pipeline: Pipeline) -> bool:
     """Whether a text's length is bounded by the cache. It is not if every layer has room for its window."""
     cache, step_tokens = pipeline.scheduler.cache, pipeline.scheduler.step_tokens
     return not cache.can_hold(cache.open(), 1 << 40, step_tokens)
 
 
-def _context(model: Any, asked: int | None) -> tuple[int, str]:
+def _context(model: Any, asked: int | None) -> Context:
     config = model.config.get_text_config(decoder=True)
     stated = max(getattr(config, "max_position_embeddings", None) or 0, 0)
     if asked:
         if stated and asked > stated:
             raise ArgumentError(f"`context` is {asked:,} and the model takes {stated:,} tokens; lower it")
-        return asked, "that is the `context` that was asked for"
+        return Context(asked, "that is the `context` that was asked for")
     fixed = min(map(fixed_rotary_length, model.modules()))
     if fixed < stated - 1:
-        return int(
-            fixed
-        ), f"beyond that its rotary embedding rescales; a `context` up to {stated:,} allows it"
+        reason = f"beyond that its rotary embedding rescales; a `context` up to {stated:,} allows it"
+        return Context(int(fixed), reason)
     if not stated:
-        return UNSTATED_CONTEXT, "the model states no limit, so a larger `context` may be asked for"
-    return int(min(stated, fixed)), "that is the model's context"
+        return Context(UNSTATED_CONTEXT, "the model states no limit, so a larger `context` may be asked for")
+    return Context(int(min(stated, fixed)), "that is the model's context")
 
 
 def _prepare(model: Any) -> decoder.Prepared:
@@ -148,9 +155,7 @@ def _unfused(
         wish = "an FP8 cache" if settings.is_fp8 else "speculation"
         raise ArgumentError(f"{wish} needs a fused model, and this is not one: {cause}. Leave it out")
     slowness = f"Engine runs this model's requests one at a time, through its own forward: {cause}"
-    if policy_of(model).strict:
-        raise SlowPathError(f"{slowness}. Pass strict=False to accept that")
-    warnings.warn(slowness, SlowPathWarning, stacklevel=6)
+    slow_paths.report(slowness, policy_of(model).strict, stacklevel=6)
     sequences = min(settings.max_sequences, UNFUSED_SEQUENCES)
     pages = ceil_div(settings.cache_tokens or sequences * (context + PAGE_TOKENS), PAGE_TOKENS)
     ledger = PrefixCache(_UNFUSED_LEDGER, torch.float16, torch.device("meta"), {None: pages}, shares=False)
@@ -202,11 +207,14 @@ def _fused(
             else 0,
         )
     if not sizes[None]:
-        raise torch.OutOfMemoryError("no memory is left for the engine's KV cache")
-    if slots:
-        cache: PrefixCache = SnapshotCache(network.cached, dtype, device, sizes, slots)
-    else:
-        cache = PrefixCache(network.cached, dtype, device, sizes)
+        raise torch.OutOfMemoryError(
+            "no memory is left for the engine's KV cache; free some, or lower `max_sequences`"
+        )
+    with _advising_on_size(settings.cache_tokens):
+        if slots:
+            cache: PrefixCache = SnapshotCache(network.cached, dtype, device, sizes, slots)
+        else:
+            cache = PrefixCache(network.cached, dtype, device, sizes)
 
     def runner(network: Network) -> Runner:
         return Runner(network, Graphs(device), executor.coarse_shape_of)
@@ -215,3 +223,16 @@ def _fused(
     speculation = Speculation(settings.draft_tokens, drawer, assistant) if settings.draft_tokens else None
     steps = Scheduler(cache, step_tokens, sequences, counts)
     return Pipeline(executor.FusedExecutor(runner(network), cache), steps, drawer, speculation)
+
+
+@contextmanager
+def _advising_on_size(cache_tokens: int | None) -> Iterator[None]:
+    """The CPU's allocator fails with a plain RuntimeError, which says nothing of the setting at fault."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not cache_tokens or "DefaultCPUAllocator" not in str(error):
+            raise
+        raise ArgumentError(
+            f"a cache of {cache_tokens:,} tokens does not fit in memory; lower `cache_tokens`"
+        ) from error

@@ -1,59 +1,10 @@
-"""From prompts to tokens, and from an answer's tokens to text as they come."""
+"""Incremental detokenisation: turns an answer's tokens into text as they come, and finds stop strings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
-
-from gemcut.errors import ArgumentError
 
 _PRIMING_TOKENS = 4  # of the prompt, since a token's leading space depends on what precedes it
 _INCOMPLETE = "\ufffd"  # what part of a character decodes to
-
-
-def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-
-
-def token_ids(prompt: Any, tokenizer: Any, vocabulary: int) -> list[int]:
-    """Of a text, a chat, or token ids in a list, an array or a tensor."""
-    if isinstance(prompt, str) or is_chat(prompt):
-        if tokenizer is None:
-            raise ArgumentError("the engine has no tokenizer; pass `tokenizer=` to it, or give token ids")
-        is_text = isinstance(prompt, str)
-        prompt = encode(tokenizer, prompt) if is_text else encode(tokenizer, render(tokenizer, prompt), False)
-    try:
-        ids = np.asarray(prompt.tolist() if hasattr(prompt, "tolist") else prompt)
-    except ValueError:  # ragged
-        ids = np.asarray(None)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise ArgumentError(f"a prompt is a text, a chat or a list of token ids, not {prompt!r:.80}")
-    if not ids.size:
-        raise ArgumentError("the prompt is empty; give it at least one token")
-    if (strays := ids[(ids < 0) | (ids >= vocabulary)]).size:
-        raise ArgumentError(
-            f"the prompt has token {strays[0]}, and the model's are 0 to {vocabulary - 1}; "
-            "use the model's own tokenizer"
-        )
-    return ids.tolist()
-
-
-def render(tokenizer: Any, messages: Sequence[Mapping], **options: Any) -> str:
-    """A chat as the text that the model continues."""
-    if not tokenizer.chat_template:
-        raise ArgumentError("the tokenizer has no chat template; give plain text, or use a chat model")
-    try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
-    except Exception as error:  # a template may raise what it likes
-        raise ArgumentError(f"the model's chat template refuses these messages ({error!s:.300})") from error
-
-
-def encode(tokenizer: Any, text: str, add_special_tokens: bool = True) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise ArgumentError("the prompt is not valid UTF-8; it holds half of a surrogate pair") from None
-    return list(tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
 
 class Detokenizer:

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.checkpoints import Source
-from gemcut.errors import ArgumentError, CalibrationWarning, SlowPathError, SlowPathWarning
+from gemcut.errors import ArgumentError, CalibrationWarning
+from gemcut.models import slow_paths
+from gemcut.models.arguments import is_causal_lm
 from gemcut.models.calibration import kernel
 from gemcut.models.calibration.blockwise import Outcome, Pass
 from gemcut.models.calibration.chain import Chain
 from gemcut.models.calibration.settings import Calibration, work_device
 from gemcut.models.calibration.writing import write
-from gemcut.models.compat import is_pretrained_model
 from gemcut.models.corpus.tokenizer import tokenizer_of
 from gemcut.models.corpus.windows import Reader, windows
 from gemcut.models.experts import pack_experts
@@ -76,10 +76,7 @@ class Job:
         trust_remote_code: bool = False,
     ) -> "Job":
         """`model` may be on the meta device. `place` is where it will lie; `source` has its tokenizer."""
-        if (
-            not (is_pretrained_model(model) and isinstance(model, GenerationMixin))
-            or model.config.is_encoder_decoder
-        ):
+        if not is_causal_lm(model):
             raise ArgumentError(
                 f"calibration needs a causal language model of transformers, not {type(model).__name__}; "
                 "pass the model with its head and without adapters, or leave calibration out"
@@ -119,11 +116,8 @@ class Job:
         self, model: Any, recipes: Mapping[str, Recipe], policy: Policy
     ) -> tuple[dict[str, list[Rounded]], str]:
         settings, device = self.settings, self.device
-        round_block, slowness = kernel.choose(device, policy)
-        if slowness and policy.strict:
-            raise SlowPathError(f"{slowness}. Pass strict=False to accept that")
-        if slowness:
-            warnings.warn(slowness, SlowPathWarning, stacklevel=_STACKLEVEL - 1)
+        rounder = kernel.choose(device, policy)
+        slow_paths.report(rounder.slowness, policy.strict, _STACKLEVEL - 1)
         sample = torch.arange(min(4, self.reader.vocabulary), device="cpu")[None]
         chain = Chain(model, device, sample)
         texts = self.windows or write(model, self.reader, self.tokens, settings.seed, device)
@@ -131,7 +125,7 @@ class Job:
 
         batch_tokens = _GPU_BATCH_TOKENS if device.type == "cuda" else _CPU_BATCH_TOKENS
         batches, count = _batched(texts + _openings(texts, settings.seed), batch_tokens), sum(map(len, texts))
-        outcome = Pass(chain, recipes, round_block, self._store(model, recipes, count)).run(batches)
+        outcome = Pass(chain, recipes, rounder.round_block, self._store(model, recipes, count)).run(batches)
         _report(outcome, model)
         source = "that the model wrote itself" if self.windows is None else "of given data"
         return outcome.layers, f"They were calibrated by GPTQ on {count:,} tokens {source}."

@@ -1,6 +1,7 @@
 """GPTQ's inner loop on a GPU, where torch would take several launches for each input."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -20,16 +21,22 @@ def round_block(sweep: Sweep, first: int, end: int) -> None:
     abi.round_block(bound_core(), Queue(current_stream(index), index, False), call, first, end)
 
 
-def choose(place: torch.device, policy: Policy) -> tuple[RoundBlock, str | None]:
-    """The function, and why it is slow, if it is."""
+class Rounder(NamedTuple):
+    round_block: RoundBlock
+    slowness: str | None = None  # for the user, if a GPU has to do without the kernel
+
+
+def choose(place: torch.device, policy: Policy) -> Rounder:
+    """The kernel where it can run, and else its torch reference."""
     if place.type != "cuda" or policy.impl == "eager":
-        return round_block_reference, None
+        return Rounder(round_block_reference)
     device = device_for(place, policy)
     if device.no_core:
-        return round_block_reference, f"GPTQ runs without its kernel, several times slower: {device.no_core}"
+        slowness = f"GPTQ runs without its kernel, several times slower: {device.no_core}"
+        return Rounder(round_block_reference, slowness)
     if not device.tested:
         check(place)
-    return round_block, None
+    return Rounder(round_block)
 
 
 @cache

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from gemcut.engine.options import number
 from gemcut.errors import ArgumentError
+from gemcut.models.arguments import check_tokenizer
 from gemcut.models.corpus.documents import Document, from_values
 from gemcut.models.corpus.files import read_file
 from gemcut.models.parallel.placement import DeviceLike, choose_device
@@ -40,14 +42,13 @@ class Calibration:
 
     def __post_init__(self) -> None:
         if self.tokens is not None:
-            _check_number("tokens", self.tokens, FEWEST_TOKENS, MOST_TOKENS)
-        _check_number("seed", self.seed, 0, 2**63 - 1)
+            object.__setattr__(
+                self, "tokens", number("tokens", self.tokens, least=FEWEST_TOKENS, most=MOST_TOKENS)
+            )
+        object.__setattr__(self, "seed", number("seed", self.seed, least=0, most=2**63 - 1))
         if self.device is not None:
             choose_device(self.device)
-        if self.tokenizer is not None and not hasattr(self.tokenizer, "convert_ids_to_tokens"):
-            raise ArgumentError(
-                f"`tokenizer` must be one of transformers, not {type(self.tokenizer).__name__}"
-            )
+        check_tokenizer(self.tokenizer)
         if isinstance(self.data, str | os.PathLike):
             found = None if self.data == SELF else read_file(self.data)
         else:
@@ -75,8 +76,3 @@ def work_device(calibration: Calibration, model_device: torch.device) -> torch.d
     if calibration.device is None and model_device.type == "cuda":
         return model_device
     return choose_device(calibration.device)
-
-
-def _check_number(name: str, value: Any, least: int, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-        raise ArgumentError(f"`{name}` must be a whole number from {least} to {most:,}, not {value!r:.80}")

@@ -1,12 +1,13 @@
 """The forms in which users hold their data, checked and brought to three: text, chat and token ids."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral
 from typing import Any
 
 from gemcut.errors import ArgumentError
+from gemcut.models import chats
 
 MOST_RECORDS = 100_000  # are read, since a data set may be a stream without end
 KEYS = ("input_ids", "messages", "text")  # of a record, in the order of preference
@@ -15,7 +16,7 @@ _FORMS = 'a text, a chat, token ids, or an object with "text", "messages" or "in
 
 @dataclass(frozen=True)
 class Document:
-    content: str | Sequence[Mapping[str, Any]] | list[int]
+    content: str | chats.Chat | list[int]
     origin: str  # for messages, such as "data.jsonl, line 7"
 
 
@@ -23,6 +24,8 @@ def from_values(values: Any) -> list[Document]:
     """A collection of records. One chat, one row of ids or a tokenizer's output will do as well."""
     if isinstance(values, Mapping) and "input_ids" in values:
         values = _rows_of_batch(values)
+    if hasattr(values, "columns") and _ndim(values) == 2:  # iterating a DataFrame gives its column names
+        raise ArgumentError('the data is a table; give one of its columns, such as data["text"]')
     if not isinstance(values, Iterable) or isinstance(values, Mapping | bytes) or _ndim(values) == 0:
         raise ArgumentError(
             'the data must be "self", the path of a file, or a list of texts, chats or token ids, not '
@@ -64,10 +67,8 @@ def _content(record: Any, origin: str) -> Any:
     if isinstance(record, list | tuple):
         if all(isinstance(token, Integral) and not isinstance(token, bool) for token in record):
             return [int(token) for token in record]
-        if all(map(_is_message, record)):
-            return list(record)
-        if all(isinstance(message, Mapping) for message in record):
-            raise ArgumentError(f'{origin} is a chat with a message that lacks "role" or "content"; add them')
+        if chats.is_chat(record):
+            return chats.normalized(record, origin)
     raise ArgumentError(f"{origin} must be {_FORMS}, not {record!r:.60}")
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from gemcut.errors import ArgumentError
+from gemcut.models import chats
 from gemcut.models.corpus.documents import Document
 
 _PIECE = 1 << 15  # characters; a longer text is sampled in pieces
@@ -42,11 +43,13 @@ class Reader:
     def encode(self, document: Document, add_generation_prompt: bool = False) -> list[int]:
         content: Any = document.content
         if isinstance(content, str):
-            ids = self.start + self._tokens(content, document)
+            ids = self.start + self._tokens(content, document.origin)
         elif isinstance(content[0], int):
             ids = content
         else:
-            ids = self._tokens(self._rendered(document, add_generation_prompt), document)
+            variables = {"add_generation_prompt": add_generation_prompt}
+            text = chats.render(self.tokenizer, content, variables, document.origin)
+            ids = self._tokens(text, document.origin)
         if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise ArgumentError(
                 f"{document.origin} has token {min(ids) if min(ids) < 0 else max(ids)}, and the model's "
@@ -54,24 +57,8 @@ class Reader:
             )
         return ids
 
-    def _tokens(self, text: str, document: Document) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeError:
-            raise ArgumentError(f"{document.origin} holds half of a surrogate pair; remove it") from None
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-    def _rendered(self, chat: Document, add_generation_prompt: bool) -> str:
-        if not self.tokenizer.chat_template:
-            raise ArgumentError(f"{chat.origin} is a chat, and the model has no chat template; give texts")
-        try:
-            return self.tokenizer.apply_chat_template(
-                chat.content, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except Exception as error:  # a template may raise what it likes
-            raise ArgumentError(
-                f"the model's chat template refuses {chat.origin} ({error!s:.200})"
-            ) from error
+    def _tokens(self, text: str, origin: str) -> list[int]:
+        return chats.encode(self.tokenizer, text, origin, add_special_tokens=False)
 
 
 def windows(

@@ -5,10 +5,10 @@ import warnings
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
 
 from gemcut.checkpoints import Checkpoint
 from gemcut.errors import ArgumentError, SlowPathWarning
+from gemcut.models.arguments import is_causal_lm
 from gemcut.models.loading.load import load
 from gemcut.models.shadow import free_bytes, shadow, size_of, streamed
 
@@ -16,7 +16,7 @@ _SPARE_BYTES = 4 << 30  # for a window's logits and activations
 
 
 def require_language_model(model: Any) -> None:
-    if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:
+    if not is_causal_lm(model):
         raise ArgumentError(f"{type(model).__name__} is no causal language model, so it has no perplexity")
 
 
