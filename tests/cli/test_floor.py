@@ -3,12 +3,8 @@
 import pytest
 from generation import build
 
-from gemcut.cli.measure import Workload, bytes_per_step
+from gemcut.cli.floor import bytes_per_step
 from gemcut.models.experts import PackedExperts
-
-
-def moved(model, batch, tokens):
-    return bytes_per_step(model, Workload(batch, tokens, 0))
 
 
 @pytest.mark.parametrize(
@@ -27,15 +23,20 @@ def moved(model, batch, tokens):
 )
 def test_each_layer_counts_what_it_caches(name, state, per_token):
     model = build(name, "cpu", None)
-    assert moved(model, 1, 101) - moved(model, 1, 100) == 4 * per_token
-    assert moved(model, 2, 100) - moved(model, 1, 100) == 4 * (state + 100 * per_token)
+    assert bytes_per_step(model, 1, 101) - bytes_per_step(model, 1, 100) == 4 * per_token
+    assert bytes_per_step(model, 2, 100) - bytes_per_step(model, 1, 100) == 4 * (state + 100 * per_token)
 
 
 def test_towers_embeddings_and_idle_experts_do_not_count():
     model = build("qwen3.5-with-tower", "cpu", None)  # whose head is its embedding
     text = model.model.language_model
-    assert moved(model, 0, 1) == sum(tensor.nbytes for tensor in (*text.parameters(), *text.buffers()))
+    assert bytes_per_step(model, 0, 1) == sum(
+        tensor.nbytes for tensor in (*text.parameters(), *text.buffers())
+    )
 
     model = build("gemma4-moe", "cpu")
     stacks = [stack for one in model.modules() if isinstance(one, PackedExperts) for stack in one.stacks]
-    assert moved(model, 1, 0) - moved(model, 0, 0) == sum(stack.packed.nbytes for stack in stacks) * 2 / 4
+    assert (
+        bytes_per_step(model, 1, 0) - bytes_per_step(model, 0, 0)
+        == sum(stack.packed.nbytes for stack in stacks) * 2 / 4
+    )

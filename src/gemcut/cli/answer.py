@@ -6,31 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, TextStreamer
+from transformers import PreTrainedModel, TextStreamer
 
-from gemcut.checkpoints import Checkpoint
 from gemcut.engine.options import GREEDY_BELOW
 from gemcut.errors import ArgumentError, CheckpointError
-from gemcut.models.loading.architecture import Architecture
-
-
-def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    adapter = checkpoint.adapter
-    source = adapter if adapter and adapter.find("tokenizer_config.json") else checkpoint.source
-    config: PreTrainedConfig = Architecture(checkpoint, trust_remote_code).config
-    problem = f"{source.name} has no usable tokenizer"
-    remedy = "copy the original model's tokenizer files into its folder"
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source.name, config=config, revision=source.revision, trust_remote_code=trust_remote_code
-        )
-    except Exception as error:  # each kind of tokenizer fails in its own way
-        cause = str(error).strip().partition("\n")[0].rstrip(": ")
-        raise CheckpointError(f"{problem} ({cause}); {remedy}") from error
-    # Without files, some tokenizers come up with nothing but their special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise CheckpointError(f"{problem}; {remedy}")
-    return tokenizer
 
 
 def encode(tokenizer: Any, prompt: str, raw: bool, system: str | None = None) -> list[int]:

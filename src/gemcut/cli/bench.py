@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import gemcut
-from gemcut.cli import options
-from gemcut.errors import ArgumentError
+from gemcut.cli import options, plots
 
 if TYPE_CHECKING:
     from gemcut.cli.measure import Timing
@@ -81,7 +80,7 @@ def bench(
     title = f"{where}, batch {batch}, {prompt_tokens} prompt and {new_tokens} new tokens"
     print(f"{title}\n{_table(results, batch)}\n\nThe {loop.kind} loop: {loop.reason}.")
     if plot:
-        _draw(results, batch, title, plot)
+        plots.draw_timings(results, batch, title, plot)
 
 
 def _table(results: dict[str, "Timing"], batch: int) -> str:
@@ -99,27 +98,3 @@ def _table(results: dict[str, "Timing"], batch: int) -> str:
         )
     width = max(map(len, results))
     return "\n".join(name.ljust(width) + "".join(cell.rjust(14) for cell in cells) for name, *cells in rows)
-
-
-def _draw(results: dict[str, "Timing"], batch: int, title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    panels = {
-        "tokens per second": [batch * 1e3 / timing.step_ms for timing in results.values()],
-        "first token, ms": [timing.first_token_ms for timing in results.values()],
-        "peak memory, GB": [(timing.peak_bytes or 0) / 1e9 for timing in results.values()],
-    }
-    panels = {name: values for name, values in panels.items() if any(values)}
-    figure = Figure(figsize=(10, 1.2 + 0.5 * len(results)), layout="constrained")
-    figure.suptitle(title)
-    colours = ["tab:green"] + ["tab:gray"] * (len(results) - 1)
-    for axes, (name, values) in zip(
-        figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True
-    ):
-        axes.bar_label(axes.barh(list(results), values, color=colours), fmt="%.3g", padding=3)
-        axes.set(xlabel=name, ylim=(len(results) - 0.5, -0.5), xlim=(0, 1.2 * max(values)))
-        axes.spines[["top", "right"]].set_visible(False)
-    try:
-        figure.savefig(path, dpi=150)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path} ({error.strerror}); choose another place") from error

@@ -2,21 +2,15 @@
 
 import json
 import warnings
-from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 import gemcut
-from gemcut.cli import accuracy, options
-from gemcut.errors import ArgumentError, CheckpointError
-
-if TYPE_CHECKING:
-    from gemcut.checkpoints import Checkpoint
-    from gemcut.models.corpus.windows import Reader
+from gemcut.cli import accuracy, options, plots
+from gemcut.errors import ArgumentError
 
 
 def evaluate(
@@ -54,6 +48,7 @@ def evaluate(
         options.check_plot(plot)
 
     from gemcut.checkpoints import Checkpoint
+    from gemcut.cli.tokenizing import reader_for
     from gemcut.models.corpus.files import read_file
     from gemcut.models.evaluation import original as originals
     from gemcut.models.evaluation import texts
@@ -117,31 +112,4 @@ def evaluate(
         if worst:
             print(f"\n{accuracy.layer_table(worst, by_layer)}")
     if plot:
-        accuracy.draw(by_layer, f"{source} ({options.formats_of(model)}): KL {total.kl:.3g}", plot)
-
-
-def reader_for(checkpoint: "Checkpoint", original: "Checkpoint | None", trust_remote_code: bool) -> "Reader":
-    """The original's tokenizer, where there is an original. The two must number their tokens alike."""
-    from gemcut.cli.answer import load_tokenizer
-    from gemcut.models.corpus.windows import Reader
-    from gemcut.models.loading.architecture import Architecture
-
-    def own(one: "Checkpoint") -> Reader:
-        return Reader.of(
-            Architecture(one, trust_remote_code).config, partial(load_tokenizer, one, trust_remote_code)
-        )
-
-    ours = own(checkpoint)
-    if original is None:
-        return ours
-    theirs = own(original)
-    alike = ours.vocabulary == theirs.vocabulary
-    with suppress(CheckpointError):  # a quantised checkpoint often comes without a tokenizer
-        alike = alike and ours.tokenizer.get_vocab() == theirs.tokenizer.get_vocab()
-    if not alike:
-        raise ArgumentError(
-            f"{checkpoint.source.name} and {original.source.name} have different vocabularies, so their "
-            "predictions cannot be compared; name the model that this one was quantised from"
-        )
-    theirs.context = ours.fitted(theirs.context) if theirs.context else ours.context
-    return theirs
+        plots.draw_layers(by_layer, f"{source} ({options.formats_of(model)}): KL {total.kl:.3g}", plot)

@@ -8,7 +8,6 @@ from typer import Option
 
 import gemcut
 from gemcut.cli import accuracy, options
-from gemcut.cli.evaluate import reader_for
 from gemcut.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -89,6 +88,7 @@ def quantize(
 
 
 def _measure(model: Any, checkpoint: "Checkpoint", folder: Path, source: str, **loading: Any) -> None:
+    from gemcut.cli.tokenizing import reader_for
     from gemcut.models.evaluation import original as originals
     from gemcut.models.evaluation import texts
     from gemcut.models.evaluation.scores import score

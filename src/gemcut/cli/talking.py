@@ -30,7 +30,7 @@ PromptLookup = Annotated[int, Option(min=0, help="Speculate on so many tokens, c
 
 
 def sampling_options(**given: Any) -> dict[str, Any]:
-    """Those that are given, checked before any weights are read."""
+    """The sampling options that the user gave, checked before any weights are read."""
     from gemcut.engine.options import Options
 
     given = {name: value for name, value in given.items() if value is not None}
@@ -59,7 +59,7 @@ def open_model(
     """The tokenizer, and a function that loads the model, so that a quick check need not wait for weights."""
     from gemcut.checkpoints import Checkpoint, Source
     from gemcut.checkpoints.source import ADAPTER_CONFIG
-    from gemcut.cli.answer import load_tokenizer
+    from gemcut.cli.tokenizing import load_tokenizer
     from gemcut.models.loading.adapters import attach_adapter, fetch_adapter
 
     checkpoint, extra = Checkpoint.open(source, revision), None

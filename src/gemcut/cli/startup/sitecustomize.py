@@ -14,7 +14,7 @@ from typing import Any
 
 
 class _Patcher:
-    """An import hook. It leaves the finding to the others, and runs after a module that needs patching."""
+    """An import hook. The other finders locate a module, and this patches it once it has been executed."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if not name.startswith("transformers."):
