@@ -7,16 +7,21 @@ from gemcut.backend.torch.ops import attention, junction, latent, lora, recurren
 from gemcut.engine import selfcheck
 from gemcut.errors import CoreError
 
-pytestmark = pytest.mark.gpu
 
-
-def check(head_size=64, dtype=torch.bfloat16):
-    selfcheck.check_step.__wrapped__(torch.device("cuda", 0), dtype, head_size)
+def check(head_size=64, dtype=torch.bfloat16, device="cuda:0"):
+    device = torch.device(device)
+    selfcheck.check_step.__wrapped__(device, dtype, head_size)
     for kind in selfcheck.TRIALS:
-        selfcheck.check_part.__wrapped__(torch.device("cuda", 0), dtype, kind)
-    selfcheck.check_sampler.__wrapped__(torch.device("cuda", 0))
+        selfcheck.check_part.__wrapped__(device, dtype, kind)
+    selfcheck.check_sampler.__wrapped__(device)
 
 
+def test_the_trials_run_on_the_references():
+    """They are built from the architectures' blocks, which can change where there is no GPU to notice."""
+    check(device="cpu")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("head_size", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (80, torch.bfloat16)]
 )
@@ -24,6 +29,7 @@ def test_right_kernels_pass(head_size, dtype):
     check(head_size, dtype)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("module", "skipped"),
     [
