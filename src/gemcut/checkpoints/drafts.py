@@ -10,7 +10,7 @@ _COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers"
 
 
 def drafts_among(names: Collection[str], config: dict[str, Any]) -> set[str]:
-    """Qwen names them `mtp`. DeepSeek and its heirs number them on from the model's last layer."""
+    """Qwen names them `mtp`. DeepSeek and GLM number them on from the model's last layer."""
     numbers = {name: int(match[1]) for name in names if (match := _NUMBERED.match(name))}
     # A config need not announce them, and only they have this projection.
     marked = {number for name, number in numbers.items() if ".eh_proj." in name}

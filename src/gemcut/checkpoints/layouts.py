@@ -114,7 +114,7 @@ def describe_nvfp4(layer: StoredLayer, codes_name: str, global_name: str, divide
     def read(device: torch.device, window: Window) -> Nvfp4Weight:
         value, divide = global_scale.read(dtype=torch.float32).reshape(()), divides
         multiplier = _noted_multiplier(global_scale.note())
-        # A note that outlived an edit of the tensor no longer agrees with it, and is passed over.
+        # If another tool has changed the tensor, the metadata's multiplier is stale, and is ignored.
         if divides and torch.equal(multiplier.reciprocal(), value):
             value, divide = multiplier, False
         rows, columns = window

@@ -1,4 +1,4 @@
-"""What the readers of all producers share."""
+"""The base of the readers. Each reads the checkpoints of one producer, such as GPTQModel or AutoAWQ."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
@@ -36,7 +36,7 @@ class StoredWeight:
     read_aligned: Read
 
     def read(self, device: torch.device, window: Window | None = None) -> QuantizedWeight | Tensor:
-        """All of it, or a window as `cut` gives it, for which only that part of the file is read."""
+        """The whole weight, or a window as `QuantizedWeight.cut` gives it. Only that part is read."""
         window = window or Window.whole(*self.shape)
         wide = window.widened(self.grain, self.shape)
         weight, inner = self.read_aligned(device, wide), window.within(wide)
@@ -46,7 +46,7 @@ class StoredWeight:
 
 
 class StoredLayer:
-    """The tensors under one layer's name, by the last part of theirs. Those not taken are left over."""
+    """One layer's tensors, by the last part of their names. A reader `take`s those that it understands."""
 
     def __init__(self, name: str, parts: dict[str, StoredTensor], file: Path) -> None:
         self.name, self.parts, self.file = name, parts, file
@@ -102,9 +102,10 @@ class StoredLayer:
         named: Iterable[AnyScheme],
         others: Iterable[AnyScheme],
     ) -> StoredWeight:
-        """By the first of the schemes that name this layer and fit its tensors, or else the only other.
+        """Finds the layer's scheme by trying each against the shapes and types of its tensors.
 
-        A config's patterns may overlap, or use the names that the layers had in the producer's memory.
+        The first of the `named` schemes that fits wins. Failing that, one of the rest must fit unambiguously.
+        The config alone cannot decide, since its patterns may overlap, or use other names than the files do.
         """
         errors: list[CheckpointError] = []
         fitting: list[tuple[StoredWeight, dict[str, StoredTensor]]] = []

@@ -102,7 +102,7 @@ class Settings:
         )
 
     def refuse_other_keys(self, own: Collection[str]) -> None:
-        """A key that is set, and that is neither the reader's own nor harmless, may change the numbers."""
+        """Refuses any unknown key that is set, since it might change what the stored weights mean."""
         self.refuse_known_keys()
         for key, value in self.values.items():
             if _is_set(value) and key.lower() not in own and key.lower() not in HARMLESS:

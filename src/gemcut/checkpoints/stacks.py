@@ -15,7 +15,7 @@ _GRANITE = {".input_linear.": ".experts.gate_up_proj.", ".output_linear.": ".exp
 _CODES = ("weight", "weight_packed")
 _CODES_PER_ELEMENT = {torch.float8_e4m3fn: 1, torch.int8: 1, torch.uint8: 2, torch.int32: 8}
 _SHORT_NAMES = ("scale", "scale_inv", "scale_2", "global_scale", "zero_point", "packed", "shape")
-MAX_EXPERTS = 1 << 13  # each becomes several objects before the model is there to compare with
+MAX_EXPERTS = 1 << 13  # bounds the memory that a corrupt header can take, before shapes are checked
 
 Parts = dict[str, StoredTensor]
 

@@ -86,7 +86,7 @@ def staged(folder: str | os.PathLike[str], overwrite: bool, sources: Iterable[Pa
 
 
 def _can_be_swapped(path: Path) -> bool:
-    """Another folder could not be given a mount point's place, or another user's ownership."""
+    """Whether a rename can replace it. Not if it is a mount point, or if its owner would change."""
     return (
         not os.path.ismount(path) and os.access(path.parent, os.W_OK) and path.stat().st_uid == os.geteuid()
     )
@@ -125,7 +125,7 @@ def _lock(folder: Path) -> Iterator[bool]:
 
 
 def _finish_files(draft: Path, path: Path) -> None:
-    """Each file gets the mode of the one that it replaces, or of a new one. safetensors makes its private."""
+    """Syncs each file, and gives it the old file's mode or the usual one, since safetensors uses 0600."""
     usual = (path / CONFIG if (path / CONFIG).exists() else draft / CONFIG).stat().st_mode
     for file in filter(Path.is_file, draft.rglob("*")):
         with file.open("rb") as stream:
@@ -148,7 +148,7 @@ def _swap(path: Path, draft: Path) -> bool:
 
 
 def _move_in(path: Path, draft: Path) -> None:
-    """Without its config, which leaves first and arrives last, no reader takes the folder for a model."""
+    """Replaces the files one by one. The config leaves first and arrives last, so a mix cannot be loaded."""
     previous = draft.with_suffix(_PREVIOUS)
     previous.mkdir()
     for entry in reversed(_entries(path)):
@@ -197,5 +197,5 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _with_files(source: Path) -> list[Path]:
-    """Its files may be links into the destination."""
+    """The folder and its entries, since an entry may be a symbolic link into the destination."""
     return [source, *source.iterdir()] if source.is_dir() else []

@@ -64,7 +64,7 @@ class Writer:
         self.shards: list[list[str]] = []
         self.total_bytes = 0
         self.layers: dict[str, Written] = {}
-        self.plain: list[str] = []  # whatever another reader might take for a linear layer
+        self.plain: list[str] = []  # unquantised layers, which the config must tell other libraries to ignore
         self._plain_stacks: list[str] = []
         self._tensors: dict[str, Tensor] = {}
         self._notes: dict[str, str] = {}

@@ -1,14 +1,17 @@
 """One forward for prefill and decoding, over a ragged batch and a paged KV cache. It imports no transformers.
 
-scheduler.py    which tokens of which sequences make up a step
+A step is one forward over some tokens of some sequences, with a row for each token and no padding.
+
+scheduler.py    chunked prefill: which tokens of which sequences make up a step
 cache.py        the paged KV cache, and each sequence's page tables
 states.py       the slots in which recurrent layers keep each sequence's state
-batch.py        a step as the kernels read it
-runner.py       runs a step, through graphs.py where it is small enough
+batch.py        a step's positions and page tables, as the kernels read them
+runner.py       runs a step, as a CUDA graph (graphs.py) where it is small enough
 network.py      a whole model: the blocks of architectures/, made of parts/
 stream.py       the residual stream, which decides what is fused
 sandwich.py     the same for blocks with a norm after each part
 sampler.py      from logits to tokens
+selfcheck.py    compares the kernels with their references, on a GPU that they were never tested on
 
 Many requests at once, for `gemcut.Engine`:
 

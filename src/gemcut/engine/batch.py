@@ -2,7 +2,14 @@
 
 It holds the address of each layer's pages, each row's position, each group's spans and slots, the
 runs of recurrent layers, and last the page tables. All but the tables have a size that follows from the
-step's `Shape`, so a graph serves every step of its shape.
+step's `Shape`, so one CUDA graph serves every step of that shape.
+
+The terms, which kernels/gemcut.h uses too:
+
+    group   the attention layers with the same sliding window, which share page tables
+    span    up to SPAN_TOKENS consecutive rows of one sequence: the attention kernels' unit of work
+    slot    where a row's key and value go in the pages; for a recurrent layer, where a state is kept
+    run     all of one sequence's rows, for a recurrent layer: token by token, or as a chunked scan
 """
 
 from array import array
@@ -31,6 +38,8 @@ StepTokens = list[tuple[Sequence, int]]  # how many tokens of each sequence, in 
 
 
 class Shape(NamedTuple):
+    """The sizes of a step's arrays, and so the key of its CUDA graph."""
+
     rows: int
     decodes: int  # spans of one token
     prompts: int  # other spans
@@ -41,7 +50,7 @@ class Shape(NamedTuple):
 
 
 def bucket(count: int) -> int:
-    """A power of two up to 16, and then a size that wastes at most 15 rows, or an eighth."""
+    """Rounds up to a size that has a graph: a power of two up to 16, then at most 15 or an eighth more."""
     if count <= 16:
         return _power_of_two(count)
     multiple = 8 if count <= 64 else max(16, _power_of_two(count) // 16)
@@ -59,7 +68,10 @@ def shape_of(step: StepTokens) -> Shape:
 
 
 def with_runs(shape: Shape, step: StepTokens) -> Shape:
-    """For a hybrid, once its slots are planned. In a graph the spans set the bounds, so buckets stay few."""
+    """Adds the sizes for recurrent layers, once the step's state slots are planned.
+
+    For a CUDA graph they are upper bounds that follow from the numbers of spans, so that they add few graphs.
+    """
     scanned = [sequence for sequence, tokens in step if not _is_stepped(sequence, tokens)]
     stepped, chunks = len(step) - len(scanned), sum(len(_chunk_edges(sequence)) - 1 for sequence in scanned)
     if shape.rows > GRAPH_ROWS:
@@ -67,7 +79,7 @@ def with_runs(shape: Shape, step: StepTokens) -> Shape:
     shape = shape._replace(stepped=shape.decodes + shape.prompts * (stepped > shape.decodes))
     if not scanned:
         return shape
-    # A span has two chunks, and a state that is kept cuts one more.
+    # A span has two chunks, and each snapshot of the state splits one of them.
     return shape._replace(scanned=shape.prompts, chunks=max(4 * shape.prompts, _power_of_two(chunks)))
 
 
@@ -76,7 +88,7 @@ def _is_stepped(sequence: Sequence, tokens: int) -> bool:
 
 
 def _chunk_edges(sequence: Sequence) -> list[int]:
-    """Counted from its first new token. A chunk ends wherever a state is wanted."""
+    """Where the scan's chunks begin and end among its new tokens. One ends at each state that is saved."""
     ends = sorted(length - sequence.length for length in sequence.slots.planned)
     return [edge for start, end in pairwise([0, *ends]) for edge in range(start, end, CHUNK_TOKENS)] + ends[
         -1:

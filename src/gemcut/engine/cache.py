@@ -1,6 +1,6 @@
 """The paged KV cache. Layers with the same window form a group, and share each sequence's page table.
 
-A hybrid's recurrent layers have one more pool, of the slots that states.py looks after.
+A hybrid model, which has recurrent layers beside attention, keeps their states in one more pool (states.py).
 """
 
 from array import array
@@ -97,7 +97,7 @@ class Pool:
             self.users[page] += 1
 
     def is_private(self, page: int) -> bool:
-        """Whether its holder may overwrite it."""
+        """Whether only one sequence holds it, and so may overwrite it."""
         return self.users[page] == 1
 
     def give_back(self, pages: Iterable[int]) -> None:
@@ -123,9 +123,9 @@ class Pool:
         self.free[:0] = reversed(range(old, old + needed + spare))
         self.users += [0] * (needed + spare)
 
-    @torch.inference_mode(False)  # steps write the pages outside that mode
+    @torch.inference_mode(False)  # a tensor made in inference mode could not be written outside it
     def _resize(self, count: int) -> None:
-        """A layer at a time, so that the old pool and the new are never both whole."""
+        """One layer at a time, so that the old and the new pool are never both in memory."""
         used, self.resizes = len(self.users), self.resizes + 1
         for index, old in self.layers.items():
             if len(old) != count:
@@ -182,13 +182,13 @@ class PagedCache:
             pool.grow(needed, wanted - needed)
 
     def open(self, length: int = 0) -> Sequence:
-        """A new sequence. The caller writes whichever of its first `length` tokens the next one can see."""
+        """A new sequence of `length` tokens. The caller fills in their keys and values, within the window."""
         sequence = Sequence(length, [Table(pool.first_page(length)) for pool in self.pools])
         self.make_room(sequence, 0)
         return sequence
 
     def make_room(self, sequence: Sequence, tokens: int) -> None:
-        """Gives it pages for that many more tokens, and frees those that they cannot see."""
+        """Gives it pages for that many more tokens, and frees those that have left a sliding window."""
         end = ceil_div(sequence.length + tokens, PAGE_TOKENS)
         self.trim(sequence)
         for pool, table in zip(self.pools, sequence.tables, strict=True):
@@ -247,6 +247,11 @@ class PagedCache:
             pool.clear()
 
 
+def window_pages(window: int, sequences: int, step_tokens: int) -> int:
+    """The most that a sliding layer holds: windows that straddle a page at each end, and a step's tokens."""
+    return sequences * (window // PAGE_TOKENS + 2) + ceil_div(step_tokens, PAGE_TOKENS)
+
+
 def _pages_for(lengths: list[int], copies: int, more: int, window: int | None, step_tokens: int) -> int:
     def with_forks(length: int) -> int:
         shared = length // PAGE_TOKENS
@@ -255,6 +260,4 @@ def _pages_for(lengths: list[int], copies: int, more: int, window: int | None, s
     whole = sum(map(with_forks, lengths))
     if window is None:
         return whole
-    # A window may straddle a page at each end, and a step's tokens come on top of it.
-    windows = len(lengths) * copies * (window // PAGE_TOKENS + 2)
-    return min(whole, windows + ceil_div(step_tokens, PAGE_TOKENS))
+    return min(whole, window_pages(window, len(lengths) * copies, step_tokens))

@@ -48,7 +48,7 @@ class Scheduler:
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
-        """For one that has finished. A step that is queued may still use its pages, before any later step."""
+        """Frees a finished request. A queued step may still use its pages, but ends before any reuse."""
         if request.sequence:
             self.running.remove(request)
             self._release(request)
@@ -63,7 +63,7 @@ class Scheduler:
             request.sequence = request.state = request.pending = None
 
     def plan(self) -> list[Work]:
-        """The next step, with its pages taken. The step before may still owe each request a token."""
+        """Plans the next step and allocates its pages. The last step's tokens may still be on the GPU."""
         step: list[Work] = []
         room, preemptions, index = self.step_tokens, self.counts.preemptions, 0
         while index < len(self.running):
@@ -99,7 +99,7 @@ class Scheduler:
     def _admit(self, step: list[Work], room: int) -> None:
         cache = self.cache
         later: list[Request] = []
-        # A request whose next page this step computes for another is left for the next, and shares that page.
+        # If this step computes a request's prefix for another prompt, the request waits a step and reuses it.
         coming = {key for work in step if work.rows > 1 for key in cache.coming(work.request, work.start)}
         while self.waiting and room and max(len(self.running), len(later)) < self._max_sequences:
             request = self.waiting[0]

@@ -35,12 +35,12 @@ def look_up(tokens: array, count: int, ngram: int = NGRAM) -> list[int]:
             end = found + len(tail) - 1
         if found >= 0:
             following = tokens[found // size + length :][:count].tolist()
-            return (following * ceil_div(count, len(following)))[:count]  # a short cycle goes round
+            return (following * ceil_div(count, len(following)))[:count]  # repeats a match that is too short
     return []
 
 
 class Backoff:
-    """After each draft that misses at once, twice as many steps go without one."""
+    """Exponential backoff: each draft whose first token is rejected doubles the pause before the next."""
 
     def __init__(self) -> None:
         self.pause = self._next_pause = 0
@@ -107,7 +107,7 @@ class Assistant:
         self.cache.clear()
 
     def _open(self, key: Hashable, text: array, count: int, others: int) -> Sequence | None:
-        """Its sequence, rolled back to where the text left the last draft, and with room for the next."""
+        """The text's sequence, less its rejected draft tokens and with room for a draft; None if no room."""
         sequence, length, draft = self._texts.get(key) or (self.cache.open(), 0, [])
         for guess, token in zip(draft, text[length:], strict=False):
             if guess != token:
@@ -159,7 +159,7 @@ class Speculation:
                 unread = request.pending is not None
                 request.draft = look_up(request.tokens, self._count + unread)[unread:]
             return
-        # The assistant draws with the noise that the model will, so that like distributions give one token.
+        # A seed gives the assistant and the model the same noise, so that more drafts are accepted.
         for request in chosen:
             if request.seed is None and request.options.draws:
                 request.seed = int(torch.randint(1 << 62, (), device="cpu"))

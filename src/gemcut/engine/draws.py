@@ -1,7 +1,8 @@
 """Sampling and log-probabilities for rows of different requests. Nothing here waits for the GPU.
 
-A token is the one with the greatest probability / noise. A seeded request's noise follows from its seed and
-the token's position alone, so it draws the same whatever shares its steps, and with or without drafts.
+A token is drawn as the argmax of probability / exponential noise, which is the Gumbel-max trick. A seeded
+request's noise depends only on its seed and the token's position, so neither batching nor speculation
+changes it.
 """
 
 from array import array
@@ -34,11 +35,13 @@ class Drawer:
     def __init__(self, device: torch.device, use_kernel: bool) -> None:
         self._device, self._use_kernel = device, use_kernel
         self._generator = torch.Generator(device)
-        self._failed = torch.zeros(1, dtype=torch.long, device=device)  # never read: it names no row
+        self._failed = torch.zeros(
+            1, dtype=torch.long, device=device
+        )  # the op's flag; not read, as it names no row
         self._packed: tuple[list[Sampling], Tensor] | None = None
 
     def __call__(self, logits: Tensor, rows: list[Row]) -> tuple[Tensor, Tensor]:
-        """Each row's token, and whether its scores were a distribution. If not, the token is still valid."""
+        """Each row's token, and whether its scores could be sampled. If not, the token is still in range."""
         scores = self._adjusted(logits, rows)
         penalised = [index for index, row in enumerate(rows) if row.request.sampling.penalty != 1]
         seen = None
@@ -49,7 +52,7 @@ class Drawer:
         return self.draw(scores, places, seen), scores.amax(1).isfinite()
 
     def draw(self, scores: Tensor, places: list[tuple[Request, int]], seen: Tensor | None = None) -> Tensor:
-        """By the sampler alone. `places` has each row's request, and the position of its token."""
+        """Samples without `_adjusted`. `places` has each row's request, and the position of its token."""
         settings = [request.sampling for request, _ in places]
         if self._packed is None or self._packed[0] != settings:
             self._packed = settings, sampling.pack(settings, self._device)
@@ -73,7 +76,7 @@ class Drawer:
         return noise
 
     def _adjusted(self, logits: Tensor, rows: list[Row]) -> Tensor:
-        """With what the sampler kernel lacks: biases, OpenAI's two penalties, and constraints."""
+        """Applies what the sampling kernel lacks: biases, presence and frequency penalties, constraints."""
         biased, counted, constrained = [], [], []
         for index, (request, _) in enumerate(rows):
             if request.options.logit_bias:

@@ -1,4 +1,4 @@
-"""A fused network as the pipeline's executor, and the size of its cache."""
+"""Runs `Engine`'s steps on a fused network, and fits its KV cache to the free memory."""
 
 import math
 from bisect import bisect_right
@@ -9,17 +9,16 @@ from torch import Tensor
 
 from gemcut.core.abi import PAGE_TOKENS
 from gemcut.engine.batch import GRAPH_ROWS, Shape, StepTokens, shape_of
-from gemcut.engine.cache import Cached, PagedCache, Tokens, recurrent
+from gemcut.engine.cache import Cached, PagedCache, Tokens, recurrent, window_pages
 from gemcut.engine.continuous import Work
 from gemcut.engine.drafts import MOST_SEQUENCES
-from gemcut.engine.prefixes import window_pages
 from gemcut.engine.runner import Runner
 from gemcut.formats.tiles import ceil_div
 
-CPU_CACHE_BYTES = 4 << 30  # the system commits them only as they are written
+CPU_CACHE_BYTES = 4 << 30  # the OS commits this memory only as it is written
 GPU_SHARE = 0.92  # of the free memory. The rest is for graphs, fragmentation and other programs
-FEWEST_WINDOWS = 16
-FEWEST_SLOTS = 8
+FEWEST_WINDOWS = 16  # sliding layers are not shrunk further once they have room for only so many sequences
+FEWEST_SLOTS = 8  # recurrent states, if the memory allows
 
 
 class FusedExecutor:
@@ -37,7 +36,7 @@ class FusedExecutor:
 def coarse_shape_of(step: StepTokens) -> Shape:
     """Fewer buckets for steps that mix prompts and decoding, which would else need thousands of graphs.
 
-    Only the numbers of spans are rounded further, and the blocks of an empty span leave at once.
+    Only the numbers of spans are rounded further. That is cheap: an empty span's thread blocks exit at once.
     """
     shape = shape_of(step)
     if shape.rows > GRAPH_ROWS or not (shape.decodes and shape.prompts):
@@ -73,7 +72,7 @@ def slot_count(layers: list[Cached], budget: int, sequences: int, draft_tokens: 
 
 
 def pool_sizes(layers: list[Tokens], pages: int, sequences: int, step_tokens: int) -> dict[int | None, int]:
-    """By window, for a cache of `pages`. A sliding layer has no use for more than its sequences' windows."""
+    """Each pool's pages, by window. Full attention gets `pages`, and a sliding layer only what it can use."""
     return {None: pages} | {
         window: min(pages, window_pages(window, sequences, step_tokens))
         for window in {layer.window for layer in layers}
@@ -91,7 +90,7 @@ def fitting_sizes(
     step_tokens: int,
     other_page_bytes: int = 0,
 ) -> dict[int | None, int]:
-    """The largest `pool_sizes` within the budget. Windows give way, if one whole context would not fit."""
+    """The largest `pool_sizes` within the budget. Sliding pools shrink if one whole context would not fit."""
     whole = ceil_div(context, PAGE_TOKENS)
     candidates = range(1, sequences * whole + 1)
 

@@ -18,7 +18,7 @@ TRIES = 3  # to record one graph, within one call
 
 
 class _MemoryPool:
-    """A private pool of torch's allocator. What is freed into it is given to nobody else while it lives.
+    """A private pool of torch's allocator, so that no other tensor reuses the memory that a graph writes.
 
     It is what torch.cuda.MemPool wraps, whose destructor aborts if another thread is using a pool.
     """
@@ -40,7 +40,7 @@ class _MemoryPool:
 
 
 class _Recorder:
-    """A stream to record on, which serves one `Graphs` after another.
+    """A CUDA stream to record on, which is reused by one `Graphs` after another.
 
     torch keeps a cuBLAS workspace for each stream, and frees them all when someone asks, as torch.compile
     does. A graph would then write to memory that is someone else's. So this stream's come from a pool that is
@@ -61,7 +61,7 @@ class _Recorder:
 
 
 class Graphs:
-    """The graphs must run one at a time. On the CPU there are none, and the work is simply done."""
+    """The graphs share memory, so they must run one at a time. On the CPU the work is simply done."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -74,7 +74,7 @@ class Graphs:
 
         Args:
             work: Reads and writes only tensors that outlive the graph, and those that it allocates itself.
-            is_own: Whether it launches the core's kernels alone. Such a graph needs no stream capture.
+            is_own: Whether it launches only gemcut's kernels. Then the graph is built without stream capture.
         """
         if graph := self._graphs.get(key):
             return graph.launch(current_stream(self.device.index))

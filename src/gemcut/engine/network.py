@@ -21,7 +21,11 @@ class Block(Part):
 
 
 class Network(Part):
-    """Making one only reads the modules. `bind` joins their weights and allocates."""
+    """An embedding, blocks, a final norm and a head.
+
+    The constructor only inspects the modules, so `explain` can use it without weights. `bind` then joins
+    their weights and allocates what the kernels need.
+    """
 
     dtype: torch.dtype
     embedding_scale: float = 1
@@ -34,7 +38,7 @@ class Network(Part):
         if any(other.width != norm.width for other in self.find(RmsNorm)):
             raise Unsupported("its norms differ in width")
         self.rotaries = self.find(Rotary)
-        # From this many columns on, the model's own attention depends on a row's padding.
+        # From this padded length on, transformers' result depends on a row's padding, and the engine's not.
         sharpenings = (one.variant.sharpening for one in self.find(Attention) if one.counts_padding)
         self.padding_counts_from = min((one.period for one in sharpenings if one), default=math.inf)
         self.cached: list[Cached] = [_cached(block, index) for index, block in enumerate(self.blocks)]
@@ -51,12 +55,12 @@ class Network(Part):
             part.attach(self._binding)
 
     def refresh(self) -> None:
-        """Takes the present values of the small weights that the kernels read copies of."""
+        """Updates the kernels' copies of norm gains, biases and adapters, which training may have changed."""
         self._binding.refresh()
         self._gains.rescale()
 
     def is_own(self, rows: int) -> bool:
-        """Whether `forward` launches the core's kernels alone."""
+        """Whether `forward` launches only gemcut's kernels, so that its graph needs no stream capture."""
         return not any(part.launches_torch(rows) for part in self.find(Part))
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
@@ -90,7 +94,7 @@ class Network(Part):
 
 
 def _cached(block: Part, index: int) -> Cached:
-    """Nothing, for a block that has no mixer or that reads an earlier one's cache."""
+    """What a block caches: None if it has no mixer, or shares an earlier block's KV cache."""
     mixers = [mixer for mixer in block.find(Mixer) if mixer.layer >= index]
     if [mixer.layer for mixer in mixers] not in ([], [index]):
         raise Unsupported("its blocks do not each have one layer of the cache")

@@ -3,9 +3,9 @@
     GPU     forward 1 | sample 1 | forward 2                      | sample 2 | forward 3
     host      queue forward 2    | read 1, queue sample 2, plan 3, queue forward 3      | read 2
 
-A forward takes its newest tokens from the last step's on the GPU, so it is queued before they are read. The
-sampler is queued after, so penalties and constraints see every token. A request that turns out to have
-stopped has cost one row too many.
+A forward reads the last step's tokens straight from the GPU, so it is queued before the host has them. Its
+sampler is queued once the host does, so penalties and constraints see every token. The price is one wasted
+row for a request that turns out to have stopped.
 """
 
 from array import array

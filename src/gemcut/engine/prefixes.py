@@ -13,7 +13,7 @@ from hashlib import sha256
 import torch
 
 from gemcut.core.abi import PAGE_TOKENS
-from gemcut.engine.cache import Cached, PagedCache, Pool, Sequence, Table
+from gemcut.engine.cache import Cached, PagedCache, Pool, Sequence, Table, window_pages
 from gemcut.engine.request import Request
 from gemcut.formats.tiles import ceil_div
 
@@ -25,7 +25,7 @@ class NamedPool(Pool):
         super().__init__(window)
         self.named: dict[bytes, int] = {}
         self.names: dict[int, bytes] = {}
-        self.idle: OrderedDict[int, None] = OrderedDict()  # named and not held, the longest unused first
+        self.idle: OrderedDict[int, None] = OrderedDict()  # named and not held, in LRU order
 
     @property
     def available(self) -> int:
@@ -84,14 +84,14 @@ class PrefixCache(PagedCache):
         pages: dict[int | None, int],
         shares: bool = True,
     ) -> None:
-        """`pages` has each pool's size, by its window. Unless it `shares`, every request starts afresh."""
+        """`pages` has each pool's size, by its window. `shares=False` turns prefix caching off."""
         super().__init__(layers, dtype, device)
         self._shares = shares
         for pool in self.pools:
             pool.grow(pages[pool.window])
 
     def resume(self, request: Request) -> Sequence:
-        """A sequence that holds the longest beginning of the request's tokens that is here."""
+        """A new sequence, which starts with the longest cached prefix of the request's tokens."""
         keys = self._reusable(request)
         count = self._pages_here(keys)
         while count and not self._can_start_after(keys, count):
@@ -105,19 +105,19 @@ class PrefixCache(PagedCache):
         return sequence
 
     def coming(self, request: Request, length: int) -> list[bytes]:
-        """The names that a running prompt will publish next, which are worth waiting for."""
+        """The hashes that a running prefill will `publish` next. Prompts that share them wait for it."""
         return self.awaited(request, length)
 
     def awaited(self, request: Request, length: int) -> list[bytes]:
-        """The names that would take a waiting prompt beyond `length`."""
+        """The hashes that would give a waiting prompt a longer cached prefix than `length`."""
         page = length // PAGE_TOKENS
         return self._reusable(request)[page : page + 1]
 
     def foresee(self, request: Request, sequence: Sequence, waiting: Iterable[Request]) -> None:
-        """Before a prompt starts, with those that follow it. Pages need no notice, since all are named."""
+        """Called before a prefill, so that a hybrid can plan snapshots for the prompts behind it."""
 
     def publish(self, request: Request) -> None:
-        """Names the pages that the steps so far have filled with tokens that the host knows."""
+        """Offers the request's full pages to later prompts, as far as the host has read their tokens."""
         sequence = request.sequence
         if sequence is None or not self._shares:
             return
@@ -141,7 +141,7 @@ class PrefixCache(PagedCache):
         return True
 
     def extend(self, sequence: Sequence, tokens: int, is_draft: bool = False) -> bool:
-        """Makes room for one step's tokens, if there is any. A draft's may be taken back."""
+        """Makes room for one step's tokens, or returns False. A draft's tokens may be rolled back."""
         if tokens <= -sequence.length % PAGE_TOKENS:  # they fit its last page
             return True
         self.trim(sequence)
@@ -150,7 +150,7 @@ class PrefixCache(PagedCache):
         return fits
 
     def _reusable(self, request: Request) -> list[bytes]:
-        """Its pages' names, as far as it needs no logits from them."""
+        """The hashes of the pages that it may take from the cache: those before the first logits it needs."""
         needed = len(request.tokens) - 1 if request.unscored is None else request.unscored
         count = needed // PAGE_TOKENS if self._shares else 0
         return page_keys(request, count)[:count]
@@ -163,7 +163,7 @@ class PrefixCache(PagedCache):
         return count
 
     def _can_start_after(self, keys: list[bytes], count: int) -> bool:
-        """A sliding layer needs only the pages in its window, and may have lost those of some lengths."""
+        """Whether the sliding layers still have their window's pages for a prefix of `count` pages."""
         return all(
             keys[index] in pool.named
             for pool in self.pools
@@ -172,13 +172,8 @@ class PrefixCache(PagedCache):
         )
 
 
-def window_pages(window: int, sequences: int, step_tokens: int) -> int:
-    """The most that a sliding layer holds. A window may straddle a page at each end."""
-    return sequences * (window // PAGE_TOKENS + 2) + ceil_div(step_tokens, PAGE_TOKENS)
-
-
 def page_keys(request: Request, count: int) -> list[bytes]:
-    """At least its first `count`. The hash is cryptographic, since a collision would leak another's text."""
+    """The hashes of at least its first `count` pages. SHA-256, since a collision would leak a text."""
     keys = request.keys
     for page in range(len(keys), count):
         tokens = request.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]

@@ -58,7 +58,7 @@ class Text(Protocol):
     is_stopped: bool  # by a stop string
 
     def push(self, token: int) -> str:
-        """The text that this token settles."""
+        """The new text that is final. Part of a character, or of a possible stop string, is held back."""
 
     def rest(self) -> str:
         """What was held back when the answer ended."""
@@ -66,10 +66,10 @@ class Text(Protocol):
 
 class Constraint(Protocol):
     def allowed(self) -> bytes:
-        """A bit for each token, the lowest first."""
+        """A bit mask over the vocabulary, with token 0 in the lowest bit."""
 
     def push(self, token: int) -> str | None:
-        """Why it cannot go on, if so."""
+        """Advances by a token. Returns an error message if the answer cannot go on."""
 
 
 class Request:
@@ -77,7 +77,7 @@ class Request:
         self, prompt: list[int], options: Options, context: int, eos_tokens: Iterable[int] = ()
     ) -> None:
         self.options, self.sampling, self.seed = options, options.sampling, options.seed
-        self.tokens = array("i", prompt)  # then those of the answer that the host has seen
+        self.tokens = array("i", prompt)  # the prompt, then the answer as far as the host has read it
         most = context if options.max_new_tokens is None else len(prompt) + options.max_new_tokens
         self.limit = min(most, context)
         self.constraint: Constraint | None = None
@@ -93,11 +93,11 @@ class Request:
         )
 
         self.sequence: Sequence | None = None  # while it is running
-        self.state: Any = None  # the cache of a model that is not fused, for as long
+        self.state: Any = None  # while it is running on a model that is not fused: transformers' cache
         self.has_run = False
         self.pending: int | None = None  # the row of its next token, in the step that is on the GPU
         self.draft: list[int] = []  # guesses at the tokens after that
-        self.keys: list[bytes] = []  # of its full pages, for the prefix cache
+        self.keys: list[bytes] = []  # the hashes of its full pages, for the prefix cache
         self.published = 0  # pages that the prefix cache has been told of
 
     @property

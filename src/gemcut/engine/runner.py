@@ -13,9 +13,9 @@ from gemcut.engine.network import Network
 
 
 class Runner:
-    """Its graphs hold the address of no cache, so they serve whichever a step brings."""
+    """The cache's addresses are data in the batch, so its CUDA graphs survive a new or a grown cache."""
 
-    @torch.inference_mode(False)  # a later step may write what it keeps outside that mode
+    @torch.inference_mode(False)  # a tensor made in inference mode could not be written outside it
     def __init__(
         self, network: Network, graphs: Graphs, shape_of: Callable[[StepTokens], Shape] = shape_of
     ) -> None:
@@ -40,7 +40,7 @@ class Runner:
             self._layout = layout
 
         def forward() -> None:
-            # Rows past the step's hold anything, and touch no other row.
+            # The rows that pad the step to its bucket hold garbage, which reaches no other row.
             self.network.forward(hidden[: shape.rows], self._buffer.view(shape, cache))
 
         hidden = self._hidden if rows <= GRAPH_ROWS else self._hidden.new_empty(rows, self.network.width)

@@ -15,9 +15,9 @@ class Sampler:
     def __init__(
         self, settings: Sequence[Sampling], draws: bool, seen: Tensor | None, device: torch.device
     ) -> None:
-        """Unless it `draws`, it is greedy. `seen` marks the tokens to penalise, and is kept up to date."""
+        """Greedy unless `draws`. `seen` marks the tokens for the repetition penalty, and is updated."""
         self._settings, self._draws, self._seen = sampling.pack(settings, device), draws, seen
-        self.failed = torch.zeros(1, dtype=torch.long, device=device)  # set once a row was no distribution
+        self.failed = torch.zeros(1, dtype=torch.long, device=device)  # set if a row cannot be sampled
 
     def __call__(self, logits: Tensor, use_kernel: bool = True) -> Tensor:
         noise = None

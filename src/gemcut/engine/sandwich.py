@@ -1,7 +1,7 @@
-"""The residual stream of blocks that norm each part's result before they add it, as Gemma and OLMo do.
+"""The residual stream for sandwich norms: each part's result is normed before it is added, as in Gemma.
 
-Such a norm needs a whole row, which no block of a matmul has, so nothing is fused into the matmuls. One
-kernel does all that lies between two parts instead.
+Such a norm needs a whole row, which no thread block of a matmul has, so nothing is fused into the matmuls.
+Instead one kernel (ops/junction.py) does the norm, the residual add and the next norm.
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Sandwich:
         through: RmsNorm | None = None,
         factor: Tensor | None = None,
     ) -> None:
-        """Adds the sum of the results, each after its norm. `factor` then multiplies the whole stream."""
+        """residual = (residual + through(the sum of each result after its own norm)) * factor."""
         assert self._held is None, "the stream is read between two additions"
         addends = [(x if isinstance(x, Tensor) else x.compute(), norm.op) for x, norm in results]
         self._held = Addition(addends, through.op if through else None, factor)
@@ -56,12 +56,12 @@ class Sandwich:
         return [Ready(branch.out) for branch in branches]
 
     def plain(self) -> Ready:
-        """The stream itself, which must be used before the next addition is read."""
+        """The stream without a norm. It is not a copy, so use it before the next addition is applied."""
         self._join([])
         return Ready(self._residual)
 
     def finish(self, norm: RmsNorm) -> None:
-        """Leaves the last norm in the stream's own place."""
+        """Applies the model's final norm, in place."""
         self._join([Branch(self._residual, norm.op)])
 
     def _join(self, branches: list[Branch]) -> None:

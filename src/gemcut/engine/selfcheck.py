@@ -1,4 +1,4 @@
-"""Holds the engine's kernels to their references, before their first use on an untested GPU."""
+"""Compares the engine's kernels with their torch references, before their first use on an untested GPU."""
 
 from collections.abc import Callable
 from functools import cache, partial

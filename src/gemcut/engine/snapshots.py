@@ -1,9 +1,14 @@
-"""Prefix caching for hybrids. A prompt can start only where a recurrent state has been kept.
+"""Prefix caching for hybrid models, where a prefix can be reused only if its recurrent state was saved.
 
-A snapshot is a slot with the name of the page at whose end it was taken. Slots are large, so few are taken:
-at the end of a prompt, where it parts from a cached or a waiting one, and at the last page that a sequence
-has passed, for pre-emption and for a chat's next turn. Like idle pages they give way when their room is
-needed.
+A snapshot is a saved state, named by the hash of the page at whose end it was taken. States are large, so
+snapshots are taken in only three places:
+
+- at the last full page of a prompt;
+- where a prompt diverges from a cached or a waiting one;
+- at the newest full page of a sequence, for pre-emption and for a chat's next turn.
+
+The first two are its `landmarks`, and the third is `passing`: each one replaces the last. Like idle pages,
+snapshots are evicted when their room is needed.
 """
 
 from bisect import bisect_left
@@ -18,7 +23,7 @@ from gemcut.engine.prefixes import PrefixCache, page_keys
 from gemcut.engine.request import Request
 from gemcut.engine.states import States
 
-FORESEEN = 64  # waiting prompts that are compared with one that starts
+FORESEEN = 64  # how many waiting prompts are searched for a prefix in common with one that starts
 
 
 class SnapshotCache(PrefixCache):
@@ -70,7 +75,7 @@ class SnapshotCache(PrefixCache):
     def extend(self, sequence: Sequence, tokens: int, is_draft: bool = False) -> bool:
         pool, current = self.slots, sequence.slots.current
         if not (is_draft or pool.available) and current in pool.names and pool.users[current] == 1:
-            pool.forget(pool.names[current])  # going on matters more than the snapshot
+            pool.forget(pool.names[current])  # with no free slot, drop the snapshot and update it in place
         needed = tokens if is_draft else not self.states.works_in_place(sequence)
         if needed > pool.available or not super().extend(sequence, tokens):
             return False
@@ -104,5 +109,5 @@ def _stops(sequence: Sequence, tokens: int) -> list[int]:
 
 
 def _common_length(ours: list[bytes], theirs: list[bytes]) -> int:
-    """A name covers all the pages before it too, so once two lists differ they go on differing."""
+    """A binary search: each hash covers all earlier pages, so once two lists differ they go on differing."""
     return bisect_left(range(min(len(ours), len(theirs))), True, key=lambda i: ours[i] != theirs[i])

@@ -1,8 +1,8 @@
-"""The states of recurrent layers, which lie in slots. A slot's number stands for one slot in each such layer.
+"""The states of recurrent layers. A slot holds one sequence's state in every such layer.
 
-A state cannot be cut back as a list of keys can. So whoever may want an earlier one says so before the step,
-and the step leaves it in a slot of its own. A slot that two hold is never written: the step reads one slot
-and writes another, which costs no more than working in place.
+A KV cache can be truncated to go back some tokens, but a recurrent state cannot. So speculation and prefix
+caching plan, before a step, which intermediate states they will need, and the step writes each to a slot of
+its own. Shared slots are copy-on-write: the step reads one and writes another, at no extra cost.
 """
 
 from collections.abc import Iterable
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 @dataclass
 class Slots:
-    """Those that one sequence holds. The dicts go by how many of its tokens a state has taken in."""
+    """The slots that one sequence holds. The dicts map a length, in tokens, to the slot of the state then."""
 
     current: int = ZEROS
     earlier: dict[int, int] = field(default_factory=dict)
     planned: dict[int, int] = field(default_factory=dict)  # to be written by the next step
     is_draft: bool = False  # the step keeps the state after each of its tokens, until `roll_back`
-    # For the prefix cache: the lengths at which others are likely to start, and its newest other snapshot.
+    # For snapshots.py: the lengths of prefixes that others may share, and the hash of its rolling snapshot.
     landmarks: set[int] = field(default_factory=set)
     passing: bytes | None = None
 
@@ -50,7 +50,7 @@ class States:
         return sequence.slots.current != ZEROS and self.pool.is_private(sequence.slots.current)
 
     def advance(self, sequence: "Sequence") -> None:
-        """Once the step has been queued, and counted in the sequence's length."""
+        """Makes the planned state current. Call it after the step is queued and the length is updated."""
         slots = sequence.slots
         if (newest := slots.planned.pop(sequence.length)) != slots.current:
             self._replace_current(slots, newest)
@@ -69,7 +69,7 @@ class States:
         return length == sequence.length or length in sequence.slots.earlier
 
     def roll_back(self, sequence: "Sequence", length: int) -> None:
-        """To a state that it `has`. It lets go of the others."""
+        """Returns to a state that it `has`, and frees its other earlier states."""
         slots = sequence.slots
         if length != sequence.length:
             self._replace_current(slots, slots.earlier.pop(length))

@@ -1,8 +1,11 @@
-"""The residual stream, and so the one place that decides what is fused.
+"""The residual stream. Kernel fusion across parts is decided here, and nowhere else.
 
 A part returns its last matmul, or its experts, without launching them. The stream holds that back until it
 knows the next norm and the matmul or router after it. If both have the decode kernel's epilogue, the residual
 add and the norm happen inside them. Otherwise one small kernel does the two.
+
+A fused RMS norm has two halves (`HalfNormed`). The matmul before it applies the gain and sums the squares,
+and the one after it divides by the root mean square.
 """
 
 from collections.abc import Sequence
@@ -62,24 +65,24 @@ class Stream:
         self._held: _Addition | None = None
 
     def add(self, product: Deferred | Tensor, scale: float = 1) -> None:
-        """torch applies a `scale`, which keeps the addition from being fused."""
+        """residual += scale * product. A `scale` other than 1 runs in torch, so the addition is not fused."""
         assert self._held is None, "a norm comes between two additions"
         self._held = _Addition(product, scale)
 
     def norm(self, norm: "RmsNorm") -> "Normed":
-        """The result must be used before the next `norm`."""
+        """Launches nothing yet. The result must be used before the next `add` or `norm`."""
         held, self._held = self._held, None
         return Normed(self._residual, held, norm.op)
 
 
 class Normed:
-    """The stream after a norm, which is computed in whichever form its user can take."""
+    """The stream after a norm, not yet computed: fused into the next matmul if it can be, or else alone."""
 
     def __init__(self, residual: Tensor, held: _Addition | None, norm: elementwise.Norm) -> None:
         self._residual, self._held, self._norm = residual, held, norm
 
     def feed(self, projection: "Projection", gate: elementwise.Activation | None = None) -> Tensor:
-        """The projection of it. With `gate`, that activation of its first half times its second half."""
+        """Applies the projection. With `gate`, returns gate(first half) * second half, as in SwiGLU."""
         if (weights := projection.fusable(len(self._residual), bool(gate))) and (half := self.half()):
             return fused.multiply(weights, half, gate)
         return projection(self.values(), gate)
@@ -93,7 +96,7 @@ class Normed:
         return [projection(values) for projection in projections]
 
     def half(self) -> fused.HalfNormed | None:
-        """For a user that does the norm's second half, if the step before it can do the first."""
+        """Runs the deferred matmul with the add and the norm's first half fused in. None if it cannot."""
         held = self._held
         if not held or held.scale != 1 or self._residual.shape[1] % fused.WIDTH_MULTIPLE:
             return None

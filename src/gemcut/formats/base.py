@@ -1,4 +1,4 @@
-"""What every number format provides. Other code asks these, and does not branch on a format's name."""
+"""The interface of a number format. Other code reads these attributes, and does not branch on its name."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class QuantizedWeight(ABC):
-    """An N x K weight in its plain layout. Subclasses are dataclasses of tensors and integers."""
+    """A weight of N outputs x K inputs in its plain, row-major layout; `pack` gives the kernels' layout.
+
+    Subclasses are dataclasses of tensors and integers, whose fields are what a state_dict holds.
+    """
 
     format: ClassVar[str]
     state_id: ClassVar[int]  # identifies the format in users' state_dicts and pickles: never renumber
@@ -29,13 +32,13 @@ class QuantizedWeight(ABC):
     most_bits: ClassVar[float]  # per weight, with its share of the scales; for planning memory
     group_sizes: ClassVar[tuple[int, ...]]  # those that a user may ask for
     has_zero_points: ClassVar[bool] = False  # whether it can be asymmetric
-    prefers_zero_points: ClassVar[bool] = False  # whether they keep enough accuracy to be `load`'s default
-    has_layer_scale: ClassVar[bool] = False  # which an engine that fuses layers needs them to share
+    prefers_zero_points: ClassVar[bool] = False  # whether `load` uses them by default, for their accuracy
+    has_layer_scale: ClassVar[bool] = False  # vLLM needs q, k and v to share it, and gate and up
     # Whether code times block scale is exact in 16 bits, so that no kernel has to round the weights.
     scales_fold_exactly: ClassVar[bool] = False
     needs_float16_range: ClassVar[bool] = False  # whether its float16 kernels need `fits_float16`
     unpacks_on_device: ClassVar[bool] = True  # without a copy from the host, so a CUDA graph can capture it
-    row_fields: ClassVar[tuple[str, ...]] = ("codes", "scales")  # may differ between weights that are joined
+    row_fields: ClassVar[tuple[str, ...]] = ("codes", "scales")  # `take_rows` needs the other fields equal
 
     codes: Tensor
     scales: Tensor
@@ -67,7 +70,7 @@ class QuantizedWeight(ABC):
 
     @classmethod
     def scale_extent(cls, n: int, k: int, group_size: int | None) -> tuple[int, int]:
-        """The outputs x inputs that a quantiser must see together, to give a shard the whole's values."""
+        """The outputs x inputs that a scale depends on. A shard is widened to this before it is quantised."""
         return cls.block_for(n, k, group_size)
 
     @classmethod
@@ -90,7 +93,7 @@ class QuantizedWeight(ABC):
 
     @abstractmethod
     def peaks(self) -> Tensor:
-        """The largest magnitude that each scale can stand for."""
+        """For each scale, the largest magnitude that a weight with that scale can have."""
 
     @abstractmethod
     def pack(self) -> Packed: ...
@@ -114,7 +117,7 @@ class QuantizedWeight(ABC):
         return ", ".join([cls.format, scales, *extras])
 
     def cut(self, window: Window) -> Self:
-        """The window's part, in which every value keeps its own scale and zero point.
+        """A rectangle of the weight, such as a tensor-parallel shard, with exactly the same values.
 
         It ends where the window ends. It starts earlier where the format cannot start a scale, such as
         inside a group of 16 in NVFP4. The result's shape tells by how much.
@@ -129,7 +132,7 @@ class QuantizedWeight(ABC):
 
     @classmethod
     def _take_rows(cls, parts: Sequence[Self], rows: Tensor) -> Self | None:
-        """`take_rows` for parts that agree. This serves formats whose scales have a row for each output."""
+        """`take_rows` for compatible parts. This default needs a row of scales for each output."""
         codes, scales = (
             gather_rows([getattr(part, name) for part in parts], rows) for name in ("codes", "scales")
         )
@@ -142,7 +145,7 @@ class QuantizedWeight(ABC):
         return weight
 
     def fits_float16(self) -> bool:
-        """Whether a float16 copy would keep the weights: none overflows, and no group fades away."""
+        """Whether a float16 copy would keep the weights: none overflows, and no group underflows."""
         peaks = self.peaks()
         fades = (peaks < 2**-13) & (peaks > 2**-60)  # anything smaller cannot reach a float16 output
         return not (fades | (peaks > torch.finfo(torch.float16).max)).any()
@@ -198,7 +201,7 @@ def expect_sizes(*sizes: int) -> None:
 
 
 def round_scales(scales: Tensor, like: torch.dtype) -> Tensor:
-    """Scales in the model's 16-bit type, where other readers keep them. Never zero: they divide."""
+    """Rounds scales to the 16-bit type in which other libraries load them. Never to zero: they divide."""
     dtype = torch.float16 if like == torch.float16 else torch.bfloat16
     info = torch.finfo(dtype)
     smallest = info.tiny * info.eps if dtype == torch.float16 else info.tiny

@@ -168,7 +168,7 @@ def fp8_weight(
 
 
 def _blocks(span: slice, size: int, multiple: int) -> tuple[slice, int, list[int]]:
-    """A span that can be stored, the size of its blocks, and the old block that each of them lies in."""
+    """Cuts one axis: the span widened to start a block, its new block size, and each block's old index."""
     if length(units(span, size)) == 1:
         return span, size, [span.start // size]
     span = starting_on(span, multiple)

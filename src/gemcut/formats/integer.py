@@ -67,7 +67,10 @@ class IntegerWeight(QuantizedWeight):
 
     @classmethod
     def of(cls, codes: Tensor, scales: Tensor, zeros: Tensor | None, index: Tensor, size: int) -> Self:
-        """Drops the zero points and the group index where it can. `index` gives groups of at most `size`."""
+        """The simplest weight with these values: without zero points or a group index, if they add nothing.
+
+        `index` is each input's group, and no group has more than `size` inputs.
+        """
         k, index = len(index), index.long()
         codes = codes[:, : cls.code_bytes(k)].contiguous()
         if zeros is not None and (zeros == cls.midpoint).all():
@@ -85,7 +88,8 @@ class IntegerWeight(QuantizedWeight):
                 return made(index[::run], run, None)
         if scales.shape[1] == ceil_div(k, size):
             return made(places[: scales.shape[1]], size, index.int())
-        # A shard of act-order has a few inputs of every group. Packing pads each group, and small ones least.
+        # A shard of an act-order weight has a few inputs of every group. Packing pads each group to the group
+        # size, so a small size wastes least.
         groups, index = index.unique(return_inverse=True)
         return made(groups, min(GROUP_SIZES[-1], k // len(groups)), index.int())
 
@@ -135,7 +139,7 @@ class IntegerWeight(QuantizedWeight):
         return self.scales.float().abs() * (self.midpoint if self.zeros is None else 2 * self.midpoint - 1)
 
     def fits_float16(self) -> bool:
-        if self.scales.dtype == torch.float16:  # whole multiples of a float16 cannot fade
+        if self.scales.dtype == torch.float16:  # whole multiples of a float16 cannot underflow
             return bool(self.peaks().max() <= torch.finfo(torch.float16).max)
         return super().fits_float16()
 

@@ -72,7 +72,7 @@ class Mxfp4Weight(BlockWeight):
         return powers_of_two(self.scales) * E2M1_MAX
 
     def pack(self) -> Packed:
-        """The exponents become relative to one for each output. Only a block of zeros may get another."""
+        """Stores the exponents relative to their row's largest. Only an all-zero block's may be clamped."""
         n, k = self.shape
         low, high = self._used_exponents()
         exponents = self.scales.int()

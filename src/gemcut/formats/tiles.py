@@ -106,8 +106,10 @@ def join_nibbles(nibbles: Tensor) -> Tensor:
     return nibbles[:, ::2] | nibbles[:, 1::2] << 4
 
 
-# The axes of a weight. s is the strip, and an output is 8 R + r within it. The others count inputs: t a half
-# tile, then q, j, p and e for 16, 8, 2 and 1. Lane 4 r + p holds the pair e as register 2 j + R of step q.
+# A layout is written as a permutation of these axes, as in einsum:
+#     output = 16 s + 8 R + r
+#     input  = 64 t + 16 q + 8 j + 2 p + e
+# In the q-th MMA of a half tile, lane 4 r + p of the warp holds the pair e in its register 2 j + R.
 _PLAIN = "sRrtqjpe"
 _SIZES = {"R": 2, "r": 8, "t": -1, "q": 4, "j": 2, "p": 4, "e": 2}
 NIBBLE_ORDER = "strpqejR"  # a word for each step, whose nibbles i and i + 4 make up register i

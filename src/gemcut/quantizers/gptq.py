@@ -16,17 +16,17 @@ from gemcut.quantizers.grids import GRIDS, Rounded, Scheme, nearest_levels
 from gemcut.quantizers.moments import Moments
 
 BLOCK = 64  # inputs that are rounded between two matmuls
-FEWEST_TOKENS = 16  # under which a Hessian says nothing
+FEWEST_TOKENS = 16  # with fewer, a Hessian is only noise
 # Shares of the Hessian's mean diagonal that are added to it; the next is added if the factorisation fails.
 # The first is five times the usual, since the model will meet other text than it was calibrated on.
 DAMPINGS = (0.05, 0.2, 1.0)
-# With n tokens for K inputs, sampling noise grows with K / n. So much of that is added to the damping too,
-# and the correction for earlier errors is shrunk by so much.
+# With n tokens for K inputs, sampling noise grows with K / n. NOISE_DAMPING * K / n is added to the damping,
+# and the correction for earlier layers' errors is divided by 1 + CORRECTION_SHRINKAGE * K / n.
 NOISE_DAMPING, CORRECTION_SHRINKAGE = 1.0, 4.0
 
 
 class Trouble(Enum):
-    """What kept a matrix from the usual treatment, and what it got instead."""
+    """Why GPTQ could not treat a matrix as usual. The values end a sentence of the user's warning."""
 
     UNSEEN = f"saw fewer than {FEWEST_TOKENS} tokens, and were rounded without calibration"
     DEAD = "have inputs that were always zero, whose weights were rounded to nearest"

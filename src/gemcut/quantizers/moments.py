@@ -11,7 +11,7 @@ _CPU_PANEL = 1 << 8
 
 
 class Moments:
-    """Of the inputs x of a weight W, and their drift d from what they were with other layers plain.
+    """Second moments of a weight W's inputs x, and of their drift d: the unquantised model's inputs less x.
 
     `hessian` is x^T x. `pull` is W d^T x: the direction in which to change W so that its outputs
     come back to what they were.

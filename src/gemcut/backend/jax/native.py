@@ -71,7 +71,7 @@ def multiply(chosen: Route, x: Array, weight: Weight, bias: Array | None) -> Arr
     x, buffers, nothing = _arrange(x, weight), weight.buffers, np.zeros(0, np.uint8)
     (rows, columns), options = x.shape, dict(chosen.options)
     shapes: Any = {name: torch.empty(buffer.shape, device="meta") for name, buffer in buffers.items()}
-    # No overlap: in a traced program the kernel just before may be the one that writes these weights.
+    # No programmatic dependent launch: in a traced program, the kernel just before may write these weights.
     call = abi.Matmul(
         weight=weight_struct(Packed(weight.layout, **shapes)),
         m=rows,

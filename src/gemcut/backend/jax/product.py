@@ -50,7 +50,7 @@ def explain(weight: Weight, rows: int = 1, dtype: DTypeLike = jnp.bfloat16) -> E
 
 
 def _route(weight: Weight, rows: int, dtype: str) -> tuple[Route, Device]:
-    """The rules' own choice, except that every way of expanding the weight is plain JAX here."""
+    """The router's choice of kernel. Where it would dequantise first, plain JAX does that here."""
     layout, device = weight.layout, native.describe(weight.policy.impl != "eager")
     chosen = route(problem_for(layout, rows, dtype), device, weight.policy)
     if chosen.kernel not in (*native.KERNELS, REFUSED):
@@ -102,9 +102,8 @@ def _differentiable(x: Array, weight: Weight, bias: Array | None) -> Array:
 def _tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The checkpoint makes the backward pass expand the weight when it needs it. Otherwise the forward
     # pass would, and every layer's copy would be alive at once.
-    linear = jax.checkpoint(
-        partial(plain.multiply, sums=None)
-    )  # float32 sums would transpose to a float32 GEMM
+    # Float32 sums would make the backward pass a float32 GEMM.
+    linear = jax.checkpoint(partial(plain.multiply, sums=None))
     return _differentiable(*primals), linear(tangents[0], primals[1], tangents[2])
 
 
@@ -120,7 +119,7 @@ def _check_weight(weight: Any) -> None:
 
 
 def _floats(name: str, array: Any) -> Array:
-    if not isinstance(array, (Array, np.ndarray)):  # a union would not know tracers for arrays
+    if not isinstance(array, (Array, np.ndarray)):  # with a union, a tracer would not count as an Array
         raise ArgumentError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
     array = jnp.asarray(array)
     _float_name(name, array.dtype)

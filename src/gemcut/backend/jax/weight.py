@@ -76,7 +76,7 @@ class Weight:
         return replace(self, buffers=dict(self.buffers))  # JAX's arrays never change
 
     def __reduce__(self) -> tuple:
-        """A pickle outlives the packed layout, so it holds the plain one."""
+        """Pickles the plain layout, since the packed one may change between releases."""
         if self.buffers["codes"].ndim > 2:
             rows = zip(*self.buffers.values(), strict=True)
             return _stack, tuple(

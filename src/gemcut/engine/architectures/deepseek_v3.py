@@ -16,7 +16,7 @@ def feed_forward(m: Any) -> GatedMlp | Mixture:
 
 
 def router(m: Any) -> Router:
-    """Sigmoid scores, chosen from the best groups of experts after a correction for their load."""
+    """Group-limited routing by sigmoid scores, with a load-balancing bias that affects only the choice."""
     c = m.config
     selection = Selection(
         c.num_experts_per_tok,

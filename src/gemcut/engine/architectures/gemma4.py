@@ -1,7 +1,7 @@
 """Gemma 4: a norm after each part, a factor after each block, and heads that differ with the kind of layer.
 
-Its mixture runs experts beside the dense MLP. Its small models give each block an embedding of its own, and
-let their last blocks read the caches of earlier ones.
+Its mixture runs experts beside the dense MLP. Its small models have per-layer embeddings, and their last
+blocks share the KV caches of earlier ones.
 """
 
 from types import SimpleNamespace
@@ -30,7 +30,7 @@ from gemcut.engine.stream import Product
 
 
 class LayerInputs(Part):
-    """Each block's own embedding of the step's tokens, which the model's code makes ahead of the graph."""
+    """Per-layer embeddings. transformers computes them before the CUDA graph runs, into a fixed buffer."""
 
     def __init__(self, trunk: Any) -> None:
         self._trunk, self._shape = trunk, (len(trunk.layers), trunk.hidden_size_per_layer_input)
@@ -49,7 +49,7 @@ class LayerInputs(Part):
 
 
 class LayerInput(Part):
-    """A block's third part: a small gated MLP, whose up-projection is the block's own embedding."""
+    """A block's third part: a small gated MLP, with the per-layer embedding in place of an up-projection."""
 
     def __init__(self, layer: Any, inputs: LayerInputs) -> None:
         self.gate, self.down = Projection(layer.per_layer_input_gate), Projection(layer.per_layer_projection)

@@ -1,4 +1,4 @@
-"""Nemotron-H: each block is one part alone, of Mamba-2, attention without positions, an MLP or a mixture."""
+"""Nemotron-H: each block has a single part, which is Mamba-2, attention without RoPE, an MLP or a mixture."""
 
 from typing import Any
 

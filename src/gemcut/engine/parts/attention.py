@@ -24,7 +24,7 @@ from gemcut.routing.attention import prefill_method
 
 
 def fixed_rotary_length(module: Any) -> float:
-    """How many positions a module serves before it rescales, as LongRoPE and dynamic NTK do."""
+    """The positions that a RoPE module covers before it changes its frequencies (LongRoPE, dynamic NTK)."""
     kind = vars(module).get("rope_type")
     if kind == "longrope":
         return module.config.rope_parameters["original_max_position_embeddings"]
@@ -33,7 +33,7 @@ def fixed_rotary_length(module: Any) -> float:
 
 class Rotary(Part):
     def __init__(self, module: Any, interleaved: bool = False, layer_type: str | None = None) -> None:
-        """A module that serves several types of layer has a set of frequencies for each."""
+        """`layer_type` picks the frequencies, where one module has a set for sliding and for full layers."""
         prefix = f"{layer_type}_" if layer_type else ""
         if layer_type and module.rope_type[layer_type] in ("dynamic", "longrope"):
             raise Unsupported(f"the rotary embedding of its {layer_type} layers rescales itself")
@@ -71,7 +71,6 @@ class Attention(Mixer):
         scale: float,
         rotary: Rotary | None,
         window: int | None = None,
-        soft_cap: float | None = None,
         sinks: Tensor | None = None,
         head_norms: tuple[nn.Module, nn.Module] | None = None,
         head_epsilon: float | None = None,
@@ -82,12 +81,22 @@ class Attention(Mixer):
         counts_padding: bool = False,
         **layout: Any,
     ) -> None:
-        """`layer` is its place in the cache, and `head_norms` are the RMS norms of each query and key.
+        """Causal attention with GQA.
 
-        With `head_epsilon` those norms have no gains. `wide_norms` are over all the queries, and over all the
-        keys. With a `lender` it has only queries, and reads that earlier layer's cache. `counts_padding` says
-        that the model sharpens by a token's column in the batch, where the kernels take its position.
-        `layout` has further fields of `Variant`, such as `gated`.
+        Args:
+            qkv: The layers whose outputs, side by side, are the queries, keys and values.
+            layer: Its index in the KV cache.
+            window: The sliding window, in tokens.
+            sinks: An attention sink's logit for each head (gpt-oss).
+            head_norms: QK norm: the RMS norms of each query head and each key head.
+            head_epsilon: QK norm without gains, in place of `head_norms` (Llama 4).
+            gain_offset: Added to the gains of `head_norms`.
+            normed_values: With `head_norms`, each value head has an RMS norm too, without a gain.
+            wide_norms: QK norm over all query heads together, and over all key heads (OLMo).
+            lender: An earlier layer whose KV cache this one reads. `qkv` then has only the queries.
+            counts_padding: The model scales its queries by a token's index in the padded batch, where the
+                kernels use its position (Llama 4).
+            layout: Further fields of `Variant`, such as `gated` or `soft_cap`.
         """
         self.qkv, self.out, self.rotary, self.layer = Projection(*qkv), Projection(out), rotary, layer
         if head_size % 8 or head_size > WIDTHS[-1]:
@@ -118,9 +127,7 @@ class Attention(Mixer):
         self._norms = [read_norm(norm, head_size) for norm in head_norms or ()]
         self._head_epsilon, self.counts_padding = head_epsilon, counts_padding
         self._sinks, self._gain_offset, self._normed_values = sinks, gain_offset, normed_values
-        self.variant = Variant(
-            heads, key_heads, head_size, scale, window, soft_cap, borrows=bool(lender), **layout
-        )
+        self.variant = Variant(heads, key_heads, head_size, scale, window, borrows=bool(lender), **layout)
         self.cached = KeysAndValues(key_heads, head_size, window)
 
     def attach(self, binding: Binding) -> None:

@@ -1,4 +1,4 @@
-"""What every part has, and what it is bound to."""
+"""The base classes of parts, and the `Binding` that ties them to a device."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -24,12 +24,12 @@ class Unsupported(Exception):
 
 
 class Binding:
-    """A device and a type for activations, and the copies of small weights that kernels read there."""
+    """A device and an activation dtype, and the copies of small weights (gains, biases) that kernels read."""
 
     def __init__(
         self, dtype: torch.dtype, device: torch.device, policy: Policy | None = None, autocast: bool = False
     ) -> None:
-        """With `autocast`, modules that are called as they are may hold weights of another type."""
+        """With `autocast`, `call` runs modules under it, so their weights may have another dtype."""
         self.dtype, self.device, self.policy, self._autocast = dtype, device, policy or Policy(), autocast
         self._copies: defaultdict[tuple, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
 
@@ -37,7 +37,7 @@ class Binding:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def mirror(self, source: Tensor, target: Tensor | None = None) -> Tensor:
-        """A tensor, by default in float32, that gets `source`'s values at each `refresh`."""
+        """A copy of `source` at a fixed address, by default in float32. Each `refresh` fills it."""
         target = self.zeros(*source.shape) if target is None else target
         # _foreach_copy_ takes one launch for a list whose tensors are alike in these ways.
         targets, sources = self._copies[target.dtype, source.dtype, target.stride() == source.stride()]
@@ -52,23 +52,27 @@ class Binding:
     def call(self, module: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if not self._autocast:
             return module(*inputs)
-        # A cached cast would be freed under the graph that recorded it.
+        # autocast frees its cached casts on exit, while a CUDA graph would go on reading them.
         with torch.autocast(self.device.type, self.dtype, cache_enabled=False):
             return module(*inputs)
 
 
 class Part:
-    """Its constructor only reads modules, so it serves a model with no weights, and raises `Unsupported`."""
+    """A piece of a model, such as its attention, a norm or a whole block.
+
+    A constructor only inspects transformers' modules, so it works on a model with no weights. It raises
+    `Unsupported` for what the kernels cannot compute.
+    """
 
     def attach(self, binding: Binding) -> None:
-        """Makes what its kernels need. The parts that it holds have been attached."""
+        """Allocates what its kernels need. The parts inside it are attached first."""
 
     def launches_torch(self, rows: int) -> bool:
-        """Whether its own call runs a kernel of torch's, which only stream capture can put in a graph."""
+        """Whether it runs a torch operation itself, which only stream capture can put in a CUDA graph."""
         return False
 
     def find(self, kind: type[Kind]) -> list[Kind]:
-        """The parts of this kind that it holds at any depth, each once and after those that it holds."""
+        """Every part of this class in it, itself included: each once, and children before their parents."""
         return [part for part in dict.fromkeys(self._walk()) if isinstance(part, kind)]
 
     def _walk(self) -> Iterator["Part"]:
@@ -80,16 +84,16 @@ class Part:
 
 
 class Input(Protocol):
-    """What a stream hands to a part."""
+    """A part's input, from the residual stream. The norm before the part may be fused into `feed`."""
 
     def feed(self, projection: "Projection", gate: Activation | None = None) -> Tensor:
-        """The projection of it. With `gate`, that activation of its first half times its second half."""
+        """Applies the projection. With `gate`, returns gate(first half) * second half, as in SwiGLU."""
 
     def feed_each(self, projections: Sequence["Projection"]) -> list[Tensor]: ...
 
 
 class Mixer(Part):
-    """A part through which tokens meet, and so one that has a layer of the cache."""
+    """A token mixer: attention or a recurrent layer. It declares what its `layer` of the cache holds."""
 
     layer: int
     cached: "Cached"

@@ -35,7 +35,7 @@ class GatedMlp(Part):
         return Product(self.down, self._activated(x.feed(self.gate_up, self.activation)))
 
     def of(self, x: Tensor) -> Tensor:
-        """At once, for values that another part takes too."""
+        """Computes the result at once, without fusion. For a shared expert, whose input the others use."""
         return self.down(self._activated(self.gate_up(x, self.activation)))
 
     def _activated(self, inner: Tensor) -> Tensor:

@@ -45,7 +45,11 @@ class Gains:
             norm.op = Norm(binding.mirror(norm.weight, gain), factor, norm.epsilon)
 
     def rescale(self) -> None:
-        """Follows the binding's `refresh`. The factors are powers of two, so dividing rounds nothing."""
+        """After the binding's `refresh`, splits each gain into values of at most 1 and a common factor.
+
+        A fused norm stores gain * x in 16 bits before it divides by the RMS, and a large gain could overflow
+        that. The factors are powers of two, so dividing by them rounds nothing.
+        """
         if self._offsets is not None:
             self._table += self._offsets
         peaks = self._table.abs().amax(1, keepdim=True).clamp_(min=2**-20)

@@ -15,7 +15,7 @@ from gemcut.engine.stream import Product
 
 
 class Recurrence(Mixer):
-    """transformers names the convolution, the decay and the norm alike in both kinds."""
+    """What Gated DeltaNet and Mamba-2 share: a short convolution, a decaying state and a gated norm."""
 
     cached: RecurrentState
 
@@ -69,7 +69,10 @@ class GatedDeltaNet(Recurrence):
     def __init__(
         self, module: Any, qkvz: Sequence[nn.Module], ba: Sequence[nn.Module], interleaved: bool = False
     ) -> None:
-        """If `interleaved`, the projections give all that belongs to one key head, then the next one's."""
+        """`qkvz` give queries, keys, values and the output gate, and `ba` the write strength and decay.
+
+        If `interleaved`, their outputs are grouped by key head (Qwen3-Next).
+        """
         sizes = module.num_v_heads, module.num_k_heads, module.head_k_dim, module.head_v_dim
         super().__init__(module, RecurrentState("delta_net", *sizes), module.head_v_dim)
         self._layers, self._interleaved = (qkvz, ba), interleaved
@@ -77,7 +80,7 @@ class GatedDeltaNet(Recurrence):
 
     def attach(self, binding: Binding) -> None:
         super().attach(binding)
-        # Checkpoints often leave the few rows of b and a plain, and then those are a matmul of their own.
+        # Checkpoints often leave the small `ba` layers unquantised, and then they need a matmul of their own.
         if not self.projections[0].fusable(1):
             self.projections = [Projection(*layers) for layers in self._layers]
             for projection in self.projections:
