@@ -82,7 +82,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, monkeypatch, name, data, c
         (tmp_path / name).write_bytes(data)
     with pytest.raises(ArgumentError, match=cause) as caught:
         read_file(tmp_path / name)
-    assert str(tmp_path / name) in str(caught.value)
+    assert str(caught.value).count(str(tmp_path / name)) == 1
 
 
 @pytest.mark.parametrize(

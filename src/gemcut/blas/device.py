@@ -46,19 +46,27 @@ BUFFERS: Buffers[Buffer] = Buffers("device", DEVICE_IDS, lambda buffer: buffer.r
 _idle: defaultdict[int, list[Workspace]] = defaultdict(list)  # by device
 
 
+@dataclass(frozen=True)
+class _Unavailable:
+    reason: str
+
+
 @cache
-def _open() -> Cublas | str:
+def _open() -> Cublas | _Unavailable:
+    """Returns a failure and does not raise it, so that it is cached too."""
     try:
         return Cublas()
     except CoreError as error:
-        return f"cuBLAS cannot run here: {error}. gemcut.blas.host has the same routines for the CPU"
+        return _Unavailable(
+            f"cuBLAS cannot run here: {error}. gemcut.blas.host has the same routines for the CPU"
+        )
 
 
 @contextmanager
 def libraries() -> Iterator[Cublas]:
     """Every routine's body runs inside this, which gives each failure its code."""
-    if isinstance(cuda := _open(), str):
-        raise BlasError(UNAVAILABLE, cuda)
+    if isinstance(cuda := _open(), _Unavailable):
+        raise BlasError(UNAVAILABLE, cuda.reason)
     try:
         yield cuda
     except RuntimeError as error:  # a CoreError, or one of torch's

@@ -187,8 +187,17 @@ def _has_parts(manifest: Manifest) -> bool:
     return installed_versions().items() <= manifest.headers.items()
 
 
+@dataclass(frozen=True)
+class Failure:
+    """Why there is no core. It keeps only the message, since an exception would keep its frames alive."""
+
+    reason: str
+
+
+Outcome = Core | Failure
+
 _lock = threading.RLock()
-_outcome: Core | str | None = None
+_outcome: Outcome | None = None
 
 
 def resolve(machine: Machine) -> Core:
@@ -209,14 +218,14 @@ def load_core() -> Core:
     with _lock:
         if _outcome is None:
             try:
-                resolve(this_machine())
+                _outcome = resolve(this_machine())
             except CoreError as error:
-                _outcome = str(error)
-        if isinstance(_outcome, Core):
-            return _outcome
-        raise CoreError(_outcome)
+                _outcome = Failure(str(error))
+        if isinstance(_outcome, Failure):
+            raise CoreError(_outcome.reason)
+        return _outcome
 
 
-def outcome() -> Core | str | None:
-    """What `load_core` has come to so far: the core, the reason that there is none, or nothing yet."""
+def outcome() -> Outcome | None:
+    """What `load_core` found, or None if nothing has asked for the core yet."""
     return _outcome

@@ -210,14 +210,6 @@ _KNOWN_OVERRIDES = {
     ),
     _POSITIONS: ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
 }
-# The multimodal models in which images, video and sound reach later tokens through the cache alone.
-_PROMPT_ONLY_MEDIA = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe")
-_MEDIA_MARKS = ("token_type_ids", "mm_token_type_ids")
-_MEDIA = (
-    *("pixel_values", "pixel_values_videos", "input_features", "input_features_mask", "mm_encoder_outputs"),
-    *("image_sizes", "image_grid_thw", "video_grid_thw", "image_position_ids", "video_position_ids"),
-    "num_frames_per_video",
-)
 # The loops that `generate` looks up on the model's class.
 SAMPLE, BEAM_SEARCH, ASSISTED_DECODING = "_sample", "_beam_search", "_assisted_decoding"
 
@@ -245,16 +237,6 @@ def has_own_loop(model: Any, model_class: type) -> bool:
         if _owner(model, name) in classes:
             del methods[name]
     return any(method is not getattr(GenerationMixin, name, 0) for name, method in methods.items())
-
-
-def image_marks(model: Any) -> tuple[str, ...]:
-    """The inputs that mark image tokens, and so change nothing while they are all zero."""
-    return _MEDIA_MARKS if media_inputs(model) else ()
-
-
-def media_inputs(model: Any) -> tuple[str, ...]:
-    """The inputs that the model's forward uses for the prompt, and for no later token."""
-    return (*_MEDIA, *_MEDIA_MARKS) if model.config.model_type in _PROMPT_ONLY_MEDIA else ()
 
 
 def restart_length(model: Any) -> int | None:

@@ -64,7 +64,7 @@ def is_torch_binding_available() -> bool:
 
 
 def diagnostics() -> dict[str, Any]:
-    """Why the kernels can or cannot run; docs/core.md lists the keys. Never raises, loads or builds."""
+    """Why the kernels can or cannot run; keys are in docs/reference/api.md. Never raises, loads or builds."""
     found, machine = obstacle(), this_machine()
     major = machine.major or nvidia.wanted_major()
     report: dict[str, Any] = {
@@ -123,7 +123,7 @@ def _check() -> None:
     if not isinstance(outcome := locate.outcome(), Core):
         locate.survey(machine)
         if outcome is not None:
-            raise CoreError(outcome)
+            raise CoreError(outcome.reason)
     if not torch.cuda.is_available():
         raise Obstacle("PyTorch cannot start CUDA", "python -c 'import torch; torch.cuda.init()'")
     if _needs_a_shim_built():

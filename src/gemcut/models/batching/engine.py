@@ -102,7 +102,7 @@ class Engine:
     ) -> list[Completion]:
         """Answers all the prompts, and returns the answers in their order, with `n` in a row for each.
 
-        Each option is one value, or a list with one for each prompt. docs/serving.md lists them.
+        Each option is one value, or a list with one for each prompt. docs/reference/engine.md lists them.
         """
         with self._lock:
             if self._opened and self._versions != self._read_versions():

@@ -29,7 +29,9 @@ from gemcut.formats.tiles import ceil_div
 from gemcut.models import slow_paths
 from gemcut.models.batching import scales
 from gemcut.models.batching.unfused import UnfusedExecutor
-from gemcut.models.generation import changes, choice, decoder
+from gemcut.models.generation import changes, choice
+from gemcut.models.generation.decoder import stock_class_of
+from gemcut.models.generation.prepared import Prepared, prepare
 from gemcut.models.quantizing.policies import policy_of
 
 UNSTATED_CONTEXT = 32768  # for a model whose config names none
@@ -62,7 +64,7 @@ class Opened:
 
     pipeline: Pipeline
     context: Context
-    prepared: dict[Any, decoder.Prepared]  # by model. They keep alive the weights that the graphs point at
+    prepared: dict[Any, Prepared]  # by model. They keep alive the weights that the graphs point at
 
     def is_current(self) -> bool:
         """Whether it is fused, with the modules and the addresses of their weights that it had."""
@@ -136,8 +138,8 @@ def _context(model: Any, asked: int | None) -> Context:
     return Context(int(min(stated, fixed)), "that is the model's context")
 
 
-def _prepare(model: Any) -> decoder.Prepared:
-    stock_class = decoder.stock_class_of(model)
+def _prepare(model: Any) -> Prepared:
+    stock_class = stock_class_of(model)
     device = device_for(model.device, policy_of(model))
     autocast = choice.autocast_dtype(model, model.device.type)
     if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:
@@ -145,7 +147,7 @@ def _prepare(model: Any) -> decoder.Prepared:
     else:
         stock = choice.stock_loop(model, stock_class, autocast or model.dtype, device)
         obstacle = stock.reason if stock else None
-    return decoder.prepare(model, stock_class, (), autocast, device, obstacle)
+    return prepare(model, stock_class, (), autocast, device, obstacle)
 
 
 def _unfused(

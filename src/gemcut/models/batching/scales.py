@@ -10,6 +10,7 @@ from gemcut.checkpoints import Checkpoint, StoredTensor
 from gemcut.engine.network import Network
 from gemcut.engine.parts import Attention
 from gemcut.errors import CheckpointError
+from gemcut.models.source import source_of
 
 # compressed-tensors puts them on the attention module and ModelOpt on its projections. AutoFP8 has one, "kv".
 _NAME = re.compile(r"(?:(?:language_model|model)\.)*layers\.(\d+)\.\w+\.(?:\w+_proj\.)?(k|v|kv)_scale")
@@ -17,8 +18,7 @@ _NAME = re.compile(r"(?:(?:language_model|model)\.)*layers\.(\d+)\.\w+\.(?:\w+_p
 
 def stored_scales(model: Any) -> dict[tuple[int, str], float]:
     """By layer and "k" or "v". The kernels take one for a layer, so of several heads' it is the greatest."""
-    source = getattr(model, "_gemcut_source", None)
-    if source is None:
+    if (source := source_of(model)) is None:
         return {}
     try:
         checkpoint = Checkpoint.of(source)

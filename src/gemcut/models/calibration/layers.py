@@ -10,17 +10,14 @@ from gemcut.errors import ArgumentError
 from gemcut.formats.base import FLOATS, expect_finite
 from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import PlainStack
-from gemcut.models.quantizing.selection import is_linear
+from gemcut.models.quantizing.selection import is_linear, matrix_of
 from gemcut.models.quantizing.swap import Recipe
 from gemcut.quantizers.grids import Scheme
 
 
 def matrices_of(layer: Any, name: str) -> list[Tensor]:
     """A linear layer's one, with B = 1; or the experts' gate (if any), up and down."""
-    if is_linear(layer):
-        found = [(layer.weight.T if is_conv1d(layer) else layer.weight).detach()[None]]
-    else:
-        found = PlainStack(layer).matrices()
+    found = [matrix_of(layer).detach()[None]] if is_linear(layer) else PlainStack(layer).matrices()
     try:
         for matrix in found:
             if matrix.dtype not in FLOATS:

@@ -38,10 +38,9 @@ def _starts_with_record(text: str) -> bool:
 
 def _text(path: Path, name: str) -> str:
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise ArgumentError(f"{name} is over the limit of {MOST_BYTES >> 20} MiB; give a part of it")
+        size = path.stat().st_size
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_BYTES + 1)  # a pipe has no size
+            text = file.read(MOST_BYTES + 1 if size <= MOST_BYTES else 0)  # a pipe's size is always 0
     except UnicodeError:
         raise _convert(name, "is not UTF-8") from None
     except (OSError, ValueError) as error:
@@ -49,7 +48,7 @@ def _text(path: Path, name: str) -> str:
         raise ArgumentError(
             f"cannot read {name!r:.200} ({cause}); name a text or JSON Lines file, or pass texts in a list"
         ) from None
-    if len(text) > MOST_BYTES:
+    if max(size, len(text)) > MOST_BYTES:
         raise ArgumentError(f"{name} is over the limit of {MOST_BYTES >> 20} MiB; give a part of it")
     if "\0" in text:
         raise _convert(name, "is not UTF-8 text, since it holds NUL bytes")

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from gemcut.engine.parts import Unsupported
 from gemcut.models import compat
+from gemcut.models.generation import media
 
 _SERVED_INPUTS = {
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"),
@@ -93,7 +94,7 @@ def read_prompt(call: Call, model: Any) -> Prompt:
         raise Unsupported("the prompt has no new token, or is not on the model's device")
     if mask is not None and mask.shape != (rows, past + new):
         raise Unsupported("the attention mask does not have one value for each cached and new token")
-    if positions is not None and positions.dim() == 3 and compat.media_inputs(model):
+    if positions is not None and positions.dim() == 3 and media.inputs(model):
         axes = positions[-3:, :, -1 if has_media else -new :]  # time, height and width, which text has alike
         if not (axes == axes[0]).all():
             raise Unsupported("the text's position ids differ between their axes")
@@ -149,7 +150,9 @@ def _check_settings(call: Call, model: Any) -> None:
 def _check_inputs(call: Call, model: Any) -> bool:
     """Returns whether there are media among them."""
     given = {name for name, value in call.inputs.items() if not _is_absent(value)}
-    given -= {name for name in compat.image_marks(model) if name in given and not call.inputs[name].any()}
-    if others := sorted(given - _SERVED_INPUTS - set(compat.media_inputs(model))):
+    given -= {
+        name for name in media.token_type_inputs(model) if name in given and not call.inputs[name].any()
+    }
+    if others := sorted(given - _SERVED_INPUTS - set(media.inputs(model))):
         raise Unsupported(f"the call passes {', '.join(others)}")
     return bool(given - _SERVED_INPUTS)

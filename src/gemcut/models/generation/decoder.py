@@ -3,31 +3,27 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
 from gemcut.backend.routes import warn_once
 from gemcut.backend.torch.dispatch import device_for
-from gemcut.engine import architectures, selfcheck
 from gemcut.engine.graphs import Graphs
-from gemcut.engine.network import Network
-from gemcut.engine.parts import Binding, Unsupported
+from gemcut.engine.parts import Unsupported
 from gemcut.engine.runner import Runner
 from gemcut.models.generation import changes, choice, loop, obstacles
 from gemcut.models.generation.call import Call, check_no_restart, read_prompt
 from gemcut.models.generation.choice import Loop
 from gemcut.models.generation.engine_client import FusedDecoding
 from gemcut.models.generation.forward import ForwardDecoding, ForwardRunner, try_capture
+from gemcut.models.generation.prepared import Prepared, prepare
 from gemcut.models.generation.sampling import Chooser
 from gemcut.models.generation.speculation import Drafting, SpeculativeDecoding
 from gemcut.models.generation.trainers import Wrapping, unwrap_forward
 from gemcut.models.parallel.sharding import rank_count
 from gemcut.models.quantizing.policies import policy_of
-from gemcut.routing import methods
 from gemcut.routing.devices import Device
 
 ATTRIBUTE = "_gemcut_decoder"  # of the model
@@ -42,23 +38,6 @@ class _Review(NamedTuple):
     modes: tuple
     wrapping: Wrapping
     loop: Loop
-
-
-@dataclass
-class Prepared:
-    """What has been worked out for a model, which holds for as long as its fingerprint does."""
-
-    fingerprint: list
-    modes: tuple  # of torch and transformers, which a graph freezes too
-    storages: list[Tensor]
-    network: Network | None
-    unfused: str | None  # why there is no network
-    has_sampler: bool
-    is_capturable: bool = False  # whether a trial has shown that of the model's own forward
-    uncaptured: str | None = None  # why it has shown otherwise
-
-    def fits(self, model: Any, modes: tuple) -> bool:
-        return modes == self.modes and changes.fingerprint(model) == self.fingerprint
 
 
 class Decoder:
@@ -243,32 +222,6 @@ class Decoder:
         if self._graphs is None or self._graphs.device != device:
             self._graphs, self._runner = Graphs(device), None
         return self._graphs
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
-def prepare(
-    model: Any,
-    stock_class: type,
-    modes: tuple,
-    autocast: torch.dtype | None,
-    device: Device,
-    obstacle: str | None = None,
-) -> Prepared:
-    """Binds the engine's network to the model, unless it is not fused or an `obstacle` is known already."""
-    place, dtype, network = model.device, autocast or model.dtype, None
-    policy = policy_of(model)
-    has_sampler = methods.SAMPLE.unavailable(device, policy.absent) is None
-    if has_sampler and not device.tested:
-        selfcheck.check_sampler(place)
-    if (unfused := obstacle or choice.why_not_fused(model, stock_class, dtype, device)) is None:
-        network = architectures.read(model)
-        if not device.tested:
-            selfcheck.check_network(network, place, dtype)
-        network.bind(Binding(dtype, place, policy, autocast is not None))
-    # Only now, since binding joins layers and so moves their weights.
-    fingerprint, storages = changes.fingerprint(model), changes.storages(model)
-    return Prepared(fingerprint, modes, storages, network, unfused, has_sampler)
 
 
 def stock_class_of(model: Any) -> type:

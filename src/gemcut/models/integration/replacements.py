@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
@@ -23,16 +23,9 @@ from gemcut.models.quantizing.overrides import share_attributes
 # Arguments of from_pretrained that change nothing about the model that `load` gives.
 _IGNORED = (
     *compat.BOOKKEEPING_ARGUMENTS,
-    *(
-        "code_revision",
-        "disable_mmap",
-        "from_flax",
-        "from_tf",
-        "ignore_mismatched_sizes",
-        "low_cpu_mem_usage",
-    ),
+    *("code_revision", "disable_mmap", "from_flax", "from_tf", "ignore_mismatched_sizes"),
     *("mirror", "offload_buffers", "offload_folder", "offload_state_dict", "tqdm_class", "use_safetensors"),
-    *("allow_all_kernels", "kernels_mode", "weights_only"),
+    *("allow_all_kernels", "kernels_mode", "low_cpu_mem_usage", "weights_only"),
 )
 # Those that `load` cannot honour. If one is set, transformers loads the checkpoint.
 _UNSUPPORTED = (
@@ -45,12 +38,12 @@ def from_pretrained(
     original: Callable[..., Any], cls: Any, pretrained_model_name_or_path: Any, *args: Any, **given: Any
 ) -> Any:
     source, options = _location(pretrained_model_name_or_path, given)
-    verdict = _inspect(source, options)
-    if isinstance(verdict, Checkpoint) and not (objection := _objection(args, given)):
+    verdict = _judge(source, options, args, given)
+    if verdict.takes:
         return _load(cls, source, options, dict(given))
-    if verdict is not None:
-        reason = objection if isinstance(verdict, Checkpoint) else verdict
-        warnings.warn(f"gemcut leaves {source} to transformers: {reason}", SlowPathWarning, stacklevel=3)
+    if verdict.objection:
+        message = f"gemcut leaves {source} to transformers: {verdict.objection}"
+        warnings.warn(message, SlowPathWarning, stacklevel=3)
     return original(cls, pretrained_model_name_or_path, *args, **given)
 
 
@@ -84,18 +77,32 @@ def _location(source: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return source, options
 
 
-def _inspect(source: Any, options: dict[str, Any]) -> Checkpoint | GemcutError | None:
-    """A checkpoint that gemcut reads, or why it cannot read a quantised one. None for any other source."""
+class _Verdict(NamedTuple):
+    """Whether gemcut takes over a call of `from_pretrained`."""
+
+    takes: bool
+    objection: str | None = None  # why not, if the checkpoint is quantised and the user would expect it to
+
+
+def _judge(source: Any, options: dict[str, Any], args: tuple, given: dict[str, Any]) -> _Verdict:
     try:
-        access = Access(options["cache_dir"], options["token"], options["local_files_only"])
-        files = base_and_adapter(Source.locate(source, options["revision"], options["subfolder"], access))
+        files = base_and_adapter(
+            Source.locate(source, options["revision"], options["subfolder"], _access(options))
+        )
     except GemcutError:
-        return None  # transformers has its own error for that, which callers may catch
+        return _Verdict(False)  # transformers has its own error for that, which callers may catch
     try:
         checkpoint = Checkpoint.of(*files)
     except GemcutError as error:
-        return error
-    return checkpoint if checkpoint.reader else None
+        return _Verdict(False, str(error))
+    if not checkpoint.reader:
+        return _Verdict(False)
+    objection = _objection(args, given)
+    return _Verdict(objection is None, objection)
+
+
+def _access(location: dict[str, Any]) -> Access:
+    return Access(location["cache_dir"], location["token"], location["local_files_only"])
 
 
 def _objection(args: tuple, given: dict[str, Any]) -> str | None:
@@ -143,7 +150,7 @@ def _read_config(
     cls: Any, source: Any, location: dict[str, Any], changes: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The config of the model, or of an adapter's base model, and the arguments that it did not take."""
-    access = Access(location["cache_dir"], location["token"], location["local_files_only"])
+    access = _access(location)
     if not os.path.isfile(source):  # noqa: PTH113
         source = Checkpoint.open(source, location["revision"], location["subfolder"], access).config_file
     return cls.config_class.from_pretrained(source, return_unused_kwargs=True, **changes)

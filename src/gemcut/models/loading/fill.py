@@ -112,14 +112,8 @@ class Filler:
             self.sharding.cut_down(block.module)
 
     def _place(self, values: Tensor, names: list[str]) -> None:
-        blank = self.blanks[names[0]]
-        # Tied names share one tensor on each device.
-        copies = {device: values.to(device) for device in {self.placement.of(name) for name in names}}
-        if isinstance(blank, nn.Parameter):
-            copies = {at: nn.Parameter(copy.contiguous(), blank.requires_grad) for at, copy in copies.items()}
-        for name in names:
+        for name, tensor in self.placement.tied_copies(values, self.blanks[names[0]], names).items():
             owner, (layer, _, part) = self.owners[name], name.rpartition(".")
-            tensor = copies[self.placement.of(name)]
             if layer in self.recipes and is_linear(owner) and part == "weight":
                 self.model.set_submodule(layer, self._recipe_for(layer, tensor).apply(owner, tensor, layer))
                 continue

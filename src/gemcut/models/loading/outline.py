@@ -22,7 +22,6 @@ from gemcut.checkpoints.forecast import Forecast, forecast
 from gemcut.errors import CheckpointError
 from gemcut.formats.base import FLOATS
 from gemcut.formats.tiles import STRIP, Packed, ceil_div
-from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import PackedExperts, PlainStack, SeparateExperts
 from gemcut.models.generation.switch import set_fast_generate
 from gemcut.models.loading.architecture import Architecture
@@ -31,7 +30,7 @@ from gemcut.models.loading.naming import as_stored
 from gemcut.models.progress import track
 from gemcut.models.quantizing.policies import DECLARATIONS, assign, with_declarations
 from gemcut.models.quantizing.request import Request
-from gemcut.models.quantizing.selection import is_linear, record, replaceable, stored_plain
+from gemcut.models.quantizing.selection import is_linear, matrix_of, record, replaceable, stored_plain
 from gemcut.models.quantizing.swap import Recipe, expert_names
 from gemcut.routing.policy import Policy
 
@@ -109,9 +108,8 @@ def _stored_names(model: PreTrainedModel, names: list[str]) -> dict[str, str]:
 def _pack(model: nn.Module, name: str, plan: Plan) -> None:
     if how := plan(name):
         layer = model.get_submodule(name)
-        weight = layer.get_parameter("weight")
-        n, k = weight.T.shape if is_conv1d(layer) else weight.shape
-        blank = _blank(how, n, k, weight.dtype)
+        weight = matrix_of(layer)
+        blank = _blank(how, *weight.shape, weight.dtype)
         # Each layer's buffers are counted, so they are tensors of its own, but over the same memory.
         packed = copy.deepcopy(blank, {id(buffer): buffer.detach() for buffer in blank.buffers()})
         packed.name, packed.bias = name, layer._parameters.get("bias")

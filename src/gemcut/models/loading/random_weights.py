@@ -16,12 +16,11 @@ from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.ops.experts.stacking import Unstackable, check_alike
 from gemcut.formats.noise import WEIGHT_STD
 from gemcut.formats.tiles import Packed
-from gemcut.models.compat import is_conv1d
 from gemcut.models.experts import PackedExperts, PlainStack, SeparateExperts
 from gemcut.models.parallel.placement import Placement
 from gemcut.models.parallel.sharding import Sharding
 from gemcut.models.progress import track
-from gemcut.models.quantizing.selection import is_linear
+from gemcut.models.quantizing.selection import is_linear, matrix_of
 from gemcut.models.quantizing.swap import Recipe, expert_names, replacement
 
 SEED = 0
@@ -86,18 +85,14 @@ class RandomFiller:
         if values.is_floating_point():
             is_gain = blank.dim() == 1 and names[0].endswith("weight")
             values.normal_(float(is_gain), WEIGHT_STD, generator=self._generator(values.device))
-        copies = {device: values.to(device) for device in map(self.placement.of, names)}
-        if isinstance(blank, nn.Parameter):
-            copies = {device: nn.Parameter(copy, blank.requires_grad) for device, copy in copies.items()}
-        for name in names:
+        for name, tensor in self.placement.tied_copies(values, blank, names).items():
             owner, _, part = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), part, copies[self.placement.of(name)])
+            setattr(self.model.get_submodule(owner), part, tensor)
         if self.sharding and blank.dim() > 1:
             self.sharding.cut_down(names[0].rpartition(".")[0])
 
     def _linear(self, layer: Any, name: str) -> Linear:
-        blank = layer.weight.T if is_conv1d(layer) else layer.weight
-        return replacement(layer, self._draw(blank, self.recipes[name], f"{name}.weight"), name)
+        return replacement(layer, self._draw(matrix_of(layer), self.recipes[name], f"{name}.weight"), name)
 
     def _experts(self, stack: nn.Module, name: str) -> nn.Module:
         """One expert is drawn, and each of the stack's is made of its strips in a random order.

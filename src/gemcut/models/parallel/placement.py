@@ -131,6 +131,13 @@ class Placement:
     def of(self, name: str) -> torch.device:
         return _find(self.devices, name) or next(iter(self.devices.values()))
 
+    def tied_copies(self, values: Tensor, blank: Tensor, names: list[str]) -> dict[str, Tensor]:
+        """A tensor for each of the tied names that `blank` has. Names on one device share one tensor."""
+        copies = {device: values.to(device) for device in set(map(self.of, names))}
+        if isinstance(blank, nn.Parameter):
+            copies = {at: nn.Parameter(copy.contiguous(), blank.requires_grad) for at, copy in copies.items()}
+        return {name: copies[self.of(name)] for name in names}
+
     def spill(self) -> str | None:
         """What to tell someone who left the choice to gemcut."""
         on_cpu = [name or "the model" for name, device in self.devices.items() if device.type == "cpu"]

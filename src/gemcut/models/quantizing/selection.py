@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gemcut.backend.torch.experts import Experts
 from gemcut.backend.torch.linear import Linear
@@ -36,6 +36,11 @@ class Reason:
 def is_linear(module: nn.Module) -> bool:
     """Whether it is a plain linear layer, which a packed one could replace."""
     return (isinstance(module, nn.Linear) and not isinstance(module, Linear)) or is_conv1d(module)
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """A plain linear layer's weight as outputs x inputs. GPT-2's Conv1D stores it transposed."""
+    return layer.weight.T if is_conv1d(layer) else layer.weight
 
 
 def is_peft(module: nn.Module) -> bool:

@@ -17,6 +17,7 @@ from gemcut.checkpoints import Checkpoint, Source, StoredTensor
 from gemcut.errors import GemcutError
 from gemcut.models import compat
 from gemcut.models.saving.companions import companions
+from gemcut.models.source import source_of
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _COMPARED = 8  # tensors, to tell one commit's weights from another's
@@ -24,14 +25,14 @@ _COMPARED = 8  # tensors, to tell one commit's weights from another's
 
 def folders_of(model: Any) -> list[Path]:
     """Where the model's weights lie on this machine, as far as that is known."""
-    source: Source | None = getattr(model, "_gemcut_source", None)
+    source = source_of(model)
     is_folder = model.name_or_path and os.path.isdir(model.name_or_path)  # noqa: PTH112
     return [source.folder] if source else [Path(model.name_or_path).resolve()] if is_folder else []
 
 
 def origin_of(model: Any, tensors: dict[str, Tensor]) -> Source | None:
     """`tensors` are the model's plain ones, under their stored names."""
-    source: Source | None = getattr(model, "_gemcut_source", None)
+    source = source_of(model)
     name = source.name if source else model.name_or_path
     try:
         if source and not source.repository:
@@ -58,9 +59,8 @@ def _from_the_cache(repository: str, tensors: dict[str, Tensor]) -> Source:
     cached.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
     if len(cached) > 1:
         cached = [folder for folder in cached if _holds(folder, tensors)] or cached
-    first, *others = [Source.locate(repository, folder.name) for folder in cached] or [
-        Source.locate(repository)
-    ]
+    sources = [Source.locate(repository, folder.name) for folder in cached]
+    first, *others = sources or [Source.locate(repository)]
     if not cached or not all(_have_the_same_files(first, other) for other in others):
         warnings.warn(
             f"transformers does not record which revision of {repository} it loaded, so the tokenizer and "

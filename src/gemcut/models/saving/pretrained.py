@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 
 from gemcut.checkpoints.source import CONFIG
 from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.models.loading.generation_settings import GENERATION_CONFIG
 from gemcut.models.saving.save import save
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_CONFIGS = (CONFIG, "generation_config.json")
+_CONFIGS = (CONFIG, GENERATION_CONFIG)
 # Arguments that cannot be honoured: the value that asks for nothing, and the remedy for any other.
 _FIXED = {
     "push_to_hub": (False, "call model.push_to_hub(name) instead"),

@@ -3,7 +3,6 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +11,27 @@ from transformers import PreTrainedModel
 
 from gemcut.backend.torch.linear import Linear
 from gemcut.checkpoints import Checkpoint
+from gemcut.checkpoints.source import CONFIG
 from gemcut.checkpoints.staging import staged
 from gemcut.checkpoints.writer import Writer, is_expert, write_json
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.formats.base import dtype_name
 from gemcut.models import compat
 from gemcut.models.experts import PackedExperts, packed_layers
-from gemcut.models.loading.activations import ScaledActivation
 from gemcut.models.loading.architecture import Architecture
+from gemcut.models.loading.generation_settings import GENERATION_CONFIG
 from gemcut.models.loading.naming import as_stored
 from gemcut.models.loading.plan import make_plan
 from gemcut.models.parallel.sharding import rank_count, refuse_saving
 from gemcut.models.progress import track
 from gemcut.models.quantizing.selection import is_linear, is_peft
 from gemcut.models.recovery import freeing_on_failure
-from gemcut.models.saving import gpt_oss
+from gemcut.models.saving import gpt_oss, readers
 from gemcut.models.saving.card import CARD, write_card
 from gemcut.models.saving.companions import copy_companions, is_its_own
 from gemcut.models.saving.drafts import add_drafts
 from gemcut.models.saving.experts import common_group_size, regrouped, split_llama4_stacks
 from gemcut.models.saving.origin import folders_of, origin_of
-from gemcut.models.saving.stock import Stock, why_bitsandbytes_fails
-from gemcut.models.saving.vllm import why_vllm_fails
-
-STOCK, VLLM = "stock transformers", "vLLM"
-
-Faults = Iterable[tuple[str, str]]  # why another reader cannot open a folder: causes and remedies
 
 
 @freeing_on_failure("Nothing was written; free some memory, or move the model to the CPU, and save again.")
@@ -87,10 +81,9 @@ def save(
         quantization = writer.finish([*plain, *(stored_names.get(name, name) for name in plain)], heads)
         _write_configs(model, quantization, draft)
 
-        stock, vllm, more = _other_readers(model, _checked_outline(model, draft), writer, packed)
+        caveats, more = readers.review(model, _checked_outline(model, draft), writer, packed)
         if more:
             _write_configs(model, quantization | more, draft)
-        caveats = {STOCK: _reasons(stock, modules), VLLM: _reasons(vllm, modules)}
         original = card if source and card and is_its_own(card, source) else None
         method = quantization["quant_method"]
         write_card(draft, source, original, model, method, writer.layers, caveats)
@@ -124,37 +117,6 @@ def _write_weights(
         writer.add_weight(stored_names[name], weight, aliases=[name])
 
 
-def _other_readers(
-    model: PreTrainedModel, outline: PreTrainedModel | None, writer: Writer, packed: dict[str, Linear]
-) -> tuple[Faults, Faults, dict[str, Any]]:
-    """What keeps transformers from the folder, what keeps vLLM, and settings that transformers needs."""
-    layers = writer.layers
-    if isinstance(writer, gpt_oss.GptOssWriter):
-        return (), (), {}
-    if model.config.model_type == gpt_oss.MODEL_TYPE and any(map(is_expert, packed)):
-        return [gpt_oss.FAULT], [gpt_oss.FAULT], {}
-    if writer.is_bitsandbytes:
-        lacking = "it has no bitsandbytes method of its own", 'quantise to "int4"'
-        return why_bitsandbytes_fails(outline, layers) if outline else (), [lacking], {}
-    replaced = {name for name, layer in packed.items() if vars(layer).get("replaces") == "Conv1D"}
-    conv1d = {name for name, layer in layers.items() if layer.names[-1] in replaced}
-    vllm = why_vllm_fails(layers, writer.plain, conv1d)
-    if outline is None:
-        return (), vllm, {}
-    stock = Stock(outline, layers, writer.plain)
-    return stock.faults(), vllm, {"dequantize": True} if stock.should_dequantize() else {}
-
-
-def _reasons(faults: Faults, modules: dict[str, nn.Module]) -> list[str]:
-    """The first cause for each remedy, since most hold for many layers."""
-    causes: dict[str, str] = {}
-    if any(isinstance(module, ScaledActivation) for module in modules.values()):
-        causes["keep the AWQ checkpoint"] = "it takes AWQ's activation scales from no other format"
-    for cause, remedy in faults:
-        causes.setdefault(remedy, cause)
-    return [f"{cause} (for that reader, {remedy})" for remedy, cause in causes.items()]
-
-
 def _plain_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """The state dict without the packed weights, which it would unpack all at once, or tied copies."""
     tensors: dict[str, Tensor] = {}
@@ -181,11 +143,11 @@ def _write_configs(model: PreTrainedModel, quantization: dict[str, Any], folder:
             part["dtype"] = dtype_name(model.dtype)
         if isinstance(part, dict) and isinstance(model.get_output_embeddings(), Linear):
             part["tie_word_embeddings"] = bool(model.all_tied_weights_keys)
-    write_json(folder / "config.json", config)
+    write_json(folder / CONFIG, config)
     if model.can_generate():
         # Not its save_pretrained, which refuses settings that loading accepts.
         generation = model.generation_config.to_json_string(use_diff=True)
-        (folder / "generation_config.json").write_text(generation, encoding="utf-8")
+        (folder / GENERATION_CONFIG).write_text(generation, encoding="utf-8")
 
 
 def _checked_outline(model: PreTrainedModel, folder: Path) -> PreTrainedModel | None:

@@ -20,7 +20,7 @@ DEQUANTIZES_EARLY = hasattr(HfQuantizer, "get_load_operations")
 
 
 @dataclass
-class Stock:
+class StockReader:
     """transformers keeps the layers packed until the model's first `forward`, unless it is told otherwise."""
 
     outline: PreTrainedModel  # as transformers builds it, on the meta device; it is changed here
