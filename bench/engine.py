@@ -1,4 +1,4 @@
-"""Throughput, speculation and memory of `gemcut.Engine`, on random weights. docs/serving.md has the method.
+"""Throughput, speculation and memory of `gemcut.Engine`, on random weights. See docs/reference/speed.md.
 
 python bench/engine.py                          # Llama-3-8B's shape
 python bench/engine.py path/to/config.json --cases mixed

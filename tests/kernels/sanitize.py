@@ -1,4 +1,4 @@
-"""A short run through every kernel and branch, for compute-sanitizer (see docs/architecture.md)."""
+"""A short run through every kernel and branch, for compute-sanitizer (see docs/internals/releasing.md)."""
 
 import itertools
 

@@ -57,7 +57,7 @@ def parse_cublas_scope(raw: str | None) -> tuple[CublasScope, list[str]]:
 
 @dataclass(frozen=True, kw_only=True)
 class GemmDispatch:
-    """Every lever. A model resolves it once, and its layers carry it. docs/routing.md has the table."""
+    """Every lever. A model resolves it once, and its layers carry it. See docs/reference/environment.md."""
 
     fp8_blockscaled_prefill: bool = True
     cublas: CublasScope = CublasScope.OFF

@@ -1,4 +1,4 @@
-"""A weight in a `state_dict`: its plain fields, under the names that docs/layers.md lists."""
+"""A weight in a `state_dict`: its plain fields, under the names that docs/reference/saved-files.md lists."""
 
 from collections.abc import Mapping
 from dataclasses import fields

@@ -30,7 +30,7 @@ class Stats(Counts):
     running: int = 0
     waiting: int = 0
     cache_tokens: int = 0  # that the cache has room for
-    cache_usage: float = 0.0  # the share of its pages, or of its recurrent states, that running requests hold
+    cache_usage: float = 0.0  # the share of its pages or recurrent states that running requests hold
 
 
 class Engine:
@@ -82,7 +82,7 @@ class Engine:
             assistant_model,
         )
         self._counts, self._lock = Counts(), threading.RLock()
-        # `add` and `cancel` leave their work for the next step, so that they never wait for one.
+        # `add` and `cancel` only append to these queues, so that they never wait for a running step.
         self._added: deque[Request] = deque()
         self._cancelled: deque[Request] = deque()
         self._requests: dict[int, Request] = {}  # by their answers' ids, until a step has reported their end
@@ -190,7 +190,10 @@ class Engine:
                 self._open()
 
     def close(self) -> None:
-        """Cancels every request, and gives back the memory. The next request takes it again."""
+        """Cancels every request, and frees the KV cache and the graphs.
+
+        The next request allocates them again.
+        """
         with self._working():
             self._cancelled.extend(list(self._requests.values()))
             self._apply_queues()
@@ -227,7 +230,7 @@ class Engine:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """On one stream whichever thread calls, after what the caller has queued on its own."""
+        """Takes the lock and switches to the engine's CUDA stream, which first waits for the caller's."""
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if (stream := self._stream) and (callers := torch.cuda.current_stream(stream.device)) != stream:
                 stream.wait_stream(callers)
@@ -248,6 +251,7 @@ class Engine:
                 self._lock.release()
 
     def _apply_queues(self) -> None:
+        """Hands the queued additions and cancellations to the pipeline. The caller holds the lock."""
         cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
         if opened := self._opened:
             while self._added:
@@ -259,7 +263,7 @@ class Engine:
                 request.finish("cancelled")
 
     def _finish(self, answers: list[Completion], progress: bool) -> None:
-        """Steps until all have finished. The bar counts them in whichever order they do."""
+        """Runs steps until all the answers have finished. The progress bar counts finished answers."""
         left = {id(answer): answer for answer in answers}
         counts = range(len(answers) - 1, -1, -1)
         for count in track(counts, "Generating") if progress else counts:
@@ -267,7 +271,7 @@ class Engine:
                 for answer in self.step():
                     if answer.finish_reason:
                         left.pop(id(answer), None)
-                # Those that another thread's step has seen finish.
+                # Another thread's step may have finished some, and only that thread was told.
                 while left and (first := next(iter(left.values()))).finish_reason:
                     del left[id(first)]
 
@@ -284,7 +288,7 @@ class Engine:
             self._cancel([answer])
 
     def _read_versions(self) -> list[tuple]:
-        """Changes with most changes to the weights, such as an optimiser's step, and is quick to read."""
+        """Each parameter's address and version counter, which show cheaply that an optimiser has run."""
         tensors = self._model.parameters()
         return [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors]
 
