@@ -33,7 +33,7 @@ def kernel_class(name: str) -> KernelClass:
 
 
 def check_targets(archs: Iterable[str]) -> None:
-    """Holds each target of a build, such as "90a", against every GPU that it is meant for."""
+    """Checks that each build target, such as "90a", keeps exactly the kernels that its GPUs can run."""
     table = device_table()
     for arch in archs:
         cls = kernel_class(f"sm_{arch}")

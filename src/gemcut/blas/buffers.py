@@ -1,4 +1,4 @@
-"""Buffers by id."""
+"""A thread-safe registry of buffers by integer id."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -36,7 +36,7 @@ class Buffer:
 
 @dataclass
 class Workspace:
-    """What a call needs to itself. There are as many as there have been calls at once."""
+    """A cuBLAS handle and a staging buffer, used by one call at a time and then pooled."""
 
     handle: int
     staging: int = 0  # address of STAGING_BYTES, for operands
@@ -64,7 +64,7 @@ def _open() -> Cublas | _Unavailable:
 
 @contextmanager
 def libraries() -> Iterator[Cublas]:
-    """Every routine's body runs inside this, which gives each failure its code."""
+    """Yields cuBLAS and the CUDA runtime, and turns failures within the block into `BlasError`."""
     if isinstance(cuda := _open(), _Unavailable):
         raise BlasError(UNAVAILABLE, cuda.reason)
     try:

@@ -28,6 +28,7 @@ class Switch:
 
 
 def _old(getter: Callable[[], Any], otherwise: Any) -> Any:
+    """Calls one of the old TF32 getters, which raise while the old and the new switch disagree."""
     try:
         return getter()
     except RuntimeError:
@@ -35,7 +36,10 @@ def _old(getter: Callable[[], Any], otherwise: Any) -> Any:
 
 
 def _own_precision(node: Any, *parents: Any) -> str:
-    """What is set on `node` itself. Its getter may show an inherited value, so see whether it follows."""
+    """The precision that is set on `node` itself, or "none".
+
+    Its getter also shows inherited values, so this flips the parent's and sees whether the node follows.
+    """
     value = node.fp32_precision
     if not parents:
         return value

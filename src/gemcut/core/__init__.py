@@ -1,1 +1,1 @@
-"""Find, check, build and load the native library. The only part that uses ctypes."""
+"""Finds, checks, builds and loads the core, gemcut's CUDA library. The only part that uses ctypes."""

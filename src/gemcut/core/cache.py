@@ -1,4 +1,4 @@
-"""Builds kept on disk. Whatever is here may be damaged, half-written, read-only or in use by others."""
+"""The build cache on disk. Any file in it may be damaged, half-written, read-only or in use by others."""
 
 import atexit
 import hashlib
@@ -73,7 +73,7 @@ def workshop(folder: Path) -> Iterator[Path]:
 
 
 def seal(path: Path, key: str) -> None:
-    """Appends a hash of the key and the file. Linkers and loaders do not read that far."""
+    """Appends a checksum of the key and the contents. Linkers and loaders ignore trailing bytes."""
     digest = hashlib.sha256(key.encode() + path.read_bytes()).digest()
     with path.open("ab") as file:
         file.write(digest)

@@ -20,7 +20,7 @@ from gemcut.errors import CoreError
 STAMP = "sources.sha256"
 FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all")
 LINK_FLAGS = ("-shared", "-cudart=static", "--no-device-link", "-Xlinker=-z,defs,--strip-all")
-# All else is private, the CUDA runtime above all, so that it cannot clash with the framework's.
+# The linker's version script. It hides the static CUDA runtime, which could clash with the framework's.
 EXPORTS = "{ global: gemcut_*; local: *; };"
 SLOW_CODE = "Potential Performance Loss"  # how ptxas says that it has serialised wgmma instructions
 

@@ -90,7 +90,7 @@ class Cublas:
         beta: float,
         c: Matrix,
     ) -> None:
-        """cuBLAS's own, so column-major."""
+        """Calls cuBLAS's SGEMM directly, so the matrices are column-major."""
         self._call_cublas(
             "cublasSgemm_v2_64", handle, *transposes, *sizes, c_float(alpha), *a, *b, c_float(beta), *c
         )

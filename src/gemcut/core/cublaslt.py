@@ -185,7 +185,7 @@ class Plan:
             self._set(_Attribute.B_SCALE_MODE, c_int32(problem.x_scaling))
 
     def prepare(self, bias: int | None, x_scales: int | None, weight_scales: int | None) -> int:
-        """Takes the next run's vectors, and returns the bytes of workspace that it needs."""
+        """Sets the next run's bias and scale addresses, and returns the bytes of workspace that it needs."""
         if self.problem.biased:
             self._set(_Attribute.BIAS_POINTER, c_void_p(bias))
         if self.problem.weight_scaling:
@@ -211,7 +211,7 @@ class Plan:
     def _choose(self) -> _Choice:
         wishes: dict[_Preference, _SimpleCData] = {
             _Preference.MAX_WORKSPACE_BYTES: c_uint64(WORKSPACE_BYTES),
-            # The other ways to join a split K round the parts to 16 bits.
+            # The other split-K reductions round the partial sums to 16 bits.
             _Preference.REDUCTION_SCHEME_MASK: c_uint32(_REDUCE_IN_COMPUTE_TYPE),
             **{_Preference[f"MIN_ALIGNMENT_{matrix}_BYTES"]: c_uint32(ALIGNMENT) for matrix in "ABCD"},
         }

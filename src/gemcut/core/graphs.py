@@ -35,14 +35,17 @@ class Graph:
 
 
 def new_stream() -> int:
-    """A stream of the current context that nobody else knows. It is never destroyed."""
+    """A private stream in the current context. It is never destroyed."""
     stream = c_void_p()
     _check("cuStreamCreate", byref(stream), _NON_BLOCKING)
     return stream.value or 0
 
 
 def build(core: Core, work: Callable[[], None]) -> Graph:
-    """The core's launches in `work`, added node by node. `work` must launch nothing else."""
+    """A graph of the core's launches in `work`, added as nodes with no stream capture.
+
+    `work` must launch nothing else.
+    """
     definition = c_void_p()
     _check("cuGraphCreate", byref(definition), 0)
     try:
@@ -55,7 +58,7 @@ def build(core: Core, work: Callable[[], None]) -> Graph:
 
 
 def capture(stream: int, work: Callable[[], None]) -> Graph:
-    """All that `work` launches on this stream. Meanwhile CUDA lets no thread synchronise the whole device."""
+    """Stream-captures `work` into a graph. Meanwhile CUDA lets no thread synchronise the whole device."""
     definition, handle, fault = c_void_p(), c_void_p(stream), None
     _check("cuStreamBeginCapture_v2", handle, _RELAXED)
     try:

@@ -86,7 +86,7 @@ def prebuilt(machine: Machine) -> Ready:
 
 
 def survey(machine: Machine) -> Ready | ToBuild:
-    """The core that there is, or how to build one. Loads, builds and writes nothing."""
+    """Finds an existing core, or else plans its build. It loads, builds and writes nothing."""
     _check_driver(machine)
     try:
         return prebuilt(machine)
@@ -143,7 +143,7 @@ def listed_archs() -> str:
 
 
 def with_listed_gpus(machine: Machine) -> Machine:
-    """The machine that one without a GPU builds for, which a shipped core may not serve."""
+    """The machine as if it had the GPUs of TORCH_CUDA_ARCH_LIST, for building where there is no GPU."""
     if not listed_archs():
         return machine
     return replace(machine, gpus=tuple(map(capability, _targets(machine).archs)), driver=None)
@@ -213,7 +213,7 @@ def resolve(machine: Machine) -> Core:
 
 
 def load_core() -> Core:
-    """The process's core. A failure is remembered too, so that it costs its time once."""
+    """The process's core, loaded or built on first use. A failure is remembered, so no build is retried."""
     global _outcome
     with _lock:
         if _outcome is None:

@@ -34,7 +34,7 @@ def this_machine() -> Machine:
 
 
 def visible_gpus() -> list[Gpu]:
-    """As the driver lists them, since JAX may have a GPU beside a torch that has none. Makes no context."""
+    """Asks the driver, and not torch, since JAX may have a GPU where torch has none. Creates no context."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-"""An error that `gemcut doctor` can take apart."""
+"""An error whose problem and remedy `gemcut doctor` can show separately."""
 
 from gemcut.errors import CoreError
 

@@ -31,7 +31,10 @@ class Targets:
         return cls(_in_order(archs), _in_order(ptx))
 
     def for_cuda(self, version: Version) -> "Targets":
-        """As this release of nvcc can build them: families came with 12.9."""
+        """The targets that this nvcc can build.
+
+        Family targets such as sm_100f need 12.9, so "a" replaces "f".
+        """
         if version >= (12, 9):
             return self
         return Targets(_in_order({arch.replace("f", "a") for arch in self.archs}), self.ptx)
@@ -65,7 +68,10 @@ def capability(arch: str) -> Version:
 
 
 def _suffix(plain: str, asked: str) -> str:
-    """From Hopper on, a suffix admits the generation's own instructions. The one added here loses no GPU."""
+    """From Hopper on, "a" or "f" enables a generation's own instructions.
+
+    The default here excludes no GPU.
+    """
     if plain == "90":
         return "a"
     return asked or ("f" if capability(plain) >= (10, 0) else "")

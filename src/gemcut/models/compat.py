@@ -43,7 +43,7 @@ if not TYPE_CHECKING:  # or mypy would accept any name from this module
         return getattr(import_module(f"transformers.{IMPORTS[name]}"), name)
 
 
-# Recognising transformers' classes. An instance can exist only if the class's module is imported.
+# Recognising transformers' classes, without importing it: no instance exists before its module is loaded.
 
 
 def is_pretrained_model(module: object) -> bool:
@@ -82,12 +82,12 @@ def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
 
 
 def kept_in_float32(model: Any) -> Iterable[str]:
-    """Ends of the names of modules that stay float32 in a float16 model. bitsandbytes passes over them."""
+    """Name suffixes of the modules that stay float32 in a float16 model. bitsandbytes skips them."""
     return model._keep_in_fp32_modules or ()
 
 
 def mark_initialised(holder: Any) -> None:
-    """`initialize_weights` then passes over this tensor or module."""
+    """Makes transformers' `initialize_weights` skip this tensor or module."""
     holder._is_hf_initialized = True
 
 
@@ -98,6 +98,7 @@ def initialise(model: Any, module: nn.Module) -> None:
 
 
 def may_be_missing(model: Any, name: str) -> bool:
+    """Whether the architecture allows a checkpoint to lack this tensor."""
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
 
 
@@ -113,12 +114,12 @@ def set_tied_weights(model: Any, ties: dict[str, str]) -> None:
 
 # from_pretrained
 
-# What the auto classes and pipelines pass it for their own records.
+# Private arguments that the auto classes and pipelines pass. They do not affect the model.
 BOOKKEEPING_ARGUMENTS = ("_commit_hash", "_fast_init", "_from_auto", "_from_pipeline")
 
 
 def adapter_path(adapter_kwargs: dict[str, Any]) -> str | None:
-    """The adapter that an auto class was asked for, when it passes on the name of the base model."""
+    """The PEFT adapter that the user named. An auto class passes its base model as the source."""
     return adapter_kwargs.get("_adapter_model_path")
 
 
@@ -135,7 +136,7 @@ def set_weight_conversions(model: Any, rules: list[Any]) -> None:
 
 
 def revert_conversions(model: Any, rules: list[Any], state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors as a checkpoint stores them, if loading applies `rules`."""
+    """Undoes the loading `rules`, which gives the tensors their stored names and shapes."""
     from transformers.core_model_loading import revert_weight_conversion
 
     set_weight_conversions(stand_in := copy.copy(model), rules)
@@ -157,7 +158,7 @@ def commit_of(config: Any) -> str | None:
 
 
 def has_own_adapter(model: Any) -> bool:
-    """Whether `add_adapter` or `load_adapter` gave it one, so that `save_pretrained` writes only that."""
+    """Whether `add_adapter` or `load_adapter` was used, so that `save_pretrained` writes only the adapter."""
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
@@ -194,14 +195,17 @@ def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
 
 # Generation
 
-CACHE_NAMES = ("cache", "past_key_values")  # the argument and the output, in 5.27 and in 5.17
-# What a model may override, to change what a step of `_sample` computes.
+# transformers 5.27 calls the KV cache's argument and output `cache`, and 5.17 `past_key_values`.
+CACHE_NAMES = ("cache", "past_key_values")
+# Methods that a model may override to change what a decoding step computes.
 _PREPARE = "prepare_inputs_for_generation"
 _POSITIONS = "_prepare_position_ids_for_generation"
 _LOOP_METHODS = (_PREPARE, _POSITIONS, "_update_model_kwargs_for_generation", "_prefill")
-# Overrides whose whole effect is known, by their class. Gemma's drop the image tokens' marks after the
-# prompt. Phi-3's drops the cache when the text outgrows the original context. Nemotron's keeps only the last
-# logits. Qwen's give the prompt a position on each of an image's axes, and the loop goes on from those.
+# Overrides that the fast loop allows, since it reproduces their effect:
+# - Gemma's drop the token type ids after the prompt.
+# - Phi-3's drops the KV cache when the text outgrows the original context; see `restart_length`.
+# - Nemotron's keeps only the last token's logits.
+# - Qwen's give the prompt 3-D position ids (M-RoPE), from which the loop continues.
 _PHI3 = "Phi3ForCausalLM"
 _KNOWN_OVERRIDES = {
     _PREPARE: (
@@ -240,34 +244,34 @@ def has_own_loop(model: Any, model_class: type) -> bool:
 
 
 def restart_length(model: Any) -> int | None:
-    """A length past which the model drops any cache that is no longer, and runs the whole text again."""
+    """The length at which Phi-3 discards its KV cache and prefills the whole text again, for LongRoPE."""
     is_phi3 = _owner(model, _PREPARE) == _PHI3
     return getattr(model.config, "original_max_position_embeddings", None) if is_phi3 else None
 
 
 def _owner(model: Any, name: str) -> str | None:
-    """The class that defines this method of the model, if it is one of transformers' models."""
+    """The name of the class that defines this method, if that is one of transformers' model classes."""
     method = getattr(getattr(model, name, None), "__func__", None)
     is_theirs = (getattr(method, "__module__", None) or "").startswith("transformers.models.")
     return getattr(method, "__qualname__", "").partition(".")[0] if is_theirs else None
 
 
 def is_recurrent_layer(layer: Any) -> bool:
-    """Of a cache: whether it holds a convolution's last inputs and a state, and no keys."""
+    """Whether this cache layer holds a convolution's last inputs and a recurrent state, and no keys."""
     from transformers import cache_utils
 
     return type(layer) is cache_utils.LinearAttentionLayer and layer.number_of_states == 1
 
 
 def is_empty_layer(layer: Any) -> bool:
-    """Whether it is what transformers 5.27 has for a block that caches nothing. 5.17 has a recurrent one."""
+    """Whether this is 5.27's cache layer for a block that caches nothing. 5.17 uses a recurrent one."""
     from transformers import cache_utils
 
     return type(layer) is getattr(cache_utils, "DummyLayer", None)
 
 
 def recurrent_state(layer: Any) -> tuple[Tensor, Tensor] | None:
-    """The convolution's last inputs, [rows, channels, taps], and the state, once there are any."""
+    """The convolution's last inputs, [rows, channels, taps], and the recurrent state; None while empty."""
     is_set = layer.has_previous_state[0] and layer.is_recurrent_states_initialized[0]
     return (layer.conv_states[0], layer.recurrent_states[0]) if is_set else None
 
@@ -275,22 +279,22 @@ def recurrent_state(layer: Any) -> tuple[Tensor, Tensor] | None:
 def set_recurrent_state(layer: Any, inputs: Tensor, state: Tensor, length: int) -> None:
     layer.update_conv_state(inputs, conv_kernel_size=inputs.shape[-1])
     layer.update_recurrent_state(state)
-    if hasattr(layer, "cumulative_length_linear"):  # 5.17 does not count
+    if hasattr(layer, "cumulative_length_linear"):  # 5.17 keeps no length here
         layer.cumulative_length_linear.fill_(length)
 
 
 def plain_function(function: Any) -> Any:
-    """Where the `kernels` package is installed, it turns the functions that it could replace into modules."""
+    """Unwraps a function that the `kernels` package, if installed, has turned into a replaceable module."""
     if not isinstance(function, nn.Module):
         return function
     return inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
 
 
 def forward_in_torch(module_class: Any) -> Callable[..., Any]:
-    """A copy of a recurrent layer's `forward` that calls transformers' own torch functions.
+    """A copy of a recurrent layer's `forward` that calls only transformers' torch fallbacks.
 
-    The original warns that they are slow, and 5.17's gives a CPU's tensors to fla or mamba_ssm if they are
-    there.
+    The original warns that those are slow. In 5.17 it also hands CPU tensors to the GPU kernels of fla or
+    mamba_ssm, if they are installed. The copy gets its own globals, in which each such function is unwrapped.
     """
     home = vars(sys.modules[module_class.__module__])
     names = dict(home)
@@ -347,14 +351,20 @@ def set_attention_name(config: Any, name: str) -> None:
 
 
 def is_idle_hook(hook: Any) -> bool:
-    """transformers leaves these behind after a call that asked for hidden states, and after training."""
+    """Whether this is a forward hook of transformers' own that has no effect on decoding.
+
+    It leaves them behind after a call that asked for hidden states, and after training.
+    """
     home, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
     marks_inputs = (home, name) == ("transformers.modeling_utils", "make_inputs_require_grads")
     return marks_inputs or home == "transformers.utils.output_capturing"
 
 
 def masks_by_window(model: Any) -> bool:
-    """Whether the architecture can make a sliding or chunked mask. Its cache follows the config anyway."""
+    """Whether the architecture's code can build a sliding-window or chunked attention mask.
+
+    If not, a window in the config still shortens its KV cache, but its attention mask ignores the window.
+    """
     homes = {
         sys.modules[type(module).__module__] for module in model.modules() if is_pretrained_model(module)
     }
@@ -366,7 +376,7 @@ def masks_by_window(model: Any) -> bool:
 
 
 def family_response_template(config: Any, tokenizer: Any) -> dict[str, Any] | None:
-    """The one that `transformers serve` has for a model's family."""
+    """The template by which `transformers serve` parses reasoning and tool calls for this model type."""
     from transformers.cli.serving.utils import get_response_template
 
     # 5.17 asks for the model, and 5.27 for its config.

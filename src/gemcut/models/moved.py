@@ -5,7 +5,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-# Under `gemcut.models`: the old module, and the present one of each name that it had.
+# Old module -> name -> present module, all relative to `gemcut.models`.
 MOVED = {
     "conv1d": {"DenseConv1D": "quantizing.conv1d"},
     "swap": {"_SavePretrained": "quantizing.swap", "_refuse_save_pretrained": "quantizing.swap"},

@@ -12,10 +12,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def freeing_on_failure(remedy: str, *also: type[BaseException]) -> Callable[[Function], Function]:
-    """Makes a function give back what it took when it runs out of GPU memory, or meets one of `also`.
+    """A decorator that frees a call's tensors when it runs out of GPU memory, or raises one of `also`.
 
-    A traceback keeps the variables of its frames alive, and a notebook keeps its last traceback. So the
-    frames are dropped, and listed in a note.
+    A traceback keeps its frames' variables alive, and a notebook keeps its last traceback. So the traceback
+    is dropped, and its text goes into a note on the exception, with the `remedy`.
     """
 
     faults: tuple[type[BaseException], ...] = (torch.OutOfMemoryError, *also)

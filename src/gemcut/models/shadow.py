@@ -1,4 +1,7 @@
-"""Copies of a model's structure that share its weights, to be hooked and rewired while it stays as it is."""
+"""Shadows: copies of a model's modules that share its weights.
+
+Calibration and evaluation hook and rewire a shadow, so that the user's model stays as it is.
+"""
 
 import copy
 from collections.abc import Collection
@@ -13,14 +16,17 @@ from gemcut.backend.torch.dense import Routed
 from gemcut.errors import ArgumentError
 from gemcut.models.generation.decoder import ATTRIBUTE, stock_class_of
 
-# What would lead a call back to the original: accelerate's wrapper, torch.compile's, and gemcut's own loop.
+# Attributes that accelerate and torch.compile bind to the original module. A shadow leaves them out.
 _BOUND = ("forward", "_old_forward", "_hf_hook", "hf_device_map", "_compiled_call_impl")
 
 
 def shadow(module: nn.Module, device: torch.device, staying: Collection[nn.Module] = ()) -> Any:
-    """Frozen and in eval mode. Tensors are copied only to reach `device`, which those of `staying` do not."""
+    """A frozen copy on `device`, in eval mode.
+
+    Tensors that are on `device` already are shared. Those of the `staying` modules stay where they are.
+    """
     configs: dict[int, Any] = {}
-    tensors: dict[tuple[int, torch.device | None], Tensor] = {}  # so that tied ones stay so
+    tensors: dict[tuple[int, torch.device | None], Tensor] = {}  # so that tied weights stay tied
 
     def tensor_on(tensor: Tensor | None, place: torch.device | None) -> Tensor | None:
         if tensor is None:
@@ -73,7 +79,7 @@ def size_of(module: nn.Module) -> int:
 
 
 def streamed(model: Any, device: torch.device) -> Any:
-    """A shadow that runs on `device`, to which each block is brought for the time of its call."""
+    """A shadow for a model that does not fit on `device`: each block is copied there just for its call."""
     name, blocks = blocks_of(model)
     twin = shadow(model, device, staying=set(blocks))
     for block, stand_in in zip(blocks, twin.get_submodule(name), strict=True):
@@ -86,7 +92,7 @@ def _visit(block: nn.Module, device: torch.device, *args: Any, **kwargs: Any) ->
 
 
 def free_bytes(device: torch.device) -> int:
-    """Of a GPU, with what torch has reserved and does not use."""
+    """A GPU's free memory, including what torch's allocator has cached and does not use."""
     return (
         torch.cuda.mem_get_info(device)[0]
         + torch.cuda.memory_reserved(device)

@@ -50,7 +50,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 class Exchange:
-    """An ASGI response that does all the work, so that one `finally` covers every way of ending."""
+    """An ASGI response that also reads and runs the request, so that one `finally` covers every ending."""
 
     def __init__(self, service: Service, kind: type[ChatBody] | type[CompletionBody]) -> None:
         self._service, self._kind, self._arrival = service, kind, time.monotonic()
@@ -108,7 +108,10 @@ class Exchange:
         service.queued, self._queued = service.queued + count, count
 
     def _add(self, body: ChatBody | CompletionBody) -> None:
-        """Outside the event loop, since templates, tokenizers and schemas may take long."""
+        """Submits the request to the engine.
+
+        Runs in a worker thread, since tokenising and schemas may be slow.
+        """
         service = self._service
         job: Job = service.jobs.chat(body) if isinstance(body, ChatBody) else service.jobs.completion(body)
         try:
@@ -171,7 +174,7 @@ class Exchange:
 
 
 async def _read(request: Request) -> bytes:
-    # A web page can post to localhost unasked, but not with this type.
+    # Against CSRF: any web page can post to localhost, but with this type the browser asks the server first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal("the body must be JSON; send it with `Content-Type: application/json`")
     too_large = Refusal(f"the body is larger than {BODY_BYTES >> 20} MiB; shorten it", status=413)

@@ -26,7 +26,7 @@ class Jobs:
         self._tokenizer, self._context = tokenizer, context
         self._defaults = {"temperature": 1.0} | sampling_defaults(model)
         self._response_template = messages.response_template(model, tokenizer)
-        # A client may set a template's variables, and not these: one of them is the template itself.
+        # Names that `chat_template_kwargs` must not set. `chat_template` would let a client run its own.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
 
     def completion(self, body: CompletionBody) -> Job:
@@ -107,7 +107,7 @@ class Jobs:
             raise Refusal(message, param, code="context_length_exceeded")
 
     def _check_free_calls(self, body: ChatBody, are_unseen: bool) -> None:
-        """For tools that the model calls if it likes, in its own format."""
+        """Checks that `tool_choice="auto"` can work, where the model calls tools in its own format."""
         remedy = 'set `tool_choice` to "required" or to a function'
         if are_unseen:
             raise Refusal(f"this model's chat template does not show it the tools; {remedy}", "tools")
@@ -138,7 +138,7 @@ def _turns(given: list[Message]) -> chats.Chat:
 
 
 def _call_schema(tools: list[Tool], choice: str | Tool) -> dict[str, Any]:
-    """One call, in a form that needs nothing of the model's own."""
+    """The JSON schema of one forced tool call. It needs no tool format of the model's own."""
     calls = []
     for index, function in enumerate(tool.function for tool in tools):
         if isinstance(choice, str) or choice.function.name == function.name:

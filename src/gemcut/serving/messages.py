@@ -32,7 +32,7 @@ class MessageReader:
         self.calls = 0
         self._unread = ""  # the text since the last that was passed on
         self._call_text = ""
-        self._spaces: dict[str, str] = {}  # that end each field so far; they count only if more text follows
+        self._spaces: dict[str, str] = {}  # each field's trailing whitespace, sent only if more text follows
 
     def read(self, text: str, is_last: bool) -> dict[str, Any]:
         """What the text adds to the message, as a streamed `delta`."""
@@ -73,6 +73,7 @@ class MessageReader:
                 self._spaces[name] = text[len(settled) :]
 
     def _pass(self, text: str) -> None:
+        """Marks the text up to the end of this piece as passed on, so that a later parse error omits it."""
         if text and text in self._unread:
             self._unread = self._unread.partition(text)[2]
 

@@ -16,6 +16,8 @@ _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error
 
 
 class Refusal(Exception):
+    """An error that is sent to the client, in OpenAI's form."""
+
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
@@ -39,7 +41,7 @@ class Strict(BaseModel):
 
 
 class Lenient(Strict):
-    """For what clients send back with notes of their own, which ask for nothing."""
+    """Ignores unknown fields, since clients add their own to the tool calls that they send back."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -96,7 +98,7 @@ class StreamOptions(Strict):
 
 
 class Sampled(Strict):
-    """The engine checks the ranges of those that it takes as they are."""
+    """The options that go to the engine unchanged. It checks their ranges."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -141,7 +143,7 @@ class ChatBody(Common):
 
 
 class CompletionBody(Common):
-    prompt: Any  # the engine says best what is wrong with one
+    prompt: Any  # checked by the engine, whose errors are clearer than pydantic's
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)] | None = None
     best_of: int | None = None

@@ -11,7 +11,7 @@ Choice = dict[str, Any]
 
 
 class Spelling:
-    """Each token's own text."""
+    """Decodes single tokens, for `logprobs`."""
 
     def __init__(self, tokenizer: Any) -> None:
         # After another token, since some tokenizers drop the space that begins a text.
@@ -100,7 +100,7 @@ class TextChoice:
         }
 
     def _by_text(self, top: dict[int, float]) -> dict[str, float]:
-        """Of tokens that are spelled alike, the likeliest stands."""
+        """Keys the log-probabilities by text. Of tokens with the same text, the likeliest is kept."""
         found: dict[str, float] = {}
         for token, logprob in top.items():
             found.setdefault(self._spelling.of(token), _finite(logprob))

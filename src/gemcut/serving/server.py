@@ -92,7 +92,7 @@ def make_server(app: Starlette) -> uvicorn.Server:
 
 
 def run(server: uvicorn.Server, listener: socket.socket, announce: Callable[[], None]) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the running answers have ended."""
+    """Serves until SIGTERM or Ctrl-C, and then until the running answers have ended."""
     # uvicorn raises the signal again when it has finished, which should not end the process as a failure.
     before = {one: signal.signal(one, server.handle_exit) for one in (signal.SIGTERM, signal.SIGINT)}
     try:

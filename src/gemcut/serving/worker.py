@@ -25,7 +25,7 @@ class Worker:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Within the event loop."""
+        """Runs the engine's thread during the block. Enter it from within the event loop."""
         self._loop = asyncio.get_running_loop()
         thread = threading.Thread(target=self._run, name="gemcut-engine", daemon=True)
         thread.start()
@@ -78,7 +78,7 @@ class Worker:
                 return
 
     def _recover(self) -> None:
-        """Nothing says which request was at fault, so all end. A trial shows if the device still works."""
+        """Cancels all requests after a failed step, since any may be the cause, and tests the device."""
         watched = self._watched.copy()
         try:
             self.cancel([answer for answer, _ in watched.values()])

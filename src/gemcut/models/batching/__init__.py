@@ -1,7 +1,7 @@
 """`gemcut.Engine`: a transformers model and its tokenizer, over the engine's continuous batching.
 
 engine.py     the public class
-opening.py    from a model to a pipeline, with its cache
+opening.py    builds the scheduler, the executor and the KV cache for a model
 unfused.py    the slow path, through the model's own forward
 scales.py     a checkpoint's scales for the FP8 cache
 requests.py   from prompts and options to checked requests

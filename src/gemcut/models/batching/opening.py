@@ -1,4 +1,4 @@
-"""From a model and the engine's settings to a pipeline, with its cache."""
+"""Builds an engine's pipeline for a model: the executor, the scheduler, and a KV cache that fits."""
 
 import math
 from collections.abc import Iterator
@@ -64,22 +64,22 @@ class Opened:
 
     pipeline: Pipeline
     context: Context
-    prepared: dict[Any, Prepared]  # by model. They keep alive the weights that the graphs point at
+    prepared: dict[Any, Prepared]  # by model; they keep alive the weights that the graphs point at
 
     def is_current(self) -> bool:
-        """Whether it is fused, with the modules and the addresses of their weights that it had."""
+        """Whether the model is fused, and still has the modules and weight addresses that were bound."""
         return all(
             one.network and changes.fingerprint(model) == one.fingerprint
             for model, one in self.prepared.items()
         )
 
     def refresh(self) -> None:
-        """Takes the present values of the weights that kernels read copies of."""
+        """Rereads the weights that the kernels keep copies of, such as norms."""
         for network in (one.network for one in self.prepared.values() if one.network):
             network.refresh()
-            # Requests share a step, so all get the frequencies of the longest that there can be.
+            # Some RoPE types rescale with the length. Requests share a step, so all use the context's scale.
             for rotary in (one for one in network.rotaries if one.fixed_length < math.inf):
-                rotary.follow(0)  # a dynamic one forgets longer texts
+                rotary.follow(0)  # resets dynamic RoPE, which remembers the longest text so far
                 rotary.follow(self.context.tokens - 1)
 
 
@@ -111,13 +111,13 @@ def cache_tokens(cache: PrefixCache) -> int:
 
 
 def vocabulary_of(model: Any) -> int:
-    """How many tokens it gives logits for."""
+    """How many tokens the model gives logits for."""
     head = model.get_output_embeddings()
     return getattr(head, "out_features", None) or model.config.get_text_config(decoder=True).vocab_size
 
 
 def _is_bounded_by_cache(pipeline: Pipeline) -> bool:
-    """Whether a text's length is bounded by the cache. It is not if every layer has room for its window."""
+    """Whether the cache limits a text's length. It does not if every layer has a sliding window that fits."""
     cache, step_tokens = pipeline.scheduler.cache, pipeline.scheduler.step_tokens
     return not cache.can_hold(cache.open(), 1 << 40, step_tokens)
 
@@ -184,7 +184,7 @@ def _fused(
     slot_bytes, small_layers = executor.slot_bytes(network.cached), small.cached if small else []
     small_slots = min(sequences, MOST_SEQUENCES) * (settings.draft_tokens + 1)
 
-    # A hybrid's states get up to as much memory as its pages.
+    # In a hybrid model, the recurrent states get at most as much memory as the KV pages.
     if settings.cache_tokens:
         pages = ceil_div(settings.cache_tokens, PAGE_TOKENS)
         sizes = executor.pool_sizes(layers, pages, sequences, step_tokens)

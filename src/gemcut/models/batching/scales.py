@@ -17,7 +17,10 @@ _NAME = re.compile(r"(?:(?:language_model|model)\.)*layers\.(\d+)\.\w+\.(?:\w+_p
 
 
 def stored_scales(model: Any) -> dict[tuple[int, str], float]:
-    """By layer and "k" or "v". The kernels take one for a layer, so of several heads' it is the greatest."""
+    """The scales by layer number and "k" or "v".
+
+    The kernels take one for a layer, so of per-head scales this keeps the greatest.
+    """
     if (source := source_of(model)) is None:
         return {}
     try:
@@ -40,6 +43,6 @@ def stored_scales(model: Any) -> dict[tuple[int, str], float]:
 
 
 def apply_scales(network: Network, scales: dict[tuple[int, str], float]) -> None:
-    """To a bound network, before any of its steps is recorded. A layer that has none keeps 1."""
+    """Call it after binding the network and before recording any graph. A layer without scales keeps 1."""
     for attention in network.find(Attention):
         attention.scale_cache(*(scales.get((attention.layer, half), 1.0) for half in "kv"))

@@ -11,6 +11,8 @@ _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 
 
 class Schemas:
+    """Compiles JSON schemas for one tokenizer."""
+
     def __init__(self, tokenizer: Any, vocabulary: int, eos_tokens: list[int]) -> None:
         """Reads the whole vocabulary, which takes about a second."""
         try:

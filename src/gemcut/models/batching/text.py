@@ -8,7 +8,7 @@ _INCOMPLETE = "\ufffd"  # what part of a character decodes to
 
 
 class Detokenizer:
-    """Holds back part of a character, and whatever may turn out to begin a stop string."""
+    """Decodes one answer. It holds back an incomplete character, and text that may begin a stop string."""
 
     def __init__(self, tokenizer: Any, prompt: list[int], stops: Sequence[str], skip_special: bool) -> None:
         # Straight to the Rust tokenizer where there is one, which is ten times quicker for a few tokens.
@@ -19,6 +19,7 @@ class Detokenizer:
             self._settle([])
 
     def push(self, token: int) -> str:
+        """Takes the next token, and returns the text that is now final."""
         self._new.append(token)
         text = self._unsettled()
         if not text or text.endswith(_INCOMPLETE):
@@ -35,10 +36,11 @@ class Detokenizer:
         return text[:end]
 
     def rest(self) -> str:
+        """The text that was still held back when the answer ended."""
         return "" if self.is_stopped else self._held + self._unsettled()
 
     def _cut(self, text: str) -> str | None:
-        """What precedes the first stop string, if there is one."""
+        """The text before the first stop string, or None if it has none."""
         found = [place for stop in self._stops if (place := text.find(stop)) >= 0]
         self.is_stopped = bool(found)
         return text[: min(found)] if found else None
@@ -55,7 +57,7 @@ class Detokenizer:
 
 
 def _start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest end of the text that begins `stop` starts."""
+    """The start of the text's longest suffix that is a prefix of `stop`; the text's length if none is."""
     place = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while place >= 0 and not stop.startswith(text[place:]):
         place = text.find(stop[0], place + 1)

@@ -14,7 +14,7 @@ _CACHE_NAMES = (*compat.CACHE_NAMES, "cache_params", "state")  # the last two ar
 
 
 class UnfusedExecutor:
-    """Prompts must come whole, since a recurrent layer may be unable to continue one."""
+    """It takes no chunked prefill, since a recurrent layer may be unable to continue a prompt."""
 
     def __init__(self, model: Any) -> None:
         self._model, self.device = model, model.device
@@ -23,7 +23,7 @@ class UnfusedExecutor:
         self._keeps_last = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
 
     def run(self, step: list[Work], tokens: Tensor, positions: np.ndarray) -> Tensor:
-        """A row's state is its place among the logits that are kept."""
+        """In place of hidden states, returns each row's index into the logits, which `logits` looks up."""
         kept, places, count = [], [], 0
         for work, ids in zip(step, tokens.split([work.rows for work in step]), strict=True):
             kept.append(logits := self._forward(work, ids))

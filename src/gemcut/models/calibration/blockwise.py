@@ -41,13 +41,16 @@ class _Enough(Exception):
 
 
 class Side(NamedTuple):
-    """A block, plain or partly quantised: the layers to quantise, and a function that runs a batch."""
+    """The plain or the partly quantised copy of a block: its layers, and a function that runs a batch."""
 
     layers: dict[str, Any]
     run: Callable[[int], Tensor]
 
     def inputs(self, batch: int, names: Collection[str], stop: bool) -> Inputs:
-        """What those layers are given. With `stop`, the forward ends at the first of them."""
+        """Runs a batch and records these layers' inputs.
+
+        With `stop`, the forward ends at the first of them.
+        """
         seen: Inputs = {}
 
         def note(name: str, layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -70,7 +73,7 @@ class Pass:
     chain: Chain
     recipes: Mapping[str, Recipe]
     round_block: RoundBlock
-    store: torch.device  # of the hidden states and the results, between their turns
+    store: torch.device  # where hidden states and results wait while they are not in use
     outcome: Outcome = field(default_factory=Outcome)
 
     def run(self, batches: Sequence[Tensor]) -> Outcome:
@@ -95,7 +98,7 @@ class Pass:
                 hidden[batch] = after.run(batch).to(self.store)
             del plain, before, after  # before the next block is copied
 
-        # The head, and what text never reaches.
+        # The layers outside the blocks: the head, and any that text never reaches, such as a vision tower's.
         rest = Side(
             self._layers_in(chain.shell, ""), lambda batch: chain.finish(batches[batch], hidden[batch])
         )
@@ -109,7 +112,10 @@ class Pass:
         }
 
     def _quantize(self, before: Side, after: Side) -> None:
-        """`before` stays plain, and `after` takes each layer's quantised weights, unless the two are one."""
+        """Quantises a block's layers. `before` stays plain, and `after` gets each result as it is made.
+
+        Outside the blocks the two are the same object, which stays plain.
+        """
         for number, (groups, is_regular) in enumerate(self._turns(after) if after.layers else []):
             leaders, has_drifted = [group[0] for group in groups], number > 0 and after is not before
             matrices = {name: matrices_of(before.layers[name], name) for group in groups for name in group}
@@ -130,9 +136,10 @@ class Pass:
                         set_matrices(after.layers[name], [part.values() for part in parts])
 
     def _turns(self, side: Side) -> list[tuple[list[Group], bool]]:
-        """The groups of each turn, and whether it is regular: one group, called once with every token.
+        """Orders the layers into turns, each of which takes one pass over the data.
 
-        All others, such as experts that are layers of their own, share the last turn.
+        A regular turn is one group that is called once with every token. All other groups, such as experts
+        with layers of their own, share the last turn. Returns each turn's groups, and whether it is regular.
         """
         seen = side.inputs(0, side.layers, stop=False)
         regular: dict[tuple, list[str]] = defaultdict(list)
@@ -171,7 +178,7 @@ def _gather(gathered: Moments | Routes, ours: list[tuple], theirs: list[tuple], 
         gathered.add(ours, theirs)
         return
     x, original = _rows(ours), _rows(theirs) if theirs else None
-    # A layer that is given only some of the tokens may get others in the plain block.
+    # An expert may be routed other tokens in the plain block, and then the two inputs cannot be paired.
     gathered.add(x, original if original is not None and len(x) == len(original) == tokens else x)
 
 

@@ -43,7 +43,7 @@ _STACKLEVEL = 6  # past this module, `load` or `quantize`, and the decorators
 
 @dataclass(frozen=True)
 class Calibrated(Recipe):
-    """A recipe whose weights have been worked out already."""
+    """A recipe that carries its finished weights, so that applying it only packs them."""
 
     parts: list[Rounded] = field(default_factory=list, compare=False)
 
@@ -58,7 +58,7 @@ class Calibrated(Recipe):
 
 @dataclass(frozen=True)
 class Job:
-    """All that can be settled, and refused, before the weights are read."""
+    """A calibration that has been checked and has its data ready, before any weights are read."""
 
     settings: Calibration
     reader: Reader
@@ -75,7 +75,7 @@ class Job:
         source: Source | None,
         trust_remote_code: bool = False,
     ) -> "Job":
-        """`model` may be on the meta device. `place` is where it will lie; `source` has its tokenizer."""
+        """`model` may be on the meta device. `place` is its final device, and `source` has its tokenizer."""
         if not is_causal_lm(model):
             raise ArgumentError(
                 f"calibration needs a causal language model of transformers, not {type(model).__name__}; "
@@ -131,12 +131,12 @@ class Job:
         return outcome.layers, f"They were calibrated by GPTQ on {count:,} tokens {source}."
 
     def _free_shadows(self) -> None:
-        """They refer to themselves, and on a GPU may hold a copy of the model."""
+        """Shadows form reference cycles, and on a GPU they may hold a copy of the model."""
         if self.device.type == "cuda":
             gc.collect()
 
     def _store(self, model: Any, recipes: Mapping[str, Recipe], tokens: int) -> torch.device:
-        """The GPU, if the hidden states and the levels leave most of it for the work."""
+        """Where to keep hidden states and quantised weights: on the GPU if they take under half of it."""
         config = model.config.get_text_config(decoder=True)
         states = 5 * tokens * config.hidden_size * model.dtype.itemsize  # with copies for the experts
         levels = sum(one.numel() for name in recipes for one in model.get_submodule(name).parameters())
@@ -145,16 +145,17 @@ class Job:
 
 
 def _with_shared_peaks(model: nn.Module, recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
-    """Of the layers to calibrate: a head may have a format that is not."""
+    """The recipes that GPTQ supports, which a head's may not be, with one NVFP4 scale for fused siblings."""
     linear = {name for name in recipes if is_linear(model.get_submodule(name))}
     peak = cache(lambda name: peak_of(model.get_submodule(name).get_parameter("weight")))
     return {name: one.for_layer(name, linear, peak) for name, one in recipes.items() if one.format in GRIDS}
 
 
 def _openings(texts: list[list[int]], seed: int) -> list[list[int]]:
-    """Texts of one token. The first of a text is an attention sink, and takes paths that no other does.
+    """Extra texts of one token each.
 
-    Through a chat template it is always the same token, and the model would be tuned for that one alone.
+    A text's first token is an attention sink, whose activations are unlike any other's. With a chat template
+    it is always the same token, and the weights would be fitted to that one alone.
     """
     vocabulary = sorted({token for text in texts for token in text})
     count = min(OPENINGS, len(vocabulary), sum(map(len, texts)) // 16)

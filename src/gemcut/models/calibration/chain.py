@@ -28,7 +28,7 @@ class _LastBlock(Exception):
 
 
 class Chain:
-    """The model's own code runs what lies before and after the blocks, with stand-ins in their places."""
+    """Runs what lies before and after the blocks by the model's own forward, with the blocks stubbed out."""
 
     def __init__(self, model: Any, device: torch.device, sample: Tensor) -> None:
         self.model, self.device = model, device
@@ -72,7 +72,10 @@ class Chain:
                     del vars(block)["forward"]
 
     def _probe(self, sample: Tensor) -> list[int | None]:
-        """Checks that each block takes the last one's output and no more of it. Older ones return tuples."""
+        """Checks that each block's only input from the one before is its hidden states.
+
+        Returns the length of each block's output tuple, or None for a block that returns a bare tensor.
+        """
         twin, seen = streamed(self.model, self.device), []
         for index, block in enumerate(twin.get_submodule(self.name)):
             block.register_forward_hook(

@@ -17,9 +17,9 @@ from gemcut.quantizers.gptq import RoundBlock, Trouble
 from gemcut.quantizers.grids import Rounded
 from gemcut.quantizers.moments import Moments
 
-# In the Hessians and weights of the experts that are rounded together.
+# The most elements in the Hessians and weights of the experts that are rounded together.
 _GPU_ELEMENTS, _CPU_ELEMENTS = 1 << 28, 1 << 24
-_ROWS = 1 << 15  # that an expert takes at once
+_ROWS = 1 << 15  # the most tokens that go through an expert at once
 
 
 class Routes:
@@ -30,7 +30,10 @@ class Routes:
         self._batches: list[list[Tensor]] = []
 
     def add(self, ours: list[tuple], theirs: list[tuple]) -> None:
-        """The module's calls in the quantised block, whose routing counts, and in the plain one."""
+        """Records the experts' calls.
+
+        `ours` are the quantised block's, whose routing is used, and `theirs` the plain block's.
+        """
         for index, (x, *routing) in enumerate(ours):
             x = x.reshape(-1, x.shape[-1])
             if routing:
@@ -53,6 +56,8 @@ class Routes:
 
 
 class _Sorted:
+    """The recorded tokens, grouped by the expert that they were routed to."""
+
     def __init__(
         self, x: Tensor, original: Tensor, ids: Tensor, weights: Tensor, experts: int, device: torch.device
     ) -> None:
@@ -64,7 +69,7 @@ class _Sorted:
         self._pairs = [pairs[first:end] for first, end in pairwise(bounds)]
 
     def rows(self, expert: int) -> Iterator[list[Tensor]]:
-        """In runs: the expert's inputs, the plain block's for those tokens, and the router's weights."""
+        """Yields chunks of the expert's inputs, the plain block's inputs, and the router's weights."""
         for pairs in self._pairs[expert].split(_ROWS):
             tokens = pairs // self._weights.shape[1]
             found = self._x[tokens], self._original[tokens], self._weights.flatten()[pairs]

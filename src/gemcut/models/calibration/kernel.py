@@ -41,7 +41,7 @@ def choose(place: torch.device, policy: Policy) -> Rounder:
 
 @cache
 def check(place: torch.device) -> None:
-    """Holds the kernel to its reference. A near tie may round the other way, so a few levels may differ."""
+    """Compares the kernel with its reference, for an untested GPU. Near ties may round the other way."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(low: int, high: int, *shape: int) -> torch.Tensor:

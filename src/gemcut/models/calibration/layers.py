@@ -16,7 +16,7 @@ from gemcut.quantizers.grids import Scheme
 
 
 def matrices_of(layer: Any, name: str) -> list[Tensor]:
-    """A linear layer's one, with B = 1; or the experts' gate (if any), up and down."""
+    """A linear layer's weight with B = 1; or the experts' gate (if any), up and down, with one B for each."""
     found = [matrix_of(layer).detach()[None]] if is_linear(layer) else PlainStack(layer).matrices()
     try:
         for matrix in found:
@@ -29,7 +29,7 @@ def matrices_of(layer: Any, name: str) -> list[Tensor]:
 
 
 def set_matrices(layer: Any, matrices: Sequence[Tensor]) -> None:
-    """For a shadow, whose weights may be any tensors."""
+    """The inverse of `matrices_of`. Only for a shadow, since it puts plain tensors among the parameters."""
     if is_linear(layer):
         layer._parameters["weight"] = matrices[0][0].T if is_conv1d(layer) else matrices[0][0]
     else:

@@ -57,7 +57,7 @@ class Calibration:
 
 
 def checked(calibration: Any, format: str | None) -> Calibration | None:
-    """From the argument of `load` or `quantize`."""
+    """Turns the `calibration` argument of `load` or `quantize` into settings, if the format supports it."""
     if calibration is None:
         return None
     if format not in GRIDS:

@@ -28,7 +28,10 @@ _NO_ROOM = (
 
 
 def write(model: Any, reader: Reader, tokens: int, seed: int, device: torch.device) -> list[list[int]]:
-    """Texts of one length, drawn from the model's own distribution. They run on past the end of an answer."""
+    """Samples texts of one length from the model's own distribution.
+
+    They run on past the end of an answer.
+    """
     is_gpu = device.type == "cuda"
     length = min(reader.fitted(_GPU_LENGTH if is_gpu else _CPU_LENGTH), tokens)
     draws = random.Random(seed)
@@ -38,7 +41,7 @@ def write(model: Any, reader: Reader, tokens: int, seed: int, device: torch.devi
     try:
         return _continued(shadow(model, device), openings, length, torch.Generator(device).manual_seed(seed))
     except torch.OutOfMemoryError:
-        pass  # the handler would keep the GPU's copy alive
+        pass  # raised below, since this exception's traceback would keep the GPU's copy alive
     raise ArgumentError(_NO_ROOM)
 
 
@@ -81,9 +84,9 @@ def _continued(
 
 
 class _Draw(LogitsProcessor):
-    """Leaves greedy search one token: the opening's while that lasts, and then one that is drawn.
+    """Does the sampling inside greedy search, by masking all tokens but the prompt's next or a drawn one.
 
-    So the rows need no padding, and the draws come from a generator that no other code shares.
+    So prompts of different lengths need no padding, and the draws come from a private generator.
     """
 
     def __init__(self, forced: Tensor, generator: torch.Generator, steps: Iterator[int]) -> None:

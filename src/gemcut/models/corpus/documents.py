@@ -9,7 +9,7 @@ from typing import Any
 from gemcut.errors import ArgumentError
 from gemcut.models import chats
 
-MOST_RECORDS = 100_000  # are read, since a data set may be a stream without end
+MOST_RECORDS = 100_000  # later ones are not read, since a data set may be an endless stream
 KEYS = ("input_ids", "messages", "text")  # of a record, in the order of preference
 _FORMS = 'a text, a chat, token ids, or an object with "text", "messages" or "input_ids"'
 
@@ -21,7 +21,7 @@ class Document:
 
 
 def from_values(values: Any) -> list[Document]:
-    """A collection of records. One chat, one row of ids or a tokenizer's output will do as well."""
+    """Reads a collection of records. A single chat, one row of ids or a tokenizer's output also works."""
     if isinstance(values, Mapping) and "input_ids" in values:
         values = _rows_of_batch(values)
     if hasattr(values, "columns") and _ndim(values) == 2:  # iterating a DataFrame gives its column names
@@ -40,7 +40,7 @@ def from_values(values: Any) -> list[Document]:
 
 
 def documents(records: Iterable[tuple[Any, str]], name: str) -> list[Document]:
-    """Each record comes with its origin. Blank ones, which data sets are full of, are passed over."""
+    """Checks pairs of a record and its origin. Blank records, which data sets are full of, are skipped."""
     found = [Document(content, origin) for record, origin in records if (content := _content(record, origin))]
     if not found:
         raise ArgumentError(f"{name} is empty; give some text, chats or token ids")
@@ -98,7 +98,7 @@ def _ndim(value: Any) -> int | None:
 
 
 def _plain(value: Any) -> Any:
-    """Tensors and arrays as lists. A tokenizer gives one text as a batch of one."""
+    """Turns a tensor or an array into lists. A batch of one, as a tokenizer gives, loses its outer axis."""
     if not hasattr(value, "tolist"):
         return value
     return (value[0] if _ndim(value) == 2 and len(value) == 1 else value).tolist()

@@ -56,7 +56,7 @@ def _text(path: Path, name: str) -> str:
 
 
 def _records(text: str, name: str) -> Iterator[tuple[Any, str]]:
-    """Both suffixes are in use for both layouts, so the content decides."""
+    """Reads JSON Lines or one JSON value. Both are found under either suffix, so the content decides."""
     with suppress(ValueError, RecursionError):
         whole = json.loads(text)
         is_array = isinstance(whole, list) and whole and not _is_one_record(whole)
@@ -72,7 +72,7 @@ def _records(text: str, name: str) -> Iterator[tuple[Any, str]]:
 
 
 def _is_one_record(array: list) -> bool:
-    """Token ids, or a chat."""
+    """Whether a top-level array is one row of token ids or one chat, and not a list of records."""
     return isinstance(array[0], int) or (isinstance(array[0], dict) and "role" in array[0])
 
 

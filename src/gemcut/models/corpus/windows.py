@@ -11,12 +11,12 @@ from gemcut.models import chats
 from gemcut.models.corpus.documents import Document
 
 _PIECE = 1 << 15  # characters; a longer text is sampled in pieces
-_SURPLUS = 4  # times the tokens wanted are tokenised, so that the windows come from many places
+_SURPLUS = 4  # this many times the wanted tokens are tokenised, so that windows come from many places
 
 
 @dataclass
 class Reader:
-    """How one model reads. The tokenizer is fetched on first use, since token ids need none."""
+    """Tokenises documents for one model. The tokenizer is loaded on first use, since token ids need none."""
 
     fetch_tokenizer: Callable[[], Any]
     vocabulary: int
@@ -33,11 +33,12 @@ class Reader:
 
     @cached_property
     def start(self) -> list[int]:
-        """The beginning-of-text token, if the tokenizer adds one. Many models are lost without it."""
+        """The BOS token, if the tokenizer adds one. Many models predict badly without it."""
         first = self.tokenizer("a")["input_ids"][:1]
         return first if first == [self.tokenizer.bos_token_id] else []
 
     def fitted(self, length: int) -> int:
+        """`length`, or the model's context if that is shorter."""
         return min(length, self.context or length)
 
     def encode(self, document: Document, add_generation_prompt: bool = False) -> list[int]:
@@ -64,10 +65,10 @@ class Reader:
 def windows(
     documents: Sequence[Document], reader: Reader, tokens: int, length: int, seed: int
 ) -> list[list[int]]:
-    """At most `tokens` in all, spread evenly over the data.
+    """Cuts the data into windows, with at most `tokens` in all, spread evenly over it.
 
-    Documents are laid end to end, and cut at `length` or at the longest one's, so rows of token ids of one
-    length stay as they are. Only the last window may be shorter.
+    Documents are concatenated, and cut at `length` or at the longest document's length if that is less. So
+    rows of token ids of one length stay as they are. Only the last window may be shorter.
     """
     pieces = [piece for document in documents for piece in _pieces(document)]
     order, encoded, count = list(range(len(pieces))), {}, 0

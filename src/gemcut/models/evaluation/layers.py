@@ -30,7 +30,7 @@ class LayerLoss:
 
 
 def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """In the model's order. A block's experts count as one, as they do for `skip`."""
+    """The quantised layers, in the model's order. A block's experts count as one, as for `skip`."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         inside = bool(found) and name.startswith(f"{next(reversed(found))}.")
@@ -40,7 +40,7 @@ def quantized_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def losses(model: Any, original: Any, texts: Texts) -> list[LayerLoss]:
-    """In the model's order."""
+    """Each quantised layer's share of the KL divergence, in the model's order."""
     layers, plain = quantized_layers(model), dict(original.named_modules())
     if not layers:
         raise ArgumentError("the model has no quantised layers to list; give a `format` (--format)")

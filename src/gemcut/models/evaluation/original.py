@@ -29,7 +29,7 @@ def fits_in_memory(checkpoint: Checkpoint) -> bool:
 
 
 def load_original(source: str, model: Any, **options: Any) -> Any:
-    """In the dtype of `model`, and on its device as far as there is room."""
+    """Loads it in the dtype of `model`, and on the same device if there is room."""
     original = load(source, device="cpu", dtype=model.dtype, fast_generate=False, **options)
     require_language_model(original)
     if model.device.type == "cpu":

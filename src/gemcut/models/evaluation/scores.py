@@ -12,7 +12,7 @@ from gemcut.errors import ArgumentError
 from gemcut.models.evaluation.texts import Texts
 from gemcut.models.progress import track
 
-_LARGEST_EXPONENT = 700.0  # that a float holds
+_LARGEST_EXPONENT = 700.0  # math.exp overflows soon after
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Scores:
 
 @torch.no_grad()
 def score(model: Any, original: Any, texts: Texts) -> tuple[Scores, dict[str, Scores]]:
-    """Of all the text, and of each kind. `original` may be None."""
+    """Returns the scores over all the text, and for each kind of text. `original` may be None."""
     sums = {kind: torch.zeros(6, dtype=torch.float64, device="cpu") for kind in texts}
     for kind, window in track([(kind, one) for kind, found in texts.items() for one in found], "Measuring"):
         ours = log_probabilities(model, window, "the model")
@@ -53,7 +53,7 @@ def log_probabilities(model: Any, window: list[int], name: str) -> Tensor:
     """float32 [tokens - 1, vocabulary]."""
     ids = torch.tensor([window], device=model.get_input_embeddings().weight.device)
     logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, :-1]
-    # Some models rule tokens out with minus infinity, and 0 times that is no number.
+    # Some models mask tokens with minus infinity, which would make the KL divergence NaN.
     found = logits.log_softmax(1, dtype=torch.float32).clamp(min=-1e4)
     if found.isnan().any():
         raise ArgumentError(

@@ -14,12 +14,15 @@ _STACKS = ("gate_up_proj", "down_proj")
 
 @cache
 def watch() -> None:
-    """Called when the process's first packed experts are made."""
+    """Installs a global hook that sees each new `PeftModel`.
+
+    Called when the first packed experts are made.
+    """
     register_module_module_registration_hook(_notice)
 
 
 def adapter_note(model: nn.Module) -> str | None:
-    """For a model with adapters that ask for its experts, or for every linear layer."""
+    """The warning for a model whose adapters target its experts or all linear layers; else None."""
     modules = dict(model.named_modules())
     blocks = [module for module in modules.values() if isinstance(module, Experts)]
     holders = (vars(module).get("peft_config") or {} for module in modules.values())
@@ -47,7 +50,7 @@ def _targets(config: Any) -> list[str]:
 
 
 def _notice(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A `PeftModel` takes its `base_model` once the adapters are in place."""
+    """Warns when a `PeftModel` registers its `base_model`, which it does once the adapters are in place."""
     is_peft = name == "base_model" and type(parent).__module__.startswith("peft.")
     if is_peft and child is not None and (note := adapter_note(child)):
         warnings.warn(note, stacklevel=2)

@@ -1,4 +1,4 @@
-"""What stands in for transformers' experts: packed stacks, or layers of their own where that cannot be."""
+"""The modules that replace transformers' experts: packed stacks, or separate layers if those cannot be."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,7 +29,10 @@ class PackedExperts(backend.Experts):
     def replacing(
         cls, stacked: Any, pack: Callable[[], Sequence[Packed]], names: Sequence[str], name: str
     ) -> "PackedExperts":
-        """Raises `Unstackable`, if it can before `pack` is called."""
+        """The replacement for transformers' module.
+
+        Raises `Unstackable`, where possible before calling `pack`.
+        """
         plain = PlainStack(stacked)
         if (activation := plain.activation()) is None:
             raise Unstackable(UNKNOWN_ACTIVATION)
@@ -48,12 +51,12 @@ class PackedExperts(backend.Experts):
         super().set_packed(stacks)
 
     def stored_biases(self) -> dict[str, Tensor]:
-        """As transformers' module holds them."""
+        """The biases under the names and in the layout of transformers' module."""
         plain = PlainStack(self.original)
         return plain.joined(plain.bias_keys, self.biases[-len(self.names) :])
 
     def expanded(self, with_values: bool = True) -> nn.Module:
-        """transformers' module, with these weights rounded to `dtype` or else on the meta device."""
+        """transformers' module with the weights dequantised, or without `with_values` on the meta device."""
         plain = PlainStack(self.original)
         shapes = [(len(self), stack.packed.layout.n, stack.packed.layout.k) for stack in self.stacks]
         blanks = [torch.empty(shape, dtype=self.dtype, device="meta") for shape in shapes]
@@ -93,7 +96,7 @@ class SeparateExperts(nn.ModuleList):
     """The slow path. It runs the chosen experts one after another, and reads the choice back from the GPU."""
 
     original: Any  # as in `PackedExperts`
-    cause: str | None = None  # why it is kept, where its layers do not show that
+    cause: str | None = None  # why it is not stacked, if its layers alone would allow it
 
     def __init__(self, stacked: Any, names: Sequence[str]) -> None:
         """The layers are `nn.Linear` views of the stacked weights, ready to be replaced."""
@@ -160,7 +163,7 @@ class SeparateExperts(nn.ModuleList):
 
 
 class Experts(SeparateExperts):
-    """What release 0.2.0's pickles name. As one loads, it becomes one of today's two modules."""
+    """The class that release 0.2.0's pickles name. It becomes one of the two above as it is unpickled."""
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         super().__setstate__(values)
@@ -175,7 +178,7 @@ def pack_experts(stacked: Any, read: Read, names: Sequence[str], name: str) -> n
             stacked, lambda: pack_stacks(read, len(stacked.down_proj)), names, name
         )
     except Unstackable:
-        pass  # the handler would keep the unfinished stacks alive
+        pass  # continued below, since this exception's traceback would keep the unfinished stacks alive
     return SeparateExperts.of(stacked, read, names, name)
 
 
@@ -195,7 +198,7 @@ def restack(experts: SeparateExperts) -> None:
 
 
 def become(module: nn.Module, other: nn.Module) -> None:
-    """For a module whose parent is not at hand. It keeps its hooks."""
+    """Turns `module` into `other` in place, for a caller that lacks its parent. It keeps its hooks."""
     hooks = {name: value for name, value in vars(module).items() if "_hooks" in name}
     module.__class__, module.__dict__ = type(other), vars(other) | hooks
 

@@ -30,7 +30,7 @@ def holds_experts(module: nn.Module) -> bool:
 
 
 def is_llama4_stack(module: nn.Module) -> bool:
-    """It lies outside transformers' common interface, and takes every token once for each expert."""
+    """Llama 4's experts do not follow transformers' common interface: each is given every token."""
     return type(module).__name__ == "Llama4TextExperts"
 
 
@@ -45,7 +45,7 @@ def can_unstack(module: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class PlainStack:
-    """Reads a module that `can_unstack`."""
+    """A uniform view of a module that `can_unstack`, whichever layout it stores its weights in."""
 
     module: Any
 
@@ -61,7 +61,7 @@ class PlainStack:
 
     @property
     def keys(self) -> tuple[str, str]:
-        """Of its two weights."""
+        """The names of the module's two weights."""
         return "gate_up_proj" if self.gate else "up_proj", "down_proj"
 
     @property
@@ -69,7 +69,7 @@ class PlainStack:
         return tuple(f"{key}_bias" for key in self.keys)
 
     def own_names(self, names: Sequence[str]) -> tuple[str, ...]:
-        """Those of a gate's, up's and down's names that it needs."""
+        """Takes the names of gate, up and down, and drops the gate's if the experts have none."""
         return tuple(names[-3 if self.gate else -2 :])
 
     def matrices(self) -> list[Tensor]:
@@ -86,7 +86,7 @@ class PlainStack:
         }
 
     def split_biases(self, stored: dict[str, Any]) -> list[Tensor | None]:
-        """One for each of `matrices`."""
+        """A bias or None for each of `matrices`."""
         first, down = map(stored.get, self.bias_keys)
         return [*([None] * (2 if self.gate else 1) if first is None else split_gate(first, self.gate)), down]
 
@@ -107,7 +107,7 @@ class PlainStack:
         return empty
 
     def activate(self, inner: Sequence[Tensor]) -> Tensor:
-        """By the module's own code, from the outputs of the gate (if any) and of up."""
+        """Applies the module's own activation to the outputs of the gate (if any) and of up."""
         if self.gate is None:
             return self.module.act_fn(inner[0])
         if is_llama4_stack(self.module):
@@ -115,7 +115,10 @@ class PlainStack:
         return compat.apply_gate(self.module, join_gate(inner, self.gate))
 
     def activation(self) -> Activation | None:
-        """The one that gives the module's own results. Its attributes only say which to try."""
+        """The kernels' activation that gives the module's own results, or None.
+
+        It is found by comparing numbers. The module's attributes only suggest the candidates.
+        """
         values = torch.tensor([*_PROBES, *(-value for value in _PROBES)], dtype=torch.float32, device="cpu")
         gate, up = (grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij"))
         theirs = self.activate([gate, up] if self.gate else [up])

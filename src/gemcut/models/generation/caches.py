@@ -1,4 +1,7 @@
-"""Between transformers' cache, whose rows are padded to one length, and the engine's pages and slots."""
+"""Copies between transformers' padded KV cache and the engine's pages and recurrent states.
+
+Throughout, `theirs` is transformers' cache and `ours` the engine's.
+"""
 
 from typing import Any
 
@@ -20,7 +23,7 @@ from gemcut.models.generation.call import holds_keys
 def check(theirs: Any, layers: list[Cached], rows: int, past: int) -> None:
     """Raises `Unsupported` unless the engine would read from this cache what the model's forward does."""
     if not (past or theirs.layers) and theirs.layer_class_to_replicate and len(paged(layers)) == len(layers):
-        return  # it grows as it is filled
+        return  # an empty DynamicCache adds its layers as it is filled
     if len(theirs.layers) > len(layers) or any(layers[len(theirs.layers) :]):
         raise Unsupported("the cache does not have one layer for each block")
     for index, state in recurrent(layers).items():
@@ -50,14 +53,17 @@ def _check_state(layer: Any, ours: RecurrentState, rows: int, past: int) -> None
 
 
 def wants_all_tokens(theirs: Any, layers: list[Cached]) -> bool:
-    """Whether it keeps tokens that a layer's window has left, as an assistant's does to roll drafts back."""
+    """Whether the cache keeps tokens that have left a sliding window, as assisted decoding's does."""
     return not theirs.layers or any(
         ours.window and _columns_kept(theirs.layers[index]) is None for index, ours in paged(layers).items()
     )
 
 
 def copy_in(theirs: Any, ours: PagedCache, sequences: list[Sequence], mask: np.ndarray) -> None:
-    """The sequences have been opened with the tokens that `mask` marks in the cache's columns."""
+    """Fills the engine's cache from the caller's.
+
+    Each sequence has as many tokens as its row of `mask` marks.
+    """
     past, device = mask.shape[1], ours.device
     for sequence in sequences:
         ours.make_room(sequence, 1)
@@ -76,11 +82,13 @@ def copy_in(theirs: Any, ours: PagedCache, sequences: list[Sequence], mask: np.n
 
 
 def copy_out(ours: PagedCache, theirs: Any, sequences: list[Sequence], mask: np.ndarray, past: int) -> None:
-    """Appends the columns from `past` on. It empties `ours` as it goes, so the two are never both whole."""
+    """Appends the tokens from column `past` on to the caller's cache.
+
+    It frees each layer of `ours` once copied, so that the two caches are never both whole in memory.
+    """
     total, located = mask.shape[1], {}
-    tokens = (
-        np.where(mask, mask.cumsum(1), mask.sum(1, keepdims=True)) - 1
-    )  # padding gets the last one's values
+    # Padding gets the values of its row's last token.
+    tokens = np.where(mask, mask.cumsum(1), mask.sum(1, keepdims=True)) - 1
     if ours.states:
         _copy_states_out(ours, theirs, sequences, total)
     for index, layer in ours.paged.items():
@@ -124,13 +132,14 @@ def _turned(state: Tensor, layer: RecurrentState) -> Tensor:
 
 
 def _locate_states(sequences: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each sequence's slot, as a column, and the rows of its history there from the oldest to the newest."""
+    """Each sequence's slot, [rows, 1], and the places in its convolution's ring buffer, oldest first."""
     places = [[one.slots.current, *((one.length + tap) % TAPS for tap in range(TAPS))] for one in sequences]
     found = upload(torch.tensor(places, device="cpu"), device)
     return found[:, :1], found[:, 1:]
 
 
 def _columns_kept(layer: Any) -> int | None:
+    """How many tokens a sliding-window layer of transformers' cache keeps; None if it keeps all."""
     slides = getattr(layer, "sliding_window", None) and not getattr(layer, "record_past", False)
     return layer.sliding_window - 1 if slides and layer.sliding_window > 1 else None
 
@@ -138,7 +147,7 @@ def _columns_kept(layer: Any) -> int | None:
 def _locate(
     sequences: list[Sequence], group: int, tokens: np.ndarray, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """The page and place of each token, given a row of tokens' numbers for each sequence."""
+    """The page of each token and its offset there, given [sequences, tokens] indices into the sequences."""
     page, place = np.divmod(tokens, PAGE_TOKENS)
     tables = [sequence.tables[group] for sequence in sequences]
     sizes = np.array([len(table.pages) for table in tables])

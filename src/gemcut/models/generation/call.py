@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
     @property
     def new_tokens(self) -> int:
-        """The most that it asks for. A caller's own criterion takes the place of the config's length."""
+        """The most tokens to generate. A caller's own length criterion overrides the config's."""
         return max((self.criteria.max_length or self.config.max_length) - self.input_ids.shape[1], 1)
 
     @property
@@ -56,7 +56,7 @@ class Call(NamedTuple):
         return bool(is_returned) or compat.is_callers_cache(self.cache)
 
     def with_cache(self, model: Any) -> "Call":
-        """Many checkpoints and trainers leave `use_cache` off. An unseen cache gives the same tokens."""
+        """Adds a private KV cache if `use_cache` is off, as many checkpoints and trainers leave it."""
         if self.config.use_cache or self.cache is not None:
             return self
         cache = DynamicCache(config=model.config.get_text_config(decoder=True))
@@ -65,14 +65,13 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    """What a call runs before its first token. Columns count from the start of its cache."""
+    """What a call must prefill. Columns count from the start of its KV cache."""
 
     tokens: Tensor  # [rows, new] ids, or [rows, new, hidden size] embeddings
     past: int  # columns that the cache already holds
     mask: np.ndarray  # [rows, past + new] booleans
     positions: np.ndarray  # [rows, new]
-    # For a prompt with images or other media: the model's own forward. It fills the call's cache, and gives
-    # logits.
+    # Set for a prompt with media: prefills the call's cache by the model's own forward, and returns logits.
     forward: Callable[[], Tensor] | None = None
 
 
@@ -84,7 +83,7 @@ def read_prompt(call: Call, model: Any) -> Prompt:
     inputs, past = call.inputs, int(call.cache.get_seq_length())
     mask, positions, embeddings = map(inputs.get, ("attention_mask", "position_ids", "inputs_embeds"))
     width = compat.dropped_mask_length(call.config) if mask is None else mask.shape[-1]
-    # As in transformers: ids repeat what is cached if the mask is as long as they, and embeddings always.
+    # As in transformers: embeddings include the cached tokens, and so do ids that are as long as the mask.
     if embeddings is not None and not call.config.is_assistant:
         tokens = embeddings[:, past:]
     else:
@@ -95,7 +94,7 @@ def read_prompt(call: Call, model: Any) -> Prompt:
     if mask is not None and mask.shape != (rows, past + new):
         raise Unsupported("the attention mask does not have one value for each cached and new token")
     if positions is not None and positions.dim() == 3 and media.inputs(model):
-        axes = positions[-3:, :, -1 if has_media else -new :]  # time, height and width, which text has alike
+        axes = positions[-3:, :, -1 if has_media else -new :]  # M-RoPE's three axes, equal for text
         if not (axes == axes[0]).all():
             raise Unsupported("the text's position ids differ between their axes")
         positions = positions[-1]
@@ -124,7 +123,7 @@ def check_no_restart(call: Call, prompt: Prompt, model: Any, is_fused: bool) -> 
     length = compat.restart_length(model)
     if length is None or prompt.past > length or prompt.mask.shape[1] + call.new_tokens - 1 <= length:
         return
-    # A prompt that is already longer restarts from nothing, which only a caller's own cache would show.
+    # A prompt past that length is prefilled whole anyway, so only a caller's own cache would differ.
     if not (is_fused and call.input_ids.shape[1] > length and not compat.is_callers_cache(call.cache)):
         raise Unsupported(f"the model runs the whole text again once it has {length:,} tokens")
 
@@ -148,7 +147,7 @@ def _check_settings(call: Call, model: Any) -> None:
 
 
 def _check_inputs(call: Call, model: Any) -> bool:
-    """Returns whether there are media among them."""
+    """Raises `Unsupported` for an input that the fast loop would ignore. Returns whether there are media."""
     given = {name for name, value in call.inputs.items() if not _is_absent(value)}
     given -= {
         name for name in media.token_type_inputs(model) if name in given and not call.inputs[name].any()

@@ -1,7 +1,7 @@
-"""Noticing that a model has changed between two calls.
+"""Notices that a model has changed between two calls, since a CUDA graph would replay the old one.
 
-A `Snapshot` tells quickly that nothing at all has. If something has, the slower
-`fingerprint` tells whether it is anything that a graph has frozen.
+A `Snapshot` is the quick check that nothing at all has changed. If something has, the slower `fingerprint`
+tells whether it is anything that a graph depends on.
 """
 
 from itertools import chain
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 _SCALARS = (bool, int, float, str, type(None))
-_MODES = ("training", "gradient_checkpointing")  # which the obstacles judge
+_MODES = ("training", "gradient_checkpointing")  # not fingerprinted, since obstacles.py checks them
 _ADAPTER_SETTINGS = ("_active_adapter", "merged_adapters", "scaling")
 _TENSORS = ("_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -55,12 +55,11 @@ class Snapshot:
     def holds(self, model: Any) -> bool:
         try:
             return self._containers == self._copies and self._read_rest(model) == self._rest
-        except (RuntimeError, ValueError):  # an array has been replaced, and `==` gave no one answer
+        except (RuntimeError, ValueError):  # a tensor or array was replaced, so `==` was element-wise
             return False
 
     def _read_rest(self, model: Any) -> list[list]:
-        # A method set on the model refers to it, so that is kept by id: a cycle would keep a deleted model's
-        # memory.
+        # Callables are kept by id: a bound method would keep a deleted model, and its memory, alive.
         own = [
             id(value) if callable(value) else value
             for name, value in vars(model).items()

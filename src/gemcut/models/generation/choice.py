@@ -23,7 +23,7 @@ FUSED = Loop("fused", "gemcut's engine runs the prompt and each token, over a pa
 
 
 def autocast_dtype(model: Any, device_type: str = "cuda") -> torch.dtype | None:
-    """What a trainer's wrapper turns on, or else the caller has."""
+    """The autocast dtype that a trainer's wrapper turns on, or else the caller's; None without autocast."""
     is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     ambient = torch.get_autocast_dtype(device_type) if is_on else None
     return unwrap_forward(model).autocast or ambient
@@ -39,7 +39,7 @@ def why_not_fused(model: Any, stock_class: type, dtype: torch.dtype, device: Dev
 
 
 def stock_loop(model: Any, stock_class: type, dtype: torch.dtype, device: Device) -> Loop | None:
-    """The stock loop, if no graph can serve the model."""
+    """The stock loop with its reason, if no CUDA graph can serve the model; else None."""
     try:
         obstacles.check_for_any_graph(model, stock_class, dtype, device)
     except Unsupported as reason:
@@ -48,7 +48,7 @@ def stock_loop(model: Any, stock_class: type, dtype: torch.dtype, device: Device
 
 
 def fast_loop(model: Any, unfused: str | None) -> Loop:
-    """For a model that `stock_loop` has passed, given what `why_not_fused` says."""
+    """The loop for a model that `stock_loop` has passed. `unfused` is the result of `why_not_fused`."""
     if unfused is None:
         return FUSED
     try:

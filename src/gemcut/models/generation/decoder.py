@@ -32,7 +32,7 @@ _NOT_ON_ONE_GPU = Loop("stock", "the model is not on one GPU")
 
 
 class _Review(NamedTuple):
-    """The latest choice of loop, which holds for as long as nothing at all changes."""
+    """The latest choice of loop, which is reused while the model and torch's modes are unchanged."""
 
     snapshot: changes.Snapshot
     modes: tuple
@@ -57,7 +57,10 @@ class Decoder:
 
     @contextmanager
     def claim(self) -> Iterator[bool]:
-        """Whether the caller has it to itself. Non-blocking, since a logits processor may call `generate`."""
+        """Yields whether the caller got the lock.
+
+        Non-blocking, since a logits processor may call `generate`.
+        """
         free = self._lock.acquire(blocking=False)
         try:
             yield free
@@ -76,7 +79,7 @@ class Decoder:
             pass
 
     def drop_stale(self, model: Any) -> None:
-        """Lets go of weights that the model no longer has, without waiting for the next call."""
+        """Drops references to weights that the model no longer has, without waiting for the next call."""
         with self.claim() as free:
             if free and self._review and not self._review.snapshot.holds(model):
                 self._review = None
@@ -89,7 +92,7 @@ class Decoder:
                 self._prepared, self._wants_release = None, True
 
     def predict(self, model: Any, device: Device) -> Loop:
-        """The loop on a GPU that need not be here."""
+        """The loop that the model would take on this device, which need not be present."""
         dtype = choice.autocast_dtype(model) or model.dtype
         return (
             _sharded(model)
@@ -98,7 +101,7 @@ class Decoder:
         )
 
     def choose(self, model: Any) -> Loop:
-        """The loop where the model is, made ready for use."""
+        """Chooses the loop for the model's own device, and prepares it."""
         place = model.device
         autocast = choice.autocast_dtype(model, place.type)
         modes = autocast, torch.are_deterministic_algorithms_enabled(), obstacles.attention_functions(model)
@@ -111,7 +114,7 @@ class Decoder:
         return chosen
 
     def serve(self, model: Any, call: Call, drafting: Drafting | None = None) -> Any:
-        """What `_sample` returns, or None if this is a call for the stock loop."""
+        """Runs the call and returns what `_sample` would, or None if the stock loop must run it."""
         with self.claim() as free:
             if not on_gpu(model):
                 return self.decline(model, _NOT_ON_ONE_GPU.reason)
@@ -180,7 +183,7 @@ class Decoder:
         return self._runner
 
     def _assistant_runner(self, model: Any, assistant: Any) -> Runner | None:
-        """By a decoder of this one's own, since the assistant may have none, or one that is in use."""
+        """The draft model's runner. It gets a decoder of its own, since the user's may be absent or busy."""
         if assistant.device != model.device:
             _warn_of_no_drafts("the assistant_model is on another device")
             return None
@@ -229,7 +232,7 @@ def stock_class_of(model: Any) -> type:
 
 
 def _warn_of_no_drafts(reason: str) -> None:
-    """The fast loop without them is still quicker than transformers' assisted one."""
+    """The call stays in the fast loop, which even without drafts beats transformers' assisted decoding."""
     warn_once(f"generate() does without speculation, since {reason}")
 
 

@@ -14,7 +14,7 @@ from gemcut.engine.runner import Runner
 from gemcut.models.generation import caches
 from gemcut.models.generation.call import Call, Prompt
 
-SPARE_TOKENS = 64  # the least that the cache has room for at first; a call's limit is often far off
+SPARE_TOKENS = 64  # the least room reserved for new tokens; calls often stop far short of their limit
 
 
 class FusedDecoding:
@@ -24,11 +24,11 @@ class FusedDecoding:
         mask, layers = prompt.mask, runner.network.cached
         if not mask[:, -1].all():
             raise Unsupported("the batch is padded on the right")
-        # transformers counts the masked tokens in a window too.
+        # In transformers, masked tokens still take up places in a sliding window.
         windows = [one.window for one in paged(layers).values() if one.window]
         if windows and min(windows) < mask.shape[1] + call.new_tokens and (mask[:, :-1] > mask[:, 1:]).any():
             raise Unsupported("the attention mask has gaps, and the model has sliding windows")
-        # And there a masked token decays a state, and takes a place in the convolution.
+        # They also decay a recurrent state, and take a place in its convolution.
         if (
             recurrent(layers)
             and not prompt.forward
@@ -40,7 +40,7 @@ class FusedDecoding:
         if is_shifted and mask.shape[1] + call.new_tokens >= limit:
             raise Unsupported(f"past {limit} tokens the model's attention depends on a row's padding")
         caches.check(call.cache, layers, len(mask), prompt.past)
-        self.continues_cache = prompt.past > 0 and not prompt.forward  # which its prefill leaves as it is
+        self.continues_cache = prompt.past > 0 and not prompt.forward  # whose prefill leaves it intact
         self._positions = prompt.positions[:, -1] + 1  # of the next tokens
         self._greatest = int(self._positions.max())
         self._fixed_length = min((rotary.fixed_length for rotary in self._network.rotaries), default=np.inf)
@@ -77,7 +77,7 @@ class FusedDecoding:
         positions, self._positions = self._positions, self._positions + 1
         self._rescale(self._greatest, self._fixed_length)
         self._greatest += 1
-        if (states := self._cache.states) and self._call.shows_cache:  # this step may prove unneeded
+        if (states := self._cache.states) and self._call.shows_cache:  # a run-ahead step may be undone
             for sequence in self._sequences:
                 states.roll_back(sequence, sequence.length)
                 states.keep(sequence)
@@ -104,7 +104,7 @@ class FusedDecoding:
         return logits
 
     def _open(self, mask: np.ndarray, copies: int, budget: int) -> list[Sequence]:
-        """Makes the cache, with whatever the caller's own holds."""
+        """Makes the paged cache, and copies in whatever the caller's own cache holds."""
         call, past, layers = self._call, self._prompt.past, self._network.cached
         keeps_all = call.shows_cache and caches.wants_all_tokens(call.cache, layers)
         cache = self._cache = PagedCache(layers, self._network.dtype, self._runner.graphs.device, keeps_all)
@@ -118,7 +118,7 @@ class FusedDecoding:
         return sequences
 
     def _slots_needed(self, prompts: int, copies: int) -> int:
-        """A state that forks share, or that is kept for the caller, is not overwritten."""
+        """Slots for recurrent states. One that forks share, or that the caller will get, needs a second."""
         return prompts * (2 * copies if self._call.shows_cache else copies + (copies > 1))
 
     def _run(
@@ -129,7 +129,7 @@ class FusedDecoding:
         positions: np.ndarray,
         budget: int,
     ) -> Tensor:
-        """Runs the sequences' waiting tokens, which lie end to end. Returns each sequence's last logits."""
+        """Runs each sequence's `waiting` tokens, in steps of at most `budget`. Returns its last logits."""
         lasts, end = [], 0
         for chunks in scheduler.steps(waiting, budget):
             counts = [chunk.tokens for chunk in chunks]
@@ -145,13 +145,14 @@ class FusedDecoding:
         return self._network.logits(lasts[0] if len(lasts) == 1 else torch.cat(lasts))
 
     def _rescale(self, position: int, threshold: float) -> None:
+        """Lets length-dependent RoPE, such as LongRoPE, see `position` once it has reached `threshold`."""
         if threshold <= position and self._fixed_length < np.inf:
             for rotary in self._network.rotaries:
                 rotary.follow(position)
 
 
 def _last_rows(hidden: Tensor, counts: list[int]) -> Tensor:
-    """The last row of each of the first chunks, which have so many rows."""
+    """The last row of each chunk, given the row counts of the first chunks in `hidden`."""
     if len(counts) == len(hidden):
         return hidden
     if len(set(counts)) == 1:

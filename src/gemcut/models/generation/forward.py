@@ -17,13 +17,13 @@ from gemcut.models import compat
 from gemcut.models.generation.call import Call, Prompt, forward_prompt
 
 CAPACITY_STEP = 256  # tokens
-HEADROOM = 512  # tokens; a call's limit is often far beyond what it goes on to generate
-MOST_KEPT_BYTES = 1 << 28  # a larger cache costs more, in memory beside the next prompt's, than a new capture
+HEADROOM = 512  # tokens reserved at first; calls often stop far short of their limit
+MOST_KEPT_BYTES = 1 << 28  # a larger cache is freed after the call, and the next call captures again
 _TRIAL_TOKENS = 12
 
 
 class _StaticLayer(DynamicLayer):
-    """Its length is a tensor, so nothing that changes from step to step is frozen into a graph."""
+    """A cache layer of fixed capacity. Its length is a tensor, so that a graph can replay every step."""
 
     is_compileable = True  # which keeps transformers from reading the mask back
 
@@ -66,7 +66,7 @@ class StaticBatch:
         self.logits: Tensor | None = None
 
     def take(self, layers: list[Any], mask: Tensor, positions: Tensor, empties: bool) -> None:
-        """Copies a cache in. If it `empties` each layer as it goes, the two are never both whole."""
+        """Copies a cache in. With `empties` it frees each source layer once copied, to save memory."""
         length = mask.shape[1]
         self.length.fill_(length)
         self.positions.copy_(positions)
@@ -104,7 +104,7 @@ class StaticBatch:
 
 
 class ForwardRunner:
-    """Keeps one batch and its graph for as long as calls fit them. Holds no model."""
+    """Keeps one batch and its graph while calls fit them. It holds no reference to the model."""
 
     def __init__(self, model: Any, graphs: Graphs) -> None:
         self.graphs = graphs
@@ -133,10 +133,8 @@ class ForwardDecoding:
             runner.replace(None)
         del kept
         logits = forward_prompt(call, self._model)
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):  # a later call may write the batch outside that mode
+        # Not inference tensors, since a later call may write to the batch outside inference mode.
+        with torch.inference_mode(False), torch.no_grad():
             mask = torch.tensor(self._prompt.mask, device=logits.device)
             positions = torch.tensor(self._prompt.positions[:, -1:] + 1, device=logits.device)
             batch, runner.batch = runner.batch, None  # until it is whole again
@@ -206,13 +204,13 @@ def try_capture(model: Any, graphs: Graphs) -> None:
 
 
 def _capture_once(model: Any, batch: StaticBatch, graphs: Graphs) -> None:
-    """If only other threads spoil every try, it returns too: steps then run uncaptured until one succeeds."""
+    """Tries a capture. If other threads invalidate every try, steps run uncaptured until one succeeds."""
     for _ in range(TRIES):
         try:
             graphs.record(lambda: batch.step(model), is_own=False)
             return
         except CaptureInvalidatedError as error:
-            if "not permitted" in str(error):  # CUDA's words to the thread that did it
+            if "not permitted" in str(error):  # CUDA's error in the thread that synchronised
                 raise Unsupported("its forward waits for the GPU, so it cannot be captured") from None
 
 

@@ -29,7 +29,7 @@ class Decoding(Protocol):
 
 
 class _Text:
-    """The ids so far. They are joined only when someone asks, since most steps need no kernel for that."""
+    """The token ids so far. They are concatenated only on demand, which saves most steps a kernel."""
 
     def __init__(self, input_ids: Tensor) -> None:
         self._joined, self.length = input_ids, input_ids.shape[1]
@@ -47,7 +47,7 @@ class _Text:
 
 
 class _Readback:
-    """Brings a step's outcome to the host without waiting for the work queued after it."""
+    """Copies a step's results to the host, without waiting for the work that is queued after them."""
 
     def __init__(self, device: torch.device) -> None:
         self._arrived = torch.cuda.Event() if device.type == "cuda" else None
@@ -73,7 +73,7 @@ class _Readback:
 
 
 def generate(call: Call, decoding: Decoding, logits: Tensor, chooser: Chooser) -> Any:
-    """Goes on from the prompt's logits, and returns what `_sample` would."""
+    """Decodes from the prompt's logits on, and returns what `_sample` would."""
     config, streamer, new_tokens, steps = call.config, call.streamer, call.new_tokens, 0
     text, stopping, readback = _Text(call.input_ids), Stopping(call), _Readback(call.input_ids.device)
 

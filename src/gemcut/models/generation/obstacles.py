@@ -1,4 +1,4 @@
-"""What keeps a model from a fast loop, told without running it. Each check raises `Unsupported`."""
+"""Static checks for what keeps a model from a fast loop. Each raises `Unsupported`, and runs no forward."""
 
 import inspect
 from typing import Any
@@ -36,6 +36,7 @@ def attention_functions(model: Any) -> tuple[Any, Any]:
 
 
 def check_for_any_graph(model: Any, stock_class: type, dtype: torch.dtype, device: Device) -> None:
+    """Checks what both the fused loop and the graph loop need."""
     if model.config.is_encoder_decoder:
         raise Unsupported("it is an encoder-decoder")
     if compat.has_own_loop(model, stock_class):
@@ -63,6 +64,7 @@ def check_for_any_graph(model: Any, stock_class: type, dtype: torch.dtype, devic
 
 
 def check_for_engine(model: Any, dtype: torch.dtype, device: Device) -> None:
+    """Checks what the fused loop needs in addition."""
     image_token = getattr(model.config, "image_token_id", None) or 0
     if image_token >= model.config.get_text_config(decoder=True).vocab_size:
         raise Unsupported("its image token has no embedding, so its forward must replace that first")
@@ -93,7 +95,7 @@ def check_for_engine(model: Any, dtype: torch.dtype, device: Device) -> None:
 
 
 def check_for_capture(model: Any) -> None:
-    """Of the model's own forward."""
+    """Checks what the graph loop needs in addition, to capture the model's own forward."""
     if not all(map(holds_keys, _cache_layers(model))):
         raise Unsupported(_OTHER_STATE)
     if not compat.runs_on_static_cache(model):
@@ -109,6 +111,7 @@ def check_for_capture(model: Any) -> None:
 
 
 def _why_it_waits(module: nn.Module, dtype: torch.dtype, device: Device) -> str | None:
+    """Why these experts would read the routing back to the host, which no CUDA graph can do."""
     if isinstance(module, Experts):
         return expert_ops.why_no_kernel(module.weights, dtype, device)
     return "its experts are not stacked" if isinstance(module, SeparateExperts) else None

@@ -17,16 +17,16 @@ from gemcut.routing.devices import Device
 
 @dataclass
 class Prepared:
-    """What has been worked out for a model, which holds for as long as its fingerprint does."""
+    """A model's bound network, or why it has none. It is valid while the model's fingerprint is unchanged."""
 
     fingerprint: list
-    modes: tuple  # of torch and transformers, which a graph freezes too
-    storages: list[Tensor]
+    modes: tuple  # autocast, determinism and the attention function, which a graph also depends on
+    storages: list[Tensor]  # keeps the weights' addresses from being reused
     network: Network | None
     unfused: str | None  # why there is no network
     has_sampler: bool
-    is_capturable: bool = False  # whether a trial has shown that of the model's own forward
-    uncaptured: str | None = None  # why it has shown otherwise
+    is_capturable: bool = False  # whether a trial has captured the model's own forward
+    uncaptured: str | None = None  # why that trial failed
 
     def fits(self, model: Any, modes: tuple) -> bool:
         return modes == self.modes and changes.fingerprint(model) == self.fingerprint
@@ -53,6 +53,6 @@ def prepare(
         if not device.tested:
             selfcheck.check_network(network, place, dtype)
         network.bind(Binding(dtype, place, policy, autocast is not None))
-    # Only now, since binding joins layers and so moves their weights.
+    # After binding, which joins layers such as Q, K and V and so moves their weights.
     fingerprint, storages = changes.fingerprint(model), changes.storages(model)
     return Prepared(fingerprint, modes, storages, network, unfused, has_sampler)

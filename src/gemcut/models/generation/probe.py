@@ -1,8 +1,7 @@
 """Finds out whether the engine computes what a model's own code does.
 
-Both run a twin of the model on the CPU in float32: the same classes and settings, with small random weights
-and short windows. That needs neither the GPU nor the checkpoint, and is exact enough to see a multiplier of
-1.01.
+Both run a small random twin of the model (twin.py) on the CPU in float32. That needs neither the GPU nor the
+checkpoint, and is exact enough to notice a multiplier of 1.01.
 """
 
 from contextlib import suppress
@@ -26,13 +25,13 @@ from gemcut.models.generation.twin import VOCABULARY, make_twin
 TOKENS = 20  # past a page, and past the twin's windows
 TOLERANCE = 2e-4
 _CPU = torch.device("cpu")
-# All the element-wise arithmetic that the engine's parts stand for. Anything else, such as a cap or a clamp,
-# may change only values larger than the probe's, so comparing numbers would not show it.
+# The element-wise operations that the engine's parts implement. A model that uses another is not fused: a
+# clamp, for example, may affect only values larger than the probe's, so the logits would not show it.
 _ARITHMETIC = {
     *("add", "mul", "div", "neg", "clone", "where", "masked_fill"),
     *("pow", "rsqrt", "silu", "gelu", "cos", "sin"),
 }
-_MIXTURE_SEEDS = 3  # rounding may break a near tie between two experts differently, so one twin is not final
+_MIXTURE_SEEDS = 3  # rounding may flip a near tie between two experts, so a mismatch is tried again
 
 
 class _LogitsDiffer(Unsupported):
@@ -103,6 +102,7 @@ def _compare(twin: Any, network: Network) -> None:
 
 
 def _arithmetic_of(network: Network) -> set[str]:
+    """The element-wise operations that this network's parts account for."""
     more = {
         "sigmoid sub": network.find(Router),  # and of shared experts' gates, and the softmax beside sinks
         "sigmoid sub exp softplus": network.find(Recurrence),

@@ -19,7 +19,7 @@ from gemcut.backend.torch.ops.sampling import Sampling
 from gemcut.engine.sampler import Sampler
 from gemcut.models.generation.call import Call
 
-# In the order in which the kernel applies them, each with its setting's name, which is transformers' too.
+# The processors that the sampling kernel replaces, in its order, with the attribute that holds each setting.
 _FUSED = {
     RepetitionPenaltyLogitsProcessor: "penalty",
     TemperatureLogitsWarper: "temperature",
@@ -43,7 +43,7 @@ class Chooser:
         self._sampler: Sampler | None = None
 
     def __call__(self, input_ids: Callable[[], Tensor], logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens, and if they are drawn, an int64 that is 1 if some row's scores were no distribution."""
+        """Returns the tokens and, when sampling, a flag that is 1 if some row had no valid distribution."""
         if self._unfused or self.scores is not None or self.logits is not None:
             logits = logits.to(torch.float32, copy=True)
             if self.logits is not None:
@@ -62,14 +62,13 @@ class Chooser:
         values["top_k"] = min(values.get("top_k", 0), logits.shape[1])
         seen = None
         if penalty := self._fused.get("penalty"):
-            # Whether padding counts as seen differs between releases of transformers, so the processor is
-            # asked.
+            # Releases of transformers differ on whether padding counts as seen, so ask the processor.
             seen = (penalty(input_ids, torch.ones_like(logits, dtype=torch.float32)) != 1).contiguous()
         return Sampler([Sampling(**values)] * len(logits), self._draws, seen, logits.device)
 
 
 def _take_fusable(processors: list[Any], length: int) -> dict[str, Any]:
-    """Removes the longest run at the list's end that the kernel can apply, and returns it by setting."""
+    """Pops the trailing processors that the kernel can apply, and returns them by their setting's name."""
     fused = {}
     for kind, name in reversed(_FUSED.items()):
         if processors and type(processors[-1]) is kind and _has_usual_options(processors[-1], length):

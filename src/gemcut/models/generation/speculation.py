@@ -1,8 +1,8 @@
-"""`prompt_lookup_num_tokens` and `assistant_model`, in the fused loop.
+"""Speculative decoding in the fused loop, for `prompt_lookup_num_tokens` and `assistant_model`.
 
-The token loop is the usual one, and chooses one token at a time. Only its logits come sooner: a step runs a
-draft along with the newest token, and for as long as the loop chooses what was drafted, the next logits are
-there already. So processors, criteria, streamers and seeds do just what they do without a draft.
+The token loop is the usual one, and chooses one token at a time. A step runs the drafted tokens along with
+the newest one, so while the loop chooses what was drafted, its next logits are ready without another step.
+Processors, criteria, streamers and seeds therefore behave just as they do without drafts.
 """
 
 from array import array
@@ -22,11 +22,11 @@ from gemcut.routing.crossovers import FUSED_ROWS
 # The arguments that transformers' assisted loop has beyond `_sample`'s.
 ARGUMENTS = ("inputs_tensor", "assistant_model", "assistant_tokenizer")
 _OTHER_WAYS = ("assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type")
-FIRST_DRAFT = 4  # an assistant's. It grows while drafts hold, up to the rows that the decode kernel takes
+FIRST_DRAFT = 4  # tokens in an assistant's first draft; it grows while drafts are accepted
 
 
 class Drafting(NamedTuple):
-    """What a call asks for."""
+    """The speculation that a call asks for."""
 
     assistant: Any  # None for prompt lookup
     tokens: int
@@ -55,7 +55,7 @@ def read_drafting(call: Call, extras: dict[str, Any]) -> Drafting:
 
 
 class SpeculativeDecoding(FusedDecoding):
-    """For one row. It is also the loop's streamer, which is how it learns the tokens without a wait."""
+    """For a batch of one. It is also the loop's streamer, and so gets each token without a GPU sync."""
 
     _checked: Tensor  # the logits of the step that ran the draft
 
@@ -88,7 +88,7 @@ class SpeculativeDecoding(FusedDecoding):
             self._call.streamer.end()
 
     def can_run_ahead(self) -> bool:
-        """A draft starts from the newest token, so the loop waits for that only where one is likely."""
+        """Drafting needs the newest token on the host, so the loop runs ahead only if no draft is likely."""
         if self._draft or not super().can_run_ahead():
             return False
         if self._backoff.pause:
@@ -134,7 +134,7 @@ class SpeculativeDecoding(FusedDecoding):
         return drafts.look_up(self._text, count, self._drafting.ngram)
 
     def _settle(self) -> None:
-        """Takes back the rows of the draft that missed."""
+        """Rolls the cache back over the rejected tokens, and adapts the length of the next draft."""
         missed, self._draft = len(self._draft) - self._accepted, []
         self._cache.roll_back(self._sequences[0], self._sequences[0].length - missed)
         self._move(-missed)

@@ -1,4 +1,4 @@
-"""Which rows have finished. The host applies the length and end-of-text criteria, with no kernel."""
+"""Stopping criteria. Length and end-of-text are checked on the host, which needs no kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +36,10 @@ class Stopping:
         )
 
     def ask(self, input_ids: Callable[[], Tensor], scores: Any) -> Tensor | None:
-        """Queues the criteria if they need the GPU. Their verdicts go to `update` with the tokens."""
+        """Queues any criteria that need the GPU.
+
+        The caller reads their verdicts back, and gives them to `update`.
+        """
         if self._on_host:
             return None
         verdicts = torch.as_tensor(self._criteria(input_ids(), scores), dtype=torch.bool, device=self._device)
@@ -45,7 +48,7 @@ class Stopping:
     def update(self, tokens: list[int], verdicts: list[int], length: int) -> bool:
         """Whether every row has now finished."""
         if self._on_host:
-            shape = torch.empty(1, length, dtype=torch.uint8, device="cpu")  # all that they look at
+            shape = torch.empty(1, length, dtype=torch.uint8, device="cpu")  # only its length is read
             if any(criterion(shape, None).item() for criterion in self._lengths):
                 return True
             verdicts = [token in self._ends for token in tokens]

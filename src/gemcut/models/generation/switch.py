@@ -33,8 +33,8 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
     if enabled:
         stock: Any = type(model)
         vars(model)[ATTRIBUTE], model.__class__ = Decoder(stock), _fast_class(stock)
-        # Now, so that the first answer does not wait, and so that layers are joined before anyone's own graph
-        # knows where their weights were.
+        # Prepared now, so that the first answer does not wait. Preparing also joins layers and so moves their
+        # weights, which must happen before the user captures their addresses in a CUDA graph.
         if model.device.type == "cuda":
             loops(model, None)
 
@@ -48,7 +48,7 @@ def release_cache(model: nn.Module) -> None:
 
 
 def drop_stale(model: nn.Module) -> None:
-    """After layers have been replaced: the fast loop would keep the old ones' weights until its next call."""
+    """Call it after replacing layers, or the fast loop keeps their old weights alive until its next call."""
     if decoder := vars(model).get(ATTRIBUTE):
         decoder.drop_stale(model)
 

@@ -1,4 +1,4 @@
-"""What trainers do to a model that changes nothing for `generate`, apart from its precision."""
+"""Recognises what trainers do to a model, such as wrapping its forward in autocast or turning on dropout."""
 
 import inspect
 from typing import Any, NamedTuple
@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-# Wrappers that pass a call without labels on, by module and name, each with the variable that holds what it
-# wraps.
+# Wrappers that only forward a call without labels: (module, name) -> the closure variable that they call.
 _PASSING_ON = {
     ("accelerate.utils.operations", "forward"): "model_forward",
     ("torch.amp.autocast_mode", "decorate_autocast"): "func",
@@ -17,8 +16,8 @@ _RANDOM_SETTINGS = ("drop", "jitter")
 
 
 class Wrapping(NamedTuple):
-    is_plain: bool  # inside any wrappers is the class's own forward
-    autocast: torch.dtype | None  # that they turn on
+    is_plain: bool  # whether only known wrappers lie around the class's own forward
+    autocast: torch.dtype | None  # the dtype of any autocast that they turn on
 
 
 def unwrap_forward(module: nn.Module) -> Wrapping:

@@ -41,10 +41,10 @@ class _TwinBuilder:
         self._factors, self._layers = self._random(_RANK, 0), 0
         self._windows: dict[int, int] = {}
         self._configs: dict[int, Any] = {}
-        self._copies: dict[int, Any] = {}  # deepcopy's, so that a config and its parts stay one
+        self._copies: dict[int, Any] = {}  # deepcopy's memo, so that shared sub-configs stay shared
 
     def twin_of(self, module: nn.Module, kind: type | None = None) -> nn.Module:
-        """Stand-ins serve for the embedding, linear layers and experts, which the engine runs as they are."""
+        """Copies a module. Embeddings, linear layers and experts get cheap stand-ins."""
         if module is self._embedding:
             return nn.Embedding.from_pretrained(self._random(VOCABULARY, self._hidden_size))
         if isinstance(module, nn.Embedding) and module.num_embeddings == self._layer_vocabulary:
@@ -126,7 +126,7 @@ class _LowRank(nn.Linear):
 
 
 class _LowRankExperts(nn.Module):
-    """Stands for a block's experts, whose activation was compared with the model's as they were packed."""
+    """Stands for a block's experts. Their activation was already checked when they were packed."""
 
     def __init__(self, down: Tensor, up: Tensor, gains: Tensor) -> None:
         super().__init__()
@@ -142,13 +142,12 @@ class _LowRankExperts(nn.Module):
 
 
 def _adjust_for_probe(twin: Any) -> None:
-    """Some modules need more than random weights, to be a fair and a quick test."""
+    """Adjusts the modules for which plain random weights would make the probe slow or unreliable."""
     if twin._parameters.get("A_log") is not None:
         twin.A_log.sub_(4)  # so that a recurrent state outlasts the probe's tokens
         twin.chunk_size = 8  # Mamba's scan in torch takes the square of this
         kind = type(twin)
         twin.__class__ = type(kind.__name__, (kind,), {"forward": compat.forward_in_torch(kind)})
-    # Gemma 4 leaves the scale of its scores to the gains. Without it the softmax would magnify every
-    # rounding.
+    # Gemma 4 has no 1/sqrt(d) on its scores, and relies on its Q norm's gain. Large scores magnify rounding.
     if vars(twin).get("scaling") == 1 and "q_norm" in twin._modules:
         twin.q_norm.weight.mul_(len(twin.q_norm.weight) ** -0.5)

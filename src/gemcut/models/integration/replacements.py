@@ -1,4 +1,4 @@
-"""What transformers' class methods do once they are patched. Each takes the original first."""
+"""The patched versions of transformers' class methods. Each takes the original as its first argument."""
 
 import os
 import warnings
@@ -157,7 +157,7 @@ def _read_config(
 
 
 def _placement(given: dict[str, Any]) -> dict[str, Any]:
-    """`load` defaults to the GPU, and from_pretrained to torch's default device."""
+    """Translates the device arguments. `load` would default to the GPU, and from_pretrained does not."""
     device_map, max_memory, tp_plan = (
         given.pop(name, None) for name in ("device_map", "max_memory", "tp_plan")
     )

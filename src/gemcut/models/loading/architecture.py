@@ -33,7 +33,7 @@ def is_computed(model: PreTrainedModel, name: str, tensor: Tensor) -> bool:
 
 
 def can_initialise(outline: PreTrainedModel) -> bool:
-    """Whether the architecture's initialisation finds all the tensors that it looks for."""
+    """Whether transformers' initialisation runs on this model, or fails on a weight that is absent."""
     for tensor in (*outline.parameters(), *outline.buffers()):
         compat.mark_initialised(tensor)
     try:
@@ -71,7 +71,7 @@ class Architecture:
         return model
 
     def without_weights(self, dtype: torch.dtype) -> PreTrainedModel:
-        """What is stored is on the meta device. What the architecture computes is there, on the CPU."""
+        """The model with its stored tensors on the meta device, and its computed ones on the CPU."""
         model = self._build(dtype, torch.device("cpu"))
         for name, parameter in list(model.named_parameters()):
             compat.mark_initialised(parameter)
@@ -178,7 +178,7 @@ class Architecture:
 
     @contextmanager
     def _blaming_the_config(self) -> Iterator[None]:
-        """transformers meets a bad value with any kind of exception."""
+        """transformers raises any type of exception for a bad value. This makes it a `CheckpointError`."""
         try:
             yield
         except GemcutError:

@@ -123,7 +123,10 @@ class Filler:
                 owner.to("meta")  # frees the stack
 
     def _recipe_for(self, layer: str, weight: Tensor) -> Recipe:
-        """Reads ahead in the layers that share a layer scale with this one, whose `weight` is at hand."""
+        """The layer's recipe.
+
+        NVFP4 shares a scale among fused siblings, so this may read their weights too.
+        """
 
         def peak(name: str) -> float:
             if name not in self.peaks:
@@ -208,7 +211,10 @@ class Filler:
         return None
 
     def _rearrange(self, step: Step, parts: list[QuantizedWeight]) -> dict[str, QuantizedWeight | Tensor]:
-        """Learns where the converter sends each row by giving it the rows' numbers."""
+        """Applies a converter to quantised weights, by running it on row numbers to see where each row goes.
+
+        Returns nothing if the rows' scales cannot follow them.
+        """
         sizes = [part.shape[0] for part in parts]
         numbers = torch.arange(sum(sizes), device="cpu")[:, None].split(sizes)
         inputs = [(pattern, rows) for (pattern, _), rows in zip(step.sources, numbers, strict=True)]
@@ -220,6 +226,7 @@ class Filler:
         return results
 
     def _expand(self, step: Step, name: str, exact: Tensor, cause: str) -> Tensor:
+        """Dequantises a weight that cannot stay packed. It refuses to round unless that is allowed."""
         values = exact.to(self.blanks[name].dtype)
         # A look-up's result is rounded to the model's dtype in any case, so rounding its table loses nothing.
         may_round = self.may_round or all(

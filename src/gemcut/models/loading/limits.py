@@ -1,4 +1,4 @@
-"""A config costs nothing to write, but lists, modules and tables are built in the sizes that it claims."""
+"""Limits on the sizes that a config claims, so that a corrupt one fails early and does not exhaust memory."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from gemcut.models.experts import COMMON_NAMES, can_unstack
 
 MAX_LAYERS = 1024
 MAX_COUNT = 1 << 20  # of heads, experts or labels
-MAX_TRUSTED_COUNT = 1 << 16  # more take seconds to build, so the files must bear them out
+MAX_TRUSTED_COUNT = 1 << 16  # a greater count is slow to build, so a stored tensor must confirm it
 MAX_PARAMETER_TENSORS = 1 << 18
 MAX_TABLE_BYTES = 4 << 30  # buffers that are computed, such as masks and position tables
 
@@ -38,14 +38,14 @@ def check_counts(checkpoint: Checkpoint, values: dict[str, Any]) -> None:
 
 
 def most_parameters(stored_tensors: int | None) -> int:
-    """Generous, since a stored tensor may be split, tied or registered more than once."""
+    """How many parameters a model may register. Generous, since a stored tensor may be split or tied."""
     if stored_tensors is None:
         return MAX_PARAMETER_TENSORS
     return min(MAX_PARAMETER_TENSORS, 4096 + 16 * stored_tensors)
 
 
 def check_outline(checkpoint: Checkpoint, model: nn.Module, tables: Iterable[Tensor]) -> None:
-    """For what costs nothing on the meta device: tables, and stacked experts that may become layers."""
+    """Limits what is free on the meta device but not later: computed tables, and the number of experts."""
     if sum(table.nbytes for table in tables) > MAX_TABLE_BYTES:
         raise absurd(checkpoint, f"calls for over {MAX_TABLE_BYTES >> 30} GiB of masks and position tables")
     experts = sum(len(stack.get_parameter("down_proj")) for stack in model.modules() if can_unstack(stack))

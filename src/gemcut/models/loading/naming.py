@@ -1,4 +1,4 @@
-"""transformers renames, splits and joins the tensors of many checkpoints. This asks it how."""
+"""Maps stored tensor names to the model's, by transformers' own rules for renaming, splitting and joining."""
 
 import copy
 from typing import Any
@@ -27,7 +27,7 @@ class Naming:
         return name
 
     def resolve(self, key: str, state: dict[str, Any]) -> tuple[str, WeightConverter | None, str]:
-        """The first tensor of the model that a stored one goes into, by which converter and pattern."""
+        """The first model tensor that a stored one goes into, its converter, and the matching pattern."""
         prefix = self.model.base_model_prefix
         name, pattern = rename_source_key(key, self.renamings, self.converters, prefix, state)
         if pattern is None or name not in state:

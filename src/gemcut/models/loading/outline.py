@@ -150,7 +150,7 @@ def _pack_experts(model: nn.Module, name: str, plan: Plan, names: tuple[str, ...
 
 @cache
 def _blank(how: Forecast | Recipe, n: int, k: int, dtype: torch.dtype) -> Linear:
-    """One strip is really packed, which shows the size of them all."""
+    """A packed layer on the meta device. One strip of rows is really packed, to learn the buffers' shapes."""
     if isinstance(how, Recipe):
         sample = quantizers.quantize(
             torch.ones(STRIP, k, dtype=dtype), how.format, how.group_size, how.symmetric

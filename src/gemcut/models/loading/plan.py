@@ -48,7 +48,10 @@ def make_plan(
     quiet: bool = False,
     optional: Collection[str] = (),
 ) -> list[Step]:
-    """Also gives the model what these tensors call for: scaled activations, and layers for uneven experts."""
+    """Returns the steps that fill the model.
+
+    It also adds AWQ's activation scales and any unstacked experts.
+    """
     contents, blocks = match_experts(model, contents)
     scale_activations(model, contents)
     naming, state = Naming(model), model.state_dict(keep_vars=True)

@@ -86,7 +86,7 @@ def match_experts(
 def _all_weights(
     layers: Layers, names: tuple[str, ...], plain: PlainStack
 ) -> list[list[StoredWeight]] | None:
-    """None unless they are just those that the model needs, and can all be packed."""
+    """The weights by expert, or None unless they are exactly those that the model needs and can be packed."""
     stacks = plain.matrices()
     shapes = [tuple(stack.shape[1:]) for stack in stacks]
     weights: Any = [[layers.get((str(expert), name)) for name in names] for expert in range(len(stacks[0]))]
@@ -140,7 +140,7 @@ def _half(whole: StoredWeight, half: int) -> StoredWeight:
 
 
 def _stack_for_llama4(block: str, layers: dict[Any, Any], count: int, contents: dict[str, Stored]) -> None:
-    """Whatever is incomplete stays as it is, for the plan to refuse."""
+    """Joins plain experts that are stored one by one. An incomplete set is left for the plan to refuse."""
     for stack, names in ((_GATE_UP, COMMON_NAMES[:2]), ("down_proj", COMMON_NAMES[2:])):
         keys = [(str(expert), name) for expert in range(min(count, len(layers) + 1)) for name in names]
         if not all(key in layers for key in keys) or len({layers[key].shape for key in keys}) != 1:

@@ -41,7 +41,7 @@ class Wanted:
         return replace(wanted, arguments={**wanted.arguments, "attn_implementation": attention})
 
     def config_for(self, source_name: str) -> PreTrainedConfig | None:
-        """A copy without quantisation settings: those of the checkpoint's files always count."""
+        """A copy of the caller's config without quantisation settings, which come from the checkpoint."""
         if self.config is None:
             return None
         config = copy.deepcopy(self.config)
@@ -52,7 +52,7 @@ class Wanted:
         return config
 
     def may_lack(self, model: PreTrainedModel, stored_classes: Collection[str]) -> set[str]:
-        """The parameters of the head, if the class is for another task than the checkpoint's."""
+        """The parameters that the checkpoint need not hold: the head's, if the class is for another task."""
         if self.model_class is None or self.model_class.__name__ in stored_classes:
             return set()
         body = set(model.base_model.parameters())

@@ -68,9 +68,10 @@ def parse_device_map(
 def share_out(
     outline: Any, formats: dict[str, str], strategy: str, max_memory: Budgets | None
 ) -> dict[str, torch.device]:
-    """Places whole blocks by their packed sizes. Spoils `outline`, a model on the meta device.
+    """Assigns whole blocks to devices, by their packed sizes.
 
-    `formats` gives the format of each weight that will be packed.
+    `formats` gives the format of each weight that will be packed. `outline` is a model on the meta device;
+    its weights are replaced, so it cannot be used afterwards.
     """
     from accelerate.utils import get_balanced_memory, infer_auto_device_map
 
@@ -139,7 +140,7 @@ class Placement:
         return {name: copies[self.of(name)] for name in names}
 
     def spill(self) -> str | None:
-        """What to tell someone who left the choice to gemcut."""
+        """The warning for an automatic device_map that put layers on the CPU; else None."""
         on_cpu = [name or "the model" for name, device in self.devices.items() if device.type == "cpu"]
         if not on_cpu or not torch.cuda.is_available():
             return None
@@ -147,7 +148,7 @@ class Placement:
         return f"the GPUs have no room for {on_cpu[0]}{more}, which will run on the CPU, slowly"
 
     def finish(self, model: Any) -> None:
-        """Moves the tables that were computed and not read."""
+        """Moves the tensors that were computed and not read, such as RoPE's, to their devices."""
         if len(set(self.devices.values())) == 1:
             model.to(self.of(""))
             return
@@ -159,7 +160,10 @@ class Placement:
                     tensor.data = tensor.data.to(self.of(name))
 
     def connect(self, model: Any) -> None:
-        """Lets activations follow the layers. Those on the CPU compute there."""
+        """Adds accelerate's hooks, which move activations between devices.
+
+        Layers on the CPU compute there.
+        """
         if len({tensor.device for tensor in _tensors(model)}) == 1:
             return
         from accelerate.hooks import AlignDevicesHook, add_hook_to_module

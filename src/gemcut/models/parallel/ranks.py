@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from gemcut.errors import ArgumentError
 from gemcut.models.parallel.placement import DeviceLike, choose_device
 
-# As torchrun, Open MPI and MPICH give it. Not Slurm's, which all the processes of one task inherit.
+# Set by torchrun, Open MPI and MPICH. SLURM_LOCALID is left out, since all of a task's processes inherit it.
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 
 
@@ -43,7 +43,7 @@ def join(device: DeviceLike | None) -> torch.device:
 
 
 def own_gpu(gpus: int) -> int:
-    """By the rank's number on its machine; without one, the caller's own choice, or else by the rank."""
+    """This rank's GPU: by its local rank, or else the one that the caller selected, or else by its rank."""
     if name := next((name for name in _LOCAL_RANKS if name in os.environ), None):
         return int(os.environ[name]) % gpus
     if torch.cuda.is_initialized() and (torch.cuda.current_device() or dist.is_initialized()):
@@ -60,14 +60,14 @@ def span_of(rank: int, size: int) -> slice:
 
 
 def summed(part: Tensor) -> Tensor:
-    """Over all ranks, in float32."""
+    """An all-reduce, accumulated in float32."""
     total = part.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total.to(part.dtype)
 
 
 def agree_on_random_state(device: torch.device) -> None:
-    """Gives every rank the first one's, so that all of them sample the same tokens."""
+    """Broadcasts rank 0's random state, so that all ranks sample the same tokens."""
     generator = (
         torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
     )
@@ -77,7 +77,7 @@ def agree_on_random_state(device: torch.device) -> None:
 
 
 class Shared(torch.autograd.Function):
-    """Marks an input of which each rank computes only a part of the gradient."""
+    """The identity, whose backward is an all-reduce: each rank computes a part of this input's gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -89,6 +89,8 @@ class Shared(torch.autograd.Function):
 
 
 class Sum(torch.autograd.Function):
+    """An all-reduce, whose backward is the identity."""
+
     @staticmethod
     def forward(ctx: Any, part: Tensor) -> Tensor:
         return summed(part)
@@ -99,7 +101,7 @@ class Sum(torch.autograd.Function):
 
 
 class Gather(torch.autograd.Function):
-    """Joins each rank's `span_of` the last axis, which has `size` values in all."""
+    """An all-gather along the last axis, which has `size` values in all."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, size: int) -> Tensor:

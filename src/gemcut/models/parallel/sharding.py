@@ -1,8 +1,9 @@
 """Tensor parallelism: which part of each layer this rank holds, by the architecture's own plan.
 
-A sharded layer is an ordinary, smaller layer, with hooks that talk to the other ranks. Layers cut by
-outputs feed layers cut by inputs directly, with one sum at the end. Where that cannot be, as when the
-heads do not divide among the ranks, each layer takes a whole input and returns a whole output.
+A sharded layer is an ordinary, smaller layer, with hooks for the collectives. Column-parallel layers (cut by
+outputs) feed row-parallel ones (cut by inputs) directly, with one all-reduce at the end; such layers are
+"paired". Where that cannot be, as when the heads do not divide among the ranks, each layer takes a whole
+input and returns a whole output.
 """
 
 import re
@@ -97,7 +98,7 @@ class Sharding:
         """Reads the plan of a model that is still whole. The `chosen` modules will be quantised."""
         self.model, self.count = model, ranks.count()
         self.shares: dict[str, Share] = {}
-        self._unpaired: list[str] = []  # modules whose layers the plan pairs, in vain
+        self._unpaired: list[str] = []  # modules whose layers the plan pairs, but whose sizes do not divide
         self._partial: list[nn.Module] = []  # whole, but with gradients for this rank's heads only
         self._stacks: list[PackedExperts] = []  # which hold a part of every expert's width
         self._uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
@@ -144,7 +145,7 @@ class Sharding:
             layer.out_features, layer.in_features = part.shape
 
     def cut_down(self, name: str) -> None:
-        """For a layer, or a stack of experts, that had to be read whole."""
+        """Keeps only this rank's part of a layer, or a stack of experts, that had to be read whole."""
         module = self.model.get_submodule(name)
         if isinstance(module, PackedExperts):
             if stacks.cut_down(module):

@@ -1,4 +1,4 @@
-"""GPT-2's linear layer as a dense one."""
+"""GPT-2's Conv1D as a dense layer: unquantised, but routed to gemcut's kernels."""
 
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -8,7 +8,7 @@ from gemcut.routing.policy import Policy
 
 
 class DenseConv1D(Routed, Conv1D):
-    """Its weight is still inputs x outputs. For a lever it lies transposed in memory, as kernels read it."""
+    """Its weight keeps the shape inputs x outputs. If a kernel is to read it, it is transposed in memory."""
 
     def matrix(self) -> Tensor:
         return self.weight.T

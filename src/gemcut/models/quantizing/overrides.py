@@ -40,9 +40,8 @@ class _Method:
 
 class _SavePretrained(_Method):  # users' pickles name it
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from gemcut.models.saving.pretrained import (
-            save_pretrained,
-        )  # saving imports loading, which imports this
+        # Imported late, since saving imports loading, which imports this module.
+        from gemcut.models.saving.pretrained import save_pretrained
 
         model = self.model()
         if compat.has_own_adapter(model) or not _packed_layers(model):
@@ -60,7 +59,7 @@ class _NumParameters(_Method):  # users' pickles name it
 
 
 def override_methods(model: Any) -> None:
-    """For a transformers model. One without packed layers is left as it is."""
+    """Replaces `save_pretrained` and `num_parameters` on a transformers model, if it has packed layers."""
     if _packed_layers(model):
         model.save_pretrained, model.num_parameters = _SavePretrained(model), _NumParameters(model)
         share_attributes(model)

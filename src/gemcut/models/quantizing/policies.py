@@ -40,14 +40,14 @@ def with_declarations(policy: Policy, file: Path | None) -> Policy:
 
 
 def assign(root: nn.Module, policy: Policy, dense: Iterable[str] = ()) -> None:
-    """For a model whose layers are all new. `dense` is as for `route_plain`."""
+    """Gives the policy to every layer of a new model. `dense` is as for `route_plain`."""
     route_packed(root, policy)
     route_plain(root, policy, dense)
     vars(root)[_POLICY] = policy.as_dict()
 
 
 def policy_of(root: nn.Module) -> Policy:
-    """What a model's layers share, for the kernels that belong to none of them."""
+    """The model's policy, for kernels that belong to no linear layer, such as attention and sampling."""
     for layer in root.modules():
         if isinstance(layer, Linear | Experts | Routed):
             return layer.policy

@@ -120,7 +120,7 @@ def replaceable(root: nn.Module) -> list[str]:
 
 
 def stored_plain(root: nn.Module, among_quantized: bool) -> dict[str, Reason]:
-    """Why each plain layer is so, in a checkpoint that is taken as it is stored."""
+    """The reason for each plain layer of a checkpoint that is loaded as it is stored."""
     reason = Reason("the checkpoint stores it unquantised")
     if not among_quantized:
         reason = Reason("the checkpoint is not quantised, and no `format` was given", expected=False)
@@ -180,7 +180,7 @@ def heads_of(root: nn.Module) -> set[nn.Module | None]:
 
 
 def _is_adapter(name: str, modules: dict[str, nn.Module]) -> bool:
-    """PEFT keeps the layer that it wraps as a child of its own module, and what it trains one level down."""
+    """Whether it is one of PEFT's own layers, such as `lora_A.default`, and not the layer that it wraps."""
     holder, owner = (modules[".".join(name.split(".")[:-up])] for up in (1, 2))
     return isinstance(holder, nn.ModuleDict) and is_peft(owner)
 

@@ -87,11 +87,11 @@ def copy_companions(source: Source | None, tokenizer: Any, folder: Path) -> None
 
 
 def is_its_own(file: Path, source: Source) -> bool:
-    """A link in a cloned repository could otherwise put any private file into a folder that is published."""
+    """Whether the file is safe to copy: a symlink in a cloned repository could point at any private file."""
     target = file.resolve()
     return target.name == file.name or target.is_relative_to(source.folder) or "blobs" in target.parts
 
 
 def _is_weights(name: str) -> bool:
-    """sentence-transformers keeps the layers that follow the model in folders such as `2_Dense`."""
+    """Whether the file holds model weights. sentence-transformers' folders such as `2_Dense` are kept."""
     return bool(_WEIGHTS.fullmatch(PurePosixPath(name).name)) and not re.match(r"\d+_[A-Z]\w*/", name)

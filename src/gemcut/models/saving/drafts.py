@@ -1,4 +1,4 @@
-"""Carries the source's draft layers over, for engines that decode speculatively with them."""
+"""Copies the source's multi-token prediction layers, which other engines use for speculative decoding."""
 
 import warnings
 from collections.abc import Container
@@ -17,7 +17,7 @@ from gemcut.formats import QuantizedWeight
 
 
 def add_drafts(writer: Writer, source: Source, config: dict[str, Any], own: Container[str]) -> None:
-    """They stay as they are stored, plain or quantised. `own` are the names of the model's own weights."""
+    """Writes them as they are stored, plain or quantised. `own` are the names of the model's own weights."""
     try:
         tensors = _read(source, config, own)
     except GemcutError as error:
@@ -35,7 +35,7 @@ def add_drafts(writer: Writer, source: Source, config: dict[str, Any], own: Cont
 
 
 def _read(source: Source, config: dict[str, Any], own: Container[str]) -> dict[str, Any]:
-    """All at once, so that a fault leaves out all and not some."""
+    """Reads them all before any is written, so that a fault never leaves only some in the folder."""
     is_stored = any(source.folder.glob("*.safetensors")) and any(map(source.find, WEIGHT_FILES))
     if not is_stored:
         return {}  # the model came from a pickle, or from the config alone

@@ -13,7 +13,10 @@ from gemcut.models.experts import COMMON_NAMES, is_llama4_stack
 
 
 def common_group_size(experts: Iterable[Linear]) -> int | None:
-    """transformers and vLLM read all projections by one scheme, but the default group depends on K."""
+    """The group size to write all experts in, or None if they need no regrouping.
+
+    transformers and vLLM read all projections by one scheme, but gemcut's default group depends on K.
+    """
     packs = [layer.packed for layer in experts]
     if not all(issubclass(kind_of(one.layout.format), IntegerWeight) and one.order is None for one in packs):
         return None
@@ -22,7 +25,7 @@ def common_group_size(experts: Iterable[Linear]) -> int | None:
 
 
 def regrouped(weight: QuantizedWeight, size: int) -> IntegerWeight:
-    """In smaller groups, which repeat the scales of the larger."""
+    """The same weight in smaller groups, which repeat the scales of the larger."""
     assert isinstance(weight, IntegerWeight)
     copies, groups = weight.group_size // size, ceil_div(weight.in_features, size)
 

@@ -1,4 +1,4 @@
-"""Other libraries' `save_pretrained`, such as diffusers', which would write a folder that nothing reads."""
+"""Refuses other libraries' `save_pretrained`, such as diffusers', which would write an unreadable folder."""
 
 from typing import Any, NoReturn
 

@@ -31,7 +31,7 @@ def folders_of(model: Any) -> list[Path]:
 
 
 def origin_of(model: Any, tensors: dict[str, Tensor]) -> Source | None:
-    """`tensors` are the model's plain ones, under their stored names."""
+    """The model's source, if it can be found. `tensors` are its plain ones, under their stored names."""
     source = source_of(model)
     name = source.name if source else model.name_or_path
     try:
@@ -53,7 +53,7 @@ def origin_of(model: Any, tensors: dict[str, Tensor]) -> Source | None:
 
 
 def _from_the_cache(repository: str, tensors: dict[str, Tensor]) -> Source:
-    """`from_pretrained` keeps no record of its commit, but has left that commit's weights in the cache."""
+    """Guesses the commit that `from_pretrained` read, by whose weights are in the Hugging Face cache."""
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
     cached = [folder for folder in snapshots.glob("*") if any(any(folder.glob(one)) for one in _WEIGHTS)]
     cached.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)

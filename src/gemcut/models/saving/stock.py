@@ -21,7 +21,7 @@ DEQUANTIZES_EARLY = hasattr(HfQuantizer, "get_load_operations")
 
 @dataclass
 class StockReader:
-    """transformers keeps the layers packed until the model's first `forward`, unless it is told otherwise."""
+    """Predicts how transformers loads the folder. By default it dequantises at the first `forward`."""
 
     outline: PreTrainedModel  # as transformers builds it, on the meta device; it is changed here
     layers: dict[str, Written]
@@ -96,7 +96,7 @@ class StockReader:
             yield "it reads all experts by one scheme, and these have several", "quantise them in one call"
 
     def _are_alike(self) -> bool:
-        """While it loads, it expands all layers but the experts by one scheme."""
+        """Whether all layers but the experts have one scheme, which dequantising during the load needs."""
         return all(layer.settings == self.dense[0].settings for layer in self.dense)
 
     def _skips_forward(self) -> bool:
