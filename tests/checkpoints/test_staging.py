@@ -119,6 +119,31 @@ def test_a_fresh_volume_counts_as_empty(tmp_path, model, monkeypatch):
     assert (tmp_path / "lost+found").is_dir()
 
 
+def test_a_name_of_nearly_the_most_bytes(tmp_path):
+    folder = tmp_path / ("\u732b" * 84)
+    write(folder, "old")
+    write(folder, "new")
+    assert holds(folder, "new") and list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_killed_save_is_not_settled_for_a_neighbour_with_a_like_name(tmp_path, monkeypatch):
+    first, second = (tmp_path / ("x" * 220 + end) for end in "12")
+    write(first, "first")
+    write(second, "second")
+
+    def killed(path, draft):
+        path.rename(draft.with_suffix(".previous"))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(staging, "_swap", killed)
+        patch.setattr(staging, "_settle", lambda path, draft: None)
+        write(first, "lost")
+    write(second, "again")
+    staging.check_destination(first, overwrite=True)
+    assert holds(first, "first") and holds(second, "again")
+
+
 def test_wherever_a_save_is_killed_the_next_finds_a_whole_checkpoint(destination, monkeypatch):
     class Killed(BaseException):
         pass

@@ -12,6 +12,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -94,7 +95,7 @@ def _can_be_swapped(path: Path) -> bool:
 
 @contextmanager
 def _draft(path: Path, in_place: bool) -> Iterator[Path]:
-    home, name = (path, _INSIDE) if in_place else (path.parent, path.name[:100])
+    home, name = (path, _INSIDE) if in_place else (path.parent, _short_name(path))
     draft = home / f".{name}.{secrets.token_hex(4)}{_PARTIAL}"
     draft.mkdir(parents=True)
     with _lock(draft):
@@ -107,6 +108,12 @@ def _draft(path: Path, in_place: bool) -> Iterator[Path]:
             yield draft
         finally:
             _settle(path, draft)
+
+
+def _short_name(path: Path) -> str:
+    """For the hidden folder, whose name has at most 255 bytes. The hash keeps two long names apart."""
+    name = os.fsencode(path.name)
+    return path.name if len(name) <= 200 else f"{path.name[:40]}-{sha256(name).hexdigest()[:16]}"
 
 
 @contextmanager
@@ -176,7 +183,7 @@ def _settle(path: Path, draft: Path) -> None:
 
 def _clear_up(path: Path) -> None:
     """Settles the saves to this destination that were killed."""
-    for home, name in ((path.parent, path.name[:100]), (path, _INSIDE)):
+    for home, name in ((path.parent, _short_name(path)), (path, _INSIDE)):
         found = home.iterdir() if home.is_dir() and os.access(home, os.R_OK | os.W_OK) else ()
         for draft in {entry.with_suffix(_PARTIAL) for entry in found if _is_hidden(entry, name)}:
             with ExitStack() as stack, suppress(FileNotFoundError, PermissionError):
