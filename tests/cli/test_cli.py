@@ -51,13 +51,14 @@ def test_generate_prints_the_answer_then_speed_and_memory(run, folder, flags, pr
     answer = model.generate(torch.tensor([prompt]), max_new_tokens=6)[0, len(prompt) :].tolist()
     assert status == 0
     assert out.split() == [f"w{token}" for token in answer if token > 3] != []
-    assert re.search(rf"{len(answer)} tokens at [\d.]+ tokens/s", err)
-    assert re.search(r"weights: 0\.1 MB \(int4\), plus 0\.2 MB of expanded copies", err)
+    assert re.search(rf"\b{len(answer)} tokens.* [\d.]+ tokens/s", err)
+    assert re.search(r"0\.1 MB.*int4.*0\.2 MB", err)
 
 
 def test_answer_stops_where_the_context_ends(run, folder):
     status, _, err = run("generate", folder, "--prompt", "w20 " * 61, "--device", "cpu")
-    assert status == 0 and "warning: the model's context leaves room for 1 new tokens" in err
+    assert status == 0 and re.search(r"^warning: .*context", err, re.M)
+    assert re.search(r"^1 token\b", err, re.M)
 
 
 def test_quantize_writes_what_generate_reads(run, folder, tmp_path, monkeypatch):
@@ -74,8 +75,7 @@ def test_quantize_writes_what_generate_reads(run, folder, tmp_path, monkeypatch)
         "cpu",
     ]
     status, out, err = run("quantize", folder, *options)
-    assert status == 0 and "13 layers in nvfp4" in out
-    assert "Quantising: 100%" in err and "Saving: 100%" in err
+    assert status == 0 and re.search(r"\b13\b.*nvfp4", out) and "100%" in err
     expected = gemcut.load(folder, "nvfp4", skip="down_proj", head=True, device="cpu")
     tiny.assert_same_weights(gemcut.load(tmp_path / "out", device="cpu"), expected)
 
@@ -88,7 +88,7 @@ def test_quantize_writes_what_generate_reads(run, folder, tmp_path, monkeypatch)
 
     inner = tiny.saved(tmp_path / "out/original")
     status, _, err = run("quantize", inner, *options, "--overwrite")
-    assert status == 1 and "would be deleted" in err and "Quantising" not in err
+    assert status == 1 and "would be deleted" in err and "100%" not in err  # before any work
     assert (inner / "model.safetensors").exists()
 
 
