@@ -87,7 +87,7 @@ def tinygemm(w: torch.Tensor, fmt: str) -> Layer:
     return lambda x: torch._weight_int4pack_mm(x, packed, 128, table)
 
 
-def humming(w: torch.Tensor, fmt: str) -> Layer:
+def humming(w: torch.Tensor, fmt: str, inputs: dict | None = None) -> Layer:
     from humming.layer import HummingLayer
 
     weights = {
@@ -100,11 +100,15 @@ def humming(w: torch.Tensor, fmt: str) -> Layer:
         },
         "fp8": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
     }[fmt]
-    inputs = {"dtype": "float8e4m3", "group_size": 128} if fmt == "fp8" else None
+    inputs = {"dtype": "float8e4m3", "group_size": 128} if fmt == "fp8" else inputs
     layer = HummingLayer(*w.shape, weights, inputs, torch_dtype=w.dtype).cuda()
     layer.load_from_unquantized(w)
     layer.transform()
     return layer
+
+
+def humming_a8(w: torch.Tensor, fmt: str) -> Layer:
+    return humming(w, fmt, {"dtype": "float8e4m3"})  # one scale a token, like ours
 
 
 def compile_humming_for(rows: list[int]) -> None:
@@ -144,6 +148,10 @@ def gemcut(w: torch.Tensor, fmt: str) -> Layer:
     return Linear.from_float(w, fmt)
 
 
+def gemcut_a8(w: torch.Tensor, fmt: str) -> Layer:
+    return Linear.from_float(w, fmt, activations="fp8")
+
+
 def gemcut_zeros(w: torch.Tensor, fmt: str) -> Layer:
     return Linear.from_float(w, fmt, symmetric=False)
 
@@ -164,10 +172,10 @@ def nn_linear(w: torch.Tensor, fmt: str) -> Layer:
 
 CONTENDERS = {
     "bf16": [nn_linear],
-    "int4": [gemcut, gemcut_zeros, gemcut_invariant, gemcut_tiled, humming, tinygemm],
-    "nvfp4": [gemcut, gemcut_invariant, humming],
+    "int4": [gemcut, gemcut_a8, gemcut_zeros, gemcut_invariant, gemcut_tiled, humming, humming_a8, tinygemm],
+    "nvfp4": [gemcut, gemcut_a8, gemcut_invariant, humming],
     "fp8": [gemcut, gemcut_invariant, humming, humming_a16, deepgemm, cublas],
-    "mxfp4": [gemcut],
+    "mxfp4": [gemcut, gemcut_a8],
     "nf4": [gemcut],
     "int8": [gemcut],
 }

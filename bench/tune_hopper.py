@@ -1,4 +1,4 @@
-"""Times the wgmma and w8a8 kernels over a grid of tilings, beside the one that they choose for themselves.
+"""Times the Hopper kernels over a grid of tilings, beside the one that they choose for themselves.
 
 kernels/matmul/hopper/tiling.cuh is fitted to this. A tiling prints as tokens, outputs, groups, teams, split,
 pair, stages, clusters, band, lead.
@@ -19,7 +19,7 @@ from timing import capture, cold_copies, parse_shapes, replay_us
 
 import gemcut
 from gemcut.backend.torch.ops.native import NativeWeight
-from gemcut.core.abi import Matmul, Tiling
+from gemcut.core.abi import KERNEL_CODES, Matmul, Tiling
 from gemcut.formats.tiles import ceil_div
 
 WGMMA_PATCHES = [
@@ -32,6 +32,9 @@ W8A8_PATCHES = [
     for g in (1, 2, 3, 4)
     if t * g <= 256
 ]
+W4A8_PATCHES = [(t, 64 * g, g) for t in (128, 192, 256) for g in (1, 2, 3)]
+PATCHES = {"wgmma": WGMMA_PATCHES, "w8a8": W8A8_PATCHES, "w4a8": W4A8_PATCHES}
+KINDS = {"w8a8": ("fp8", "w8a8"), "w4a8": ("int4", "w4a8")}  # any other is a format, for wgmma
 
 
 def complete(
@@ -40,15 +43,19 @@ def complete(
     """The tiling with the deepest ring that fits, or for an empty one the kernel's own choice."""
     call = Matmul(weight=weight.struct, tiling=tiling, m=rows, type=1)
     blocks, result = torch.cuda.get_device_properties().multi_processor_count, Tiling()
-    return None if weight.core.hopper_tiling(call, kernel == "w8a8", blocks, shared_bytes, result) else result
+    return (
+        None
+        if weight.core.hopper_tiling(call, KERNEL_CODES[kernel], blocks, shared_bytes, result)
+        else result
+    )
 
 
 def candidates(weight: NativeWeight, rows: int, kernel: str, leads: list[int]) -> Iterator[Tiling]:
     gpu = torch.cuda.get_device_properties()
     whole, blocks = gpu.shared_memory_per_block_optin - 2048, gpu.multi_processor_count
-    for tokens, outputs, groups in W8A8_PATCHES if kernel == "w8a8" else WGMMA_PATCHES:
+    for tokens, outputs, groups in PATCHES[kernel]:
         patch_rows = ceil_div(rows, tokens)
-        if tokens * patch_rows > max(1.5 * rows, 64 if kernel == "w8a8" else 16):
+        if tokens * patch_rows > max(1.5 * rows, PATCHES[kernel][0][0]):
             continue
         if tokens < min(rows / 4, 128) or (rows >= 1024 and tokens * outputs < 128 * 96):
             continue
@@ -78,7 +85,7 @@ def time_us(
         weight.tiling = tiling
     layers = [partial(getattr(weight, kernel), bias=None) for weight in weights]
     error = torch.linalg.vector_norm(layers[0](x) - exact) / torch.linalg.vector_norm(exact)
-    if not error < (0.04 if kernel == "w8a8" else 0.008):
+    if not error < (0.008 if kernel == "wgmma" else 0.04):
         raise ArithmeticError(f"relative error {error:.3g} with {values(tiling)}")
     graph = capture(layers, x)
     if len(x) < 1024:
@@ -93,14 +100,14 @@ def values(tiling: Tiling) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", default="llama-3-8b")
-    parser.add_argument("--kinds", default="int4,nvfp4,fp8,w8a8")
+    parser.add_argument("--kinds", default="int4,nvfp4,fp8,w8a8,w4a8")
     parser.add_argument("--rows", default=[16, 32, 64, 128, 256, 1024, 4096], type=int, nargs="+")
     parser.add_argument("--leads", default=[8], type=int, nargs="+")
     parser.add_argument("--json", type=Path, help="file to which a line is added for each problem")
     options = parser.parse_args()
     torch.cuda.set_stream(torch.cuda.Stream())
     for kind, (n, k) in itertools.product(options.kinds.split(","), parse_shapes(options.shapes)):
-        format, kernel = ("fp8", "w8a8") if kind == "w8a8" else (kind, "wgmma")
+        format, kernel = KINDS.get(kind, (kind, "wgmma"))
         layer = gemcut.Linear.from_float(torch.randn(n, k, device="cuda", dtype=torch.bfloat16) / 50, format)
         dense = layer.dequantize().bfloat16()
         pool = [NativeWeight(copy.deepcopy(layer.packed)) for _ in range(cold_copies(n, k, format))]

@@ -14,7 +14,7 @@ from mixer_ops import (
     recurrent_layer,
 )
 from reference import BF16, FP16, KINDS, assert_matches
-from tilings import W8A8, WGMMA, tilings
+from tilings import W4A8, W8A8, WGMMA, tilings
 
 from gemcut import formats
 from gemcut.backend.torch.ops import fused, native
@@ -73,6 +73,14 @@ def hopper_kernels():
         exact = x.cpu().float() @ weight.dequantize().T + bias.cpu()
         for kernels.tiling in tilings([patch], rows, n):
             assert (kernels.w8a8(x, bias, row_scale).cpu() - exact).norm() < 4e-2 * exact.norm()
+    for patch, kind in zip(
+        W4A8, ["int4", "int4-g64-zeros", "int4-g32-fp32", "nf4", "nvfp4", "mxfp4"], strict=True
+    ):
+        rows, n = patch[0] + 5, patch[1] + next(widths)
+        weight, kernels, x, bias = problem(kind, n, 832, rows, next(dtypes))
+        exact = x.cpu().float() @ weight.dequantize().T + bias.cpu()
+        for kernels.tiling in tilings([patch], rows, n, x_is_fp8=True):
+            assert (kernels.w4a8(x, bias).cpu() - exact).norm() < 5e-2 * exact.norm()
 
 
 def epilogues():
@@ -83,7 +91,12 @@ def epilogues():
 def experts():
     for kind, hidden, width, gated in [("int4-g64-zeros", 1400, 40, True), ("fp8-block", 72, 1099, False)]:
         block = Block("cuda", kind, 3, hidden, width, ACTIVATIONS[-1], gated, BF16)
-        for kernel in ["by_token", "grouped", "grouped_wgmma"] + ["grouped_w8a8"] * (kind == "fp8-block"):
+        for kernel in [
+            "by_token",
+            "grouped",
+            "grouped_wgmma",
+            "grouped_w8a8" if "fp8" in kind else "grouped_w4a8",
+        ]:
             for tokens in [2] if kernel == "by_token" else [20, 300]:
                 block.check_kernel(kernel, *block.inputs(tokens, 2, BF16, "some none"))
     check_router("cuda", BF16, 35, 520, 40, Selection(4, groups=4, top_groups=2), FP16, True)

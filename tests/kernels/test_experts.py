@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from expert_ops import ACTIVATIONS, SPREADS, STACKABLE, Block, check_mixture, check_router, runs
+from expert_ops import ACTIVATIONS, SPREADS, STACKABLE, Block, check_mixture, check_router, kinds_for, runs
 from reference import BF16, FP16, FP32
 
 import gemcut
@@ -15,8 +15,7 @@ from gemcut.errors import CoreError
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda"
-KERNELS = ("by_token", "grouped", "grouped_wgmma", "grouped_w8a8")
-FP8_KINDS = [kind for kind in STACKABLE if kind.startswith("fp8")]
+KERNELS = ("by_token", "grouped", "grouped_wgmma", "grouped_w8a8", "grouped_w4a8")
 
 
 @pytest.fixture(params=KERNELS)
@@ -34,7 +33,7 @@ def kind_for(kernel, kind):
 @pytest.mark.parametrize("kind", STACKABLE)
 def test_every_kind_of_weight(kind, dtype):
     """Sizes that end within a strip and in either half of a tile, and enough tiles for every ring to wrap."""
-    kernels = [one for one in KERNELS if runs(one) and (one != "grouped_w8a8" or kind in FP8_KINDS)]
+    kernels = [one for one in KERNELS if runs(one) and kind in kinds_for(one)]
     for hidden, width, bias in [(3400, 40, None), (72, 1099, dtype)]:
         block = Block(GPU, kind, 3, hidden, width, bias=bias)
         for kernel in kernels:
@@ -62,7 +61,7 @@ def test_random_problems(kernel, seed):
             choose.choice([1, 16, 64, choose.randint(1, 400)]),
         )
         options = choose.choice(ACTIVATIONS), choose.random() < 0.7, choose.choice([None, BF16, FP16, FP32])
-        kind = choose.choice(FP8_KINDS if kernel == "grouped_w8a8" else STACKABLE)
+        kind = choose.choice(kinds_for(kernel))
         block = Block(GPU, kind, *sizes, *options)
         for _ in range(2):
             tokens = choose.choice([1, 3, 17] if kernel == "by_token" else [1, 16, 17, 65, 300])
@@ -156,7 +155,7 @@ def test_a_graph_of_overlapping_launches_follows_the_routing(kernel):
 
 
 def test_work_goes_to_the_current_stream(kernel):
-    block = Block(GPU, "fp8-block", 4, 256, 128)
+    block = Block(GPU, kind_for(kernel, "int4"), 4, 256, 128)
     filled = block.inputs(5, 2, BF16)
     expected, late = block.run(kernel, *filled), [torch.zeros_like(tensor) for tensor in filled]
     torch.cuda.synchronize()
@@ -220,3 +219,14 @@ def test_the_self_check_passes_right_kernels_and_stops_a_wrong_one(monkeypatch):
     monkeypatch.setattr(native.NativeExperts, "grouped", lambda self, biases, x, ids, routing: x)
     with pytest.raises(CoreError, match="is wrong on"):
         selfcheck.check_experts.__wrapped__("int4", BF16, device)
+
+
+def test_the_w4a8_self_check_passes_the_kernel_and_stops_a_wrong_one(monkeypatch):
+    if not runs("grouped_w4a8"):
+        pytest.skip("this GPU, or the code that it runs, has no wgmma")
+    device, settings = torch.device(GPU, 0), [("int4", size) for size in (32, 64, 128, -1)]
+    for format, group_size in [*settings, ("nf4", 64), ("nvfp4", 16), ("mxfp4", 32)]:
+        selfcheck.check_w4a8(format, BF16, device, group_size)
+    monkeypatch.setattr(native.NativeExperts, "grouped_w4a8", lambda self, biases, x, ids, routing: x)
+    with pytest.raises(CoreError, match="is wrong on"):
+        selfcheck.check_w4a8.__wrapped__("int4", BF16, device, None)

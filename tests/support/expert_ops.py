@@ -5,8 +5,9 @@ import math
 import torch
 from reference import KINDS
 
+from gemcut import formats
 from gemcut.backend.torch.dispatch import describe
-from gemcut.backend.torch.ops import fused
+from gemcut.backend.torch.ops import fused, w4a8
 from gemcut.backend.torch.ops.elementwise import Norm
 from gemcut.backend.torch.ops.experts import Activation, Biases, Ending, Router, Stack, Weights, native
 from gemcut.backend.torch.ops.experts.router import choose_reference, score_reference
@@ -40,6 +41,15 @@ def to_fp8(values):
     return torch.cat(pieces, 1)
 
 
+# How a kernel rounds x and the inner values, if it does.
+ROUNDINGS = {"grouped_w8a8": to_fp8, "grouped_w4a8": lambda values: w4a8.rounded_inputs(values).double()}
+
+
+def kinds_for(kernel):
+    taken = next(method.formats for method in methods.EXPERT_METHODS if method.call == kernel)
+    return [kind for kind in STACKABLE if kind.startswith(taken)]
+
+
 class Block:
     """Random experts on a device, with their values in float64."""
 
@@ -58,6 +68,7 @@ class Block:
         self.values = [
             torch.stack([w.dequantize().double() for w in role]) for role in zip(*experts, strict=True)
         ]
+        self.roles = list(zip(*experts, strict=True))
         self.gain = float(self.values[0].square().mean().sqrt()) * math.sqrt(hidden)
         biases = [bias and torch.randn(count, n).to(device, bias) for n, _ in shapes]
         self.biases = Biases(*[None] * (not gated), *biases)
@@ -87,33 +98,37 @@ class Block:
     def check_kernel(self, kernel, *inputs):
         # Beyond y: the tables of NF4, the inner values, each expert's part; and scales rounded into weights.
         roundings = 3 if kernel == "grouped_wgmma" else 2
-        self.check(self.run(kernel, *inputs), *inputs, roundings, fp8=kernel == "grouped_w8a8")
+        self.check(self.run(kernel, *inputs), *inputs, roundings, kernel=kernel)
 
-    def check(self, y, x, ids, routing, roundings=2, fp8=False):
-        exact, terms = self.exact(x, ids, routing, fp8)
+    def check(self, y, x, ids, routing, roundings=2, kernel=None):
+        exact, terms = self.exact(x, ids, routing, kernel)
         assert (y.shape, y.dtype) == (x.shape, x.dtype)
         error, unit = (y.cpu().double() - exact).abs(), torch.finfo(y.dtype).eps / 2
         # An inner value that lies between two FP8 codes may round to either.
-        noise, worst = (1e-2, 20) if fp8 else (roundings * unit, 5)
+        noise, worst = (1e-2, 20) if kernel in ROUNDINGS else (roundings * unit, 5)
         bound = unit * exact.abs() + worst * noise * terms.sqrt() + torch.finfo(y.dtype).tiny
         assert (error <= bound).all(), f"worst element is {(error / bound).max():.3g} times its bound"
         assert error.norm() <= noise * terms.sum().sqrt() + unit * exact.norm()
 
-    def exact(self, x, ids, routing, fp8=False):
-        """The result, and its terms' sum of squares. With `fp8`, x and the inner values are E4M3."""
+    def exact(self, x, ids, routing, kernel=None):
+        """The result, and its terms' sum of squares, with the operands that this kernel rounds to FP8."""
+        rounded, stacks = ROUNDINGS.get(kernel), self.values
+        if kernel == "grouped_w4a8":
+            stacks = [
+                torch.stack([w4a8.rounded_weight(formats.pack(w)).double() for w in role])
+                for role in self.roles
+            ]
         x, ids, routing = (tensor.cpu() for tensor in (x, ids, routing))
-        dtype, x = x.dtype, to_fp8(x) if fp8 else x
+        dtype, x = x.dtype, rounded(x) if rounded else x
         exact, terms = (torch.zeros_like(x, dtype=torch.float64) for _ in range(2))
         pairs = zip(self.values, self.biases[-len(self.values) :], strict=True)
         biases = [0 * values[..., 0] if bias is None else bias.cpu().double() for values, bias in pairs]
         for expert in range(self.count):
             rows, choices = (ids == expert).nonzero(as_tuple=True)
-            *inner, (down, down_bias) = (
-                (v[expert], b[expert]) for v, b in zip(self.values, biases, strict=True)
-            )
+            *inner, (down, down_bias) = ((v[expert], b[expert]) for v, b in zip(stacks, biases, strict=True))
             *gate, up = (x[rows].double() @ weight.T + bias for weight, bias in inner)
             between = self.weights.activation(gate[0] if gate else None, up)
-            between = to_fp8(between.to(dtype)) if fp8 else between
+            between = rounded(between.to(dtype)) if rounded else between
             shares = routing[rows, choices, None].double()
             exact.index_add_(0, rows, shares * (between @ down.T + down_bias))
             # A token that chooses an expert twice gets the same errors twice, and they do not average out.
@@ -174,7 +189,7 @@ def check_mixture(kernel, kind, dtype, tokens, hidden, width, count, selection, 
             ours, theirs, rtol=torch.finfo(ours.dtype).eps + 1e-4, atol=1e-4 / block.gain
         )
 
-    exact, terms = block.exact(scored.x, *native.choose(scored), fp8=kernel == "grouped_w8a8")
+    exact, terms = block.exact(scored.x, *native.choose(scored), kernel=kernel)
     share, added = scored.shared_routing[:, None], None
     if shared == "result":
         added = torch.randn_like(start)
@@ -188,7 +203,7 @@ def check_mixture(kernel, kind, dtype, tokens, hidden, width, count, selection, 
     found = block.run(kernel, *inputs, ending)
 
     exact, unit = exact + start.cpu(), torch.finfo(dtype).eps / 2
-    noise = 0.2 if kernel == "grouped_w8a8" else 15 * unit
+    noise = 0.2 if kernel in ROUNDINGS else 15 * unit
     assert ((residual.cpu() - exact).abs() <= unit * exact.abs() + noise * terms.sqrt() + 1e-6).all()
     stream = fused.add_reference(residual, torch.zeros_like(residual), after)
     assert torch.equal(found.gained, stream.gained)

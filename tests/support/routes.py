@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from reference import E4M3, assert_matches
+from reference import E4M3, KINDS, assert_matches
 
 from gemcut import formats
 from gemcut.backend.routes import problem_for
@@ -18,6 +18,7 @@ from gemcut.routing import methods
 from gemcut.routing.policy import Policy
 
 FORMATS = tuple(formats.FORMATS)
+FOUR_BIT_KINDS = [kind for kind in KINDS if kind.startswith(methods.FOUR_BIT)]
 
 
 @dataclass(frozen=True)

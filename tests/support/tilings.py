@@ -32,9 +32,10 @@ W8A8 = [
     (256, 112, 2),
     (256, 128, 2),
 ]
+W4A8 = [(128, 64, 1), (128, 128, 2), (128, 192, 3), (192, 128, 2), (256, 64, 1), (256, 128, 2)]
 
 
-def tilings(patches, rows, n):
+def tilings(patches, rows, n, x_is_fp8=False):
     """Few clusters and shallow rings, so that patches repeat and the ring wraps; then pairs and splits."""
     spreads = [
         (1, 1, 1, 2, 2),
@@ -46,8 +47,10 @@ def tilings(patches, rows, n):
     ]
     for tokens, outputs, groups in patches:
         in_teams = [(2, 1, 1, 4, 0), (3, 2, 1, 6, 0)] if groups == 1 else []
+        if x_is_fp8 and tokens > 64:  # such parts leave registers for two teams at most
+            in_teams = in_teams[:1]
         for teams, split, pair, stages, clusters in spreads + in_teams:
-            if pair == 2 and (tokens, outputs, groups) in WGMMA and tokens <= 128:
+            if pair == 2 and not x_is_fp8 and (tokens, outputs, groups) in WGMMA and tokens <= 128:
                 continue
             if n % 8 == 0 or (pair == 1 and not clusters):
                 count = clusters or ceil_div(rows, tokens) * ceil_div(n, outputs * pair)

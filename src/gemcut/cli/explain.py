@@ -23,6 +23,7 @@ def explain(
     symmetric: options.Symmetric = None,
     head: options.Head = False,
     skip: options.Skip = None,
+    activations: options.Activations = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -42,6 +43,7 @@ def explain(
         symmetric=symmetric,
         head=head,
         skip=skip or (),
+        activations=activations and activations.lower(),
         revision=revision,
         trust_remote_code=trust_remote_code,
     )

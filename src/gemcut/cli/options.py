@@ -60,6 +60,10 @@ CalibrateTokens = Annotated[
 CalibrateSeed = Annotated[
     int | None, Option("--seed", help="Decides the calibration text.", show_default="0")
 ]
+Activations = Annotated[
+    str | None,
+    Option(metavar="fp8", help="Let 4-bit weights meet FP8 activations from 128 rows up, on Hopper."),
+]
 Expand = Annotated[bool, Option("--expand", help="Round stored weights that cannot stay packed to 16 bits.")]
 Strict = Annotated[bool, Option("--strict", help="Fail if a layer would take a slow path.")]
 Gpu = Annotated[

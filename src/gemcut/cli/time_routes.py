@@ -19,7 +19,7 @@ from gemcut.formats.tiles import Layout
 from gemcut.routing import methods
 
 ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_METHODS = (methods.DECODE, methods.TILED, methods.WGMMA, methods.W8A8, methods.DEQUANTIZE)
+_METHODS = [one for one in (*methods.CORE_MATMULS, methods.DEQUANTIZE) if one not in methods.NEVER_RUN]
 _MOST_DECODE_ROWS = 128  # it reads the weights again for every 16
 _COLD_BYTES = 1 << 28  # of like layers that take turns, so that none is found in L2
 

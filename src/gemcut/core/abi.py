@@ -8,10 +8,11 @@ from typing import NoReturn
 
 from gemcut.errors import CoreError
 
-ABI = 6
+ABI = 7
 PAGE_TOKENS = 16
 SPAN_TOKENS = 128
 PART_TAIL = 4
+KERNEL_CODES = {"wgmma": 0, "w8a8": 1, "w4a8": 2}  # for hopper_tiling
 FORMAT_CODES = {"int4": 0, "fp8": 1, "nvfp4": 2, "mxfp4": 3, "nf4": 4, "int8": 5}
 ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1}
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
@@ -114,6 +115,7 @@ _ARGUMENTS = {
     "record": (c_void_p,),
     "sample": (Queue, c_void_p, c_int, *(c_void_p,) * 5, c_int, c_int),
     "quantize_rows": (Queue, c_void_p, c_int, c_int64, c_int64, c_int, c_int, c_void_p, c_void_p),
+    "w4a8": (c_void_p,) * 5,
     "w8a8": (c_void_p,) * 5,
     "wgmma": (c_void_p,) * 4,
     "gather": (Queue, c_void_p, c_int64, c_int64, c_int, c_void_p, c_void_p, c_int64, c_int),

@@ -84,6 +84,7 @@ ARGUMENTS = {
         f"experts_{step}": (Queue, POINTER(Experts))
         for step in ("by_token", "sort", "grouped", "wgmma", "combine")
     },
+    "experts_w4a8": (Queue, POINTER(Experts), POINTER(Quantized)),
     "experts_w8a8": (Queue, POINTER(Experts), POINTER(Quantized)),
 }
 

@@ -7,12 +7,13 @@
 
 #include <stdint.h>
 
-#define GEMCUT_ABI 6
+#define GEMCUT_ABI 7
 #define GEMCUT_API extern "C" __attribute__((visibility("default")))
 
 enum { GEMCUT_BAD_ARGUMENT = -1, GEMCUT_UNSUPPORTED_DEVICE = -2 };
 enum { GEMCUT_FLOAT16, GEMCUT_BFLOAT16, GEMCUT_FLOAT32 };
 enum { GEMCUT_INT4, GEMCUT_FP8, GEMCUT_NVFP4, GEMCUT_MXFP4, GEMCUT_NF4, GEMCUT_INT8 };
+enum { GEMCUT_KERNEL_WGMMA, GEMCUT_KERNEL_W8A8, GEMCUT_KERNEL_W4A8 };
 enum { GEMCUT_SILU, GEMCUT_GELU_TANH };
 
 struct gemcut_queue {
@@ -50,7 +51,7 @@ struct gemcut_schedule {
   int32_t reserved;   // bytes of shared memory to take, even if fewer are needed
 };
 
-// How the Hopper kernels, wgmma and w8a8, spread over the device.
+// How the Hopper kernels, wgmma, w8a8 and w4a8, spread over the device.
 struct gemcut_tiling {
   int32_t tokens;  // of a block's patch of y
   int32_t outputs;
@@ -201,10 +202,13 @@ GEMCUT_API int gemcut_quantize_rows(gemcut_queue queue, const void* x, int type,
 // The product of an FP8 weight with those two buffers, on Hopper. `call` describes the x that they came from.
 GEMCUT_API int gemcut_w8a8(const gemcut_matmul* call, const uint8_t* codes, const float* scales, void* y,
                            void* stream);
+// The same for a 4-bit weight, whose x must have been quantised with `row_scale`.
+GEMCUT_API int gemcut_w4a8(const gemcut_matmul* call, const uint8_t* codes, const float* scales, void* y,
+                           void* stream);
 
-// The tiling that gemcut_wgmma or gemcut_w8a8 takes on the device described. If the call has one, it is
-// checked instead, and if that has 0 stages it gets as many as fit. Needs no GPU.
-GEMCUT_API int gemcut_hopper_tiling(const gemcut_matmul* call, int w8a8, int multiprocessors,
+// The tiling that a Hopper kernel, such as GEMCUT_KERNEL_W8A8, takes on the device described. If the call has
+// one, it is checked instead, and if that has 0 stages it gets as many as fit. Needs no GPU.
+GEMCUT_API int gemcut_hopper_tiling(const gemcut_matmul* call, int kernel, int multiprocessors,
                                     int shared_bytes, gemcut_tiling* tiling);
 
 // The schedule that gemcut_decode takes for m <= 16 on the device described. Needs no GPU.

@@ -15,10 +15,11 @@ from gemcut.core.experts import (
     WIDE_ROWS,
 )
 from gemcut.routing import methods
+from gemcut.routing.crossovers import W4A8_ROWS
 from gemcut.routing.devices import CPU, Device
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
-from gemcut.routing.rules import Route, is_levered
+from gemcut.routing.rules import FP8_ACTIVATIONS, Route, is_levered
 
 IN_TURN = "in turn"  # in the place of a kernel: each chosen expert runs as dense layers do
 
@@ -36,6 +37,7 @@ _SORTED = "the tokens are sorted by expert, so that each expert is read once for
 _REASONS = {
     methods.BY_TOKEN: "few tokens, so each reads the experts that it chose, with no sorting",
     methods.GROUPED_W8A8: f"{_SORTED}, and activations become FP8, with a scale per 128",
+    methods.GROUPED_W4A8: f"{_SORTED}, and activations become FP8, as {FP8_ACTIVATIONS} asks",
     methods.GROUPED_WGMMA: f"{_SORTED}, by one persistent kernel",
     methods.GROUPED: _SORTED,
 }
@@ -53,8 +55,11 @@ def route_experts(mixture: Mixture, tokens: int, top_k: int, device: Device, pol
         reason = f"one expert after another, once the router's choice is known, because {cause}"
         return Route(IN_TURN, reason, False, ((methods.GROUPED.name, cause),))
     passed_over, hopper = {}, methods.GROUPED_WGMMA.unavailable(device, policy.absent) is None
+    many = W4A8_ROWS * mixture.experts  # pairs
     for method in methods.EXPERT_METHODS:
         if method.formats and any(one.format not in method.formats for one in mixture.projections):
+            continue
+        if method is methods.GROUPED_W4A8 and not (policy.activations and tokens * top_k >= many):
             continue
         objections = (method.objection(one, device, policy) for one in mixture.projections)
         objection = next(filter(None, objections), None) or _unsuited(method, mixture, tokens, top_k, hopper)
@@ -66,7 +71,9 @@ def route_experts(mixture: Mixture, tokens: int, top_k: int, device: Device, pol
     if method is methods.GROUPED_WGMMA and not all(map(_survives_rounding, mixture.projections)):
         reason += "; some weights lie outside float16's range, so its groups are small and bfloat16 is faster"
         options = (("exact", True),)
-    return Route(method.name, reason, False, tuple(passed_over.items()), method, options)
+    cause = passed_over.get(methods.GROUPED_W4A8.name)
+    unhonoured = (f"{FP8_ACTIVATIONS} is not honoured on {device.name}: {cause}",) if cause else ()
+    return Route(method.name, reason, False, tuple(passed_over.items()), method, options, unhonoured)
 
 
 def _unsuited(method: methods.Method, mixture: Mixture, tokens: int, top_k: int, hopper: bool) -> str | None:

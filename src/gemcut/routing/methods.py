@@ -77,6 +77,12 @@ def _in_range(problem: Problem, device: Device, policy: Policy) -> str | None:
     return _expandable(problem, device, policy) if problem.needs_float16_range else None
 
 
+def _unpacks_to_float16(problem: Problem, device: Device, policy: Policy) -> str | None:
+    """W4A8 makes its E4M3 weights by way of float16, whatever the activations' type."""
+    too_wide = problem.needs_float16_range and not problem.fits_float16
+    return "some weights lie outside float16's range" if too_wide else None
+
+
 def _aligned(problem: Problem, device: Device, policy: Policy) -> str | None:
     return "it needs inputs and outputs in multiples of 8" if problem.n % 8 or problem.k % 8 else None
 
@@ -117,6 +123,7 @@ DECODE = _method("decode", "decode", PACKED, "decode.decode_kernel", _in_range)
 TILED = _method("tiled", "tiled", PACKED, "tiled.tiled_kernel", _in_range)
 WGMMA = _method("wgmma", "wgmma", PACKED, "wgmma.wgmma_kernel", _in_range)
 W8A8 = _method("w8a8", "w8a8", ("fp8",), f"w8a8.w8a8_kernel {_QUANTIZE_ROWS}", x="fp8")
+W4A8 = _method("w4a8", "w4a8", FOUR_BIT, f"w4a8.w4a8_kernel {_QUANTIZE_ROWS}", _unpacks_to_float16, x="fp8")
 DEQUANTIZE = _method(
     "dequantize+cublas", "dequantize_and_multiply", PACKED, "dequantize.dequantize_kernel", _expandable
 )
@@ -152,10 +159,8 @@ CUTLASS_NVFP4 = tuple(
     )
     for sm in ("sm100", "sm120")
 )
-METHODS = (
-    *(DECODE, TILED, WGMMA, W8A8, DEQUANTIZE),
-    *(CUBLASLT_DENSE, CUBLASLT_FP8, *CUTLASS_DENSE, *CUTLASS_NVFP4),
-)
+CORE_MATMULS = DECODE, TILED, WGMMA, W8A8, W4A8  # they launch nothing of torch's or of a vendor's
+METHODS = (*CORE_MATMULS, DEQUANTIZE, CUBLASLT_DENSE, CUBLASLT_FP8, *CUTLASS_DENSE, *CUTLASS_NVFP4)
 # What the engine launches beside the matmuls.
 FUSED_STEP = _method(
     "attention",
@@ -182,5 +187,15 @@ GROUPED_W8A8 = _method(
     f"grouped_w8a8.grouped_w8a8_kernel {_SORTING} {_QUANTIZE_ROWS}",
     x="fp8",
 )
-EXPERT_METHODS = BY_TOKEN, GROUPED_W8A8, GROUPED_WGMMA, GROUPED
+GROUPED_W4A8 = _method(
+    "grouped-w4a8",
+    "grouped_w4a8",
+    FOUR_BIT,
+    f"grouped_w4a8.grouped_w4a8_kernel {_SORTING} {_QUANTIZE_ROWS}",
+    _unpacks_to_float16,
+    x="fp8",
+)
+EXPERT_METHODS = BY_TOKEN, GROUPED_W8A8, GROUPED_W4A8, GROUPED_WGMMA, GROUPED
+# No GPU has run these yet, so they check themselves before their first use even on a tested one.
+NEVER_RUN = W4A8, GROUPED_W4A8
 ROUTER = _method("router", "route", (), "router.logits_kernel router.choose_kernel")

@@ -1,18 +1,20 @@
 """The order of precedence. The first rule that applies, and that nothing stands against, wins."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from gemcut.availability import device_table
+from gemcut.errors import ArgumentError
 from gemcut.routing import methods
-from gemcut.routing.crossovers import W8A16_INPUTS, W8A16_ROWS, decode_rows, expanding_rows
+from gemcut.routing.crossovers import W4A8_ROWS, W8A16_INPUTS, W8A16_ROWS, decode_rows, expanding_rows
 from gemcut.routing.devices import CPU, DENSE_GEMM, Device
 from gemcut.routing.methods import Method, Objection, Problem
 from gemcut.routing.policy import Policy
 
 MANY_ROWS = max(decode_rows(False), decode_rows(True), W8A16_ROWS) + 1  # too many for the decode kernel
 REFUSED = "none"  # the route of a layer that raises when it is called
+FP8_ACTIVATIONS = 'activations="fp8"'  # as messages name the argument
 
 _NVFP4_LEVERS = {
     "qkvz": "qkvz",
@@ -110,6 +112,11 @@ def _wants_single_scale(problem: Problem, policy: Policy) -> bool | str:
     )
 
 
+def _wants_w4a8(problem: Problem, policy: Policy) -> bool | str:
+    is_large = problem.rows >= W4A8_ROWS and problem.k > W8A16_INPUTS
+    return policy.activations == "fp8" and _takes(methods.W4A8, problem) and is_large and FP8_ACTIVATIONS
+
+
 def _fp8_prefill(problem: Problem, policy: Policy) -> bool:
     return _takes(methods.W8A8, problem) and problem.rows > W8A16_ROWS
 
@@ -161,12 +168,18 @@ LEVER_RULES = (
 TORCH = Rule(
     lambda problem, policy: problem.format == methods.DENSE, "torch", "no lever moves it off PyTorch's GEMM"
 )
+# It is no lever, since the engine and the experts keep their own kernels under it.
+_W4A8 = Rule(
+    _wants_w4a8, (methods.W4A8,), f"{W4A8_ROWS} rows or more, so activations become FP8, with one scale a row"
+)
 CPU_RULES = (
     TORCH,
+    _W4A8,
     Rule(_quantized, "cpu", "no GPU kernel runs here, so an expanded copy is kept for PyTorch's GEMM"),
 )
 GPU_RULES = (
     TORCH,
+    _W4A8,
     Rule(_fp8_prefill, _W8A8, f"{_FP8_INPUTS}, with a scale per 128", (_varies, _few_inputs)),
     Rule(_quantized, _DECODE, "few rows, so reading the packed weights is the whole cost", (_few_rows,)),
     Rule(_quantized, _WGMMA, "unpacks each weight once for many rows, on its way into Hopper's tensor cores"),
@@ -223,6 +236,15 @@ def is_levered(format: str, policy: Policy) -> bool:
     """Whether a lever asks for something else than the automatic route, for a layer of this format."""
     problem = Problem(format, 1, 1, MANY_ROWS, "bfloat16")
     return any(rule.condition(problem, policy) for rule in LEVER_RULES)
+
+
+def check_activations(policy: Policy, formats: Iterable[str]) -> None:
+    """Refuses FP8 activations where no weight could meet them."""
+    if policy.activations and not {*methods.W4A8.formats, *methods.W8A8.formats}.intersection(formats):
+        raise ArgumentError(
+            f"{FP8_ACTIVATIONS} is for 4-bit weights, and there are none; leave it out, or choose one of "
+            f"{', '.join(methods.W4A8.formats)} as the format"
+        )
 
 
 def _choose(

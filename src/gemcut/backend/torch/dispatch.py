@@ -22,6 +22,7 @@ CALLS: dict[str, Callable[..., Tensor]] = {
     "tiled": NativeWeight.tiled,
     "wgmma": NativeWeight.wgmma,
     "w8a8": NativeWeight.w8a8,
+    "w4a8": NativeWeight.w4a8,
     "dequantize_and_multiply": NativeWeight.dequantize_and_multiply,
     "cublaslt": vendor.cublaslt,
     "cublaslt_fp8": vendor.cublaslt_fp8,

@@ -22,6 +22,7 @@ from gemcut.formats.base import FLOATS, expect, expect_finite
 from gemcut.formats.tiles import Packed
 from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
+from gemcut.routing.rules import check_activations
 
 NAMES = ("gate_proj", "up_proj", "down_proj")
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -79,6 +80,7 @@ class Experts(nn.Module):
         limit: float = math.inf,
         offset: float = 0.0,
         alpha: float = 1.0,
+        activations: str | None = None,
         dispatch: GemmDispatch | None = None,
         impl: str = "auto",
         strict: bool = False,
@@ -93,11 +95,13 @@ class Experts(nn.Module):
                 if `gate_up` is the up projection alone, to which the activation then applies.
             transposed: Whether both stacks are [experts, inputs, outputs].
             activation: "silu", which is `x * sigmoid(alpha * x)`, "gelu", "gelu_tanh" or "relu2".
+            activations: "fp8" asks for W4A8, as in `gemcut.load`.
             format, group_size, symmetric, dispatch, impl, strict, name: As for `Linear.from_float`.
         """
         if not isinstance(name, str):
             raise ArgumentError(f"`name` is a module's path, such as 'mlp.experts', not {name!r:.80}")
-        policy = Policy.make(dispatch, impl, strict)
+        policy = Policy.make(dispatch, impl, strict, activations)
+        check_activations(policy, [formats.kind_of(format).format])
         function = Activation(activation, limit, offset, alpha).checked()  # type: ignore[arg-type]
         *inner, down = matrices = _checked_matrices(gate_up, down, gate, transposed)
         biases: list[Tensor | None] = [None] * len(inner)

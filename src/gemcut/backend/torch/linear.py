@@ -19,6 +19,7 @@ from gemcut.formats.base import FLOATS, expect, expect_finite
 from gemcut.formats.tiles import Packed
 from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
+from gemcut.routing.rules import check_activations
 
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -73,6 +74,7 @@ class Linear(nn.Linear):
         group_size: int | None = None,
         symmetric: bool = True,
         *,
+        activations: str | None = None,
         dispatch: GemmDispatch | None = None,
         impl: str = "auto",
         strict: bool = False,
@@ -84,15 +86,18 @@ class Linear(nn.Linear):
         that divides the inputs; `symmetric=False` adds zero points. FP8 has 128 x 128 blocks, or with
         `group_size=-1` a scale per row. "dense" gives an `nn.Linear` that follows the levers.
 
-        `dispatch`, `impl` and `strict` are as for `gemcut.load`. Levers know the layer by its `name`.
+        `activations`, `dispatch`, `impl` and `strict` are as for `gemcut.load`. Levers know the layer by its
+        `name`.
         """
         if not isinstance(name, str):
             raise ArgumentError(f"`name` is a module's path, such as 'mlp.up_proj', not {name!r:.80}")
-        policy = Policy.make(dispatch, impl, strict).for_layer(name)
+        policy = Policy.make(dispatch, impl, strict, activations).for_layer(name)
         if format == DENSE:
+            check_activations(policy, [DENSE])
             refuse_settings(group_size, None if symmetric else False)
             return DenseLinear.from_float(weight, bias, policy)  # type: ignore[return-value]
         quantized = quantizers.quantize(weight, format, group_size, symmetric)
+        check_activations(policy, [quantized.format])
         layer = cls(
             quantized, bias, dtype=weight.dtype if weight.dtype in FLOATS else torch.float32, name=name
         )

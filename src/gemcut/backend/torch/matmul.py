@@ -12,9 +12,9 @@ from gemcut.backend.routes import announce, problem_for
 from gemcut.backend.torch import backward
 from gemcut.backend.torch.dispatch import device_for, function
 from gemcut.backend.torch.ops.native import NativeWeight, Shortcut
-from gemcut.backend.torch.selfcheck import check_matmul
+from gemcut.backend.torch.selfcheck import check_matmul, group_size_like
 from gemcut.errors import SlowPathError
-from gemcut.formats.base import WHOLE_ROW, dtype_name
+from gemcut.formats.base import dtype_name
 from gemcut.formats.tiles import Layout, Packed
 from gemcut.routing import methods
 from gemcut.routing.devices import Device
@@ -24,8 +24,6 @@ from gemcut.routing.rules import Route, route, row_class
 Kernel = Callable[[Tensor, Tensor | None], Tensor]  # x, bias -> y
 
 MOST_SHORTCUTS = 64
-
-_WITH_SHORTCUTS = (methods.DECODE, methods.TILED, methods.WGMMA, methods.W8A8)
 
 
 def expanded_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
@@ -139,11 +137,10 @@ class Matmul:
         if method := chosen.method:
             call = function(method.call, chosen.options)
             kernel = MethodType(call, self.native)
-            if not device.tested and method not in methods.CUTLASS_NVFP4:  # which check themselves
+            is_proven = device.tested and method not in methods.NEVER_RUN
+            if not is_proven and method not in methods.CUTLASS_NVFP4:  # which check themselves
                 if torch.cuda.is_current_stream_capturing():
                     return kernel, None  # the check reads results back, so it waits for a later call
-                sizes = formats.kind_of(layout.format).group_sizes
-                whole_rows = WHOLE_ROW in sizes and layout.block[1] >= layout.k
-                check_matmul(call, layout.format, dtype, place, WHOLE_ROW if whole_rows else None)
-        resolved = self._kernels[rows, dtype] = kernel, chosen if method in _WITH_SHORTCUTS else None
+                check_matmul(call, layout.format, dtype, place, group_size_like(layout))
+        resolved = self._kernels[rows, dtype] = kernel, chosen if method in methods.CORE_MATMULS else None
         return resolved

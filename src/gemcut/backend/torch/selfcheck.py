@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from gemcut import formats, quantizers
+from gemcut.backend.torch.ops import w4a8
 from gemcut.backend.torch.ops.native import NativeWeight
 from gemcut.errors import CoreError
-from gemcut.formats.tiles import ceil_div
+from gemcut.formats.base import WHOLE_ROW
+from gemcut.formats.tiles import Layout, ceil_div
 
 _SHAPE = 200, 1216  # past the edge of every tile
 _ROWS = 1, 13, 150
@@ -23,8 +25,18 @@ def check_matmul(
 ) -> None:
     """`kernel` takes a `NativeWeight`, x and a bias."""
     weight = quantizers.quantize(sample(), format, group_size)
-    native = NativeWeight(formats.pack(weight).map(lambda tensor: tensor.to(device)))
-    _check(kernel, format, partial(kernel, native), weight.dequantize(), dtype, device)
+    packed = formats.pack(weight)
+    values = w4a8.rounded_weight(packed) if kernel is NativeWeight.w4a8 else weight.dequantize()
+    native = NativeWeight(packed.map(lambda tensor: tensor.to(device)))
+    _check(kernel, format, partial(kernel, native), values, dtype, device)
+
+
+def group_size_like(layout: Layout) -> int | None:
+    """The setting with which a sample takes the same instantiation of a kernel as this weight."""
+    sizes = formats.kind_of(layout.format).group_sizes
+    if WHOLE_ROW in sizes and layout.block[1] >= layout.k:
+        return WHOLE_ROW
+    return layout.group if layout.group in sizes else None
 
 
 @cache

@@ -22,8 +22,6 @@ from gemcut.routing.crossovers import FUSED_ROWS
 from gemcut.routing.methods import DENSE, Problem
 from gemcut.routing.rules import is_levered
 
-_OWN_METHODS = (methods.DECODE, methods.TILED, methods.WGMMA, methods.W8A8)
-
 
 def linear_layer(module: Any) -> nn.Linear | None:
     """The module if it is a linear layer, or the one inside a wrapper of PEFT's."""
@@ -82,7 +80,7 @@ class Projection(Part):
     def launches_torch(self, rows: int) -> bool:
         if self._weights is None:
             return not self.fusable(rows)
-        return self._method(rows) not in _OWN_METHODS
+        return self._method(rows) not in methods.CORE_MATMULS
 
     def __call__(self, x: Tensor, gate: elementwise.Activation | None = None) -> Tensor:
         if weights := self.fusable(len(x), bool(gate)):

@@ -9,7 +9,7 @@
 #define GEMCUT_MOST_LOGITS_BY_TOKEN 256
 #define GEMCUT_MOST_ROUTED_EXPERTS 1024
 #define GEMCUT_MOST_ROUTED_CHOICES 32  // and as many groups
-// The most pairs in a group: the two sizes of the portable kernel, and the limits of Hopper's two.
+// The most pairs in a group: the two sizes of the portable kernel, and Hopper's limits for 16-bit and FP8 x.
 #define GEMCUT_NARROW_ROWS 16
 #define GEMCUT_WIDE_ROWS 64
 #define GEMCUT_WGMMA_ROWS 144
@@ -146,11 +146,14 @@ GEMCUT_API int gemcut_router_choose(gemcut_queue queue, const gemcut_choice* cho
 // For few tokens, in two launches: each pair reads its expert for itself.
 GEMCUT_API int gemcut_experts_by_token(gemcut_queue queue, const gemcut_experts* call);
 
-// For many: sort the pairs into groups, make their `parts` by one of three kernels, and combine those into y.
+// For many: sort the pairs into groups, make their `parts` by one of four kernels, and combine those into y.
 GEMCUT_API int gemcut_experts_sort(gemcut_queue queue, const gemcut_experts* call);
 GEMCUT_API int gemcut_experts_grouped(gemcut_queue queue, const gemcut_experts* call);
 GEMCUT_API int gemcut_experts_wgmma(gemcut_queue queue, const gemcut_experts* call);
-// Twice: from x to `inner`, and from that to `parts`.
+// Each of these two is called twice: from x to `inner`, and from that to `parts`. For 4-bit weights the input
+// has one scale a row.
 GEMCUT_API int gemcut_experts_w8a8(gemcut_queue queue, const gemcut_experts* call,
+                                   const gemcut_quantized* input);
+GEMCUT_API int gemcut_experts_w4a8(gemcut_queue queue, const gemcut_experts* call,
                                    const gemcut_quantized* input);
 GEMCUT_API int gemcut_experts_combine(gemcut_queue queue, const gemcut_experts* call);

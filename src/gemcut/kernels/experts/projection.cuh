@@ -56,12 +56,17 @@ struct Projection {
   __host__ __device__ const gemcut_stack& stack(int index) const { return stacks[index]; }
   __host__ __device__ const gemcut_weight& weight() const { return stack(0).weight; }
 
+  // The weight by which one format is picked for all of the stacks.
+  gemcut_weight common_weight() const {
+    gemcut_weight all = weight();
+    for (const gemcut_stack& stack : stacks) all.fits_float16 &= stack.weight.fits_float16;
+    return all;
+  }
+
   // Calls body(Tag<Format>()).
   template <typename Body>
   int with_its_format(Body body) const {
-    gemcut_weight all = weight();
-    for (const gemcut_stack& stack : stacks) all.fits_float16 &= stack.weight.fits_float16;
-    return with_format(all, call.type, body);
+    return with_format(common_weight(), call.type, body);
   }
 };
 

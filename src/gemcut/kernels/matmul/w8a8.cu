@@ -20,7 +20,7 @@ class Math {
 
  public:
   using Value = T;
-  static constexpr Part kPart = {true, kTokens, kOutputs};
+  static constexpr Part kPart = w8a8_part(kTokens, kOutputs);
   static constexpr float kOutputScale = 1;
 
   GEMCUT_DEVICE Math(const Problem& problem, int warp, int lane)
@@ -78,12 +78,8 @@ class Math {
   const int x_, x_scales_;  // of this warpgroup's tokens and this thread's, in a stage
 };
 
-template <int kTokens, int kOutputs>
-constexpr int kMostThreads =
-    Part{true, kTokens, kOutputs}.threads(Part{true, kTokens, kOutputs}.most_groups());
-
 template <typename T, int kTokens, int kOutputs, int kScales>
-__global__ void __launch_bounds__((kMostThreads<kTokens, kOutputs>), 1)
+__global__ void __launch_bounds__(w8a8_part(kTokens, kOutputs).most_threads(), 1)
     w8a8_kernel(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(kAlignment) uint8_t shared[];
   Block<Math<T, kTokens, kOutputs, kScales>>(problem, pin_shared(shared)).run();
@@ -105,14 +101,15 @@ int gemcut_w8a8(const gemcut_matmul* call, const uint8_t* codes, const float* sc
   using namespace gemcut;
   using namespace gemcut::hopper;
   if (call->weight.format != GEMCUT_FP8 || scales == nullptr) return GEMCUT_BAD_ARGUMENT;
-  return launch(*call, codes, scales, y, stream, [](const Launcher& launcher, const Problem& problem) {
+  auto run_kernel = [](const Launcher& launcher, const Problem& problem) {
     return with_type(problem.call.type, [&](auto tag) {
       return with_part<kW8a8Parts>(problem.geometry.part, [&](auto index) {
         constexpr Part kPart = kW8a8Parts[decltype(index)::value];
         return run_with_part<typename decltype(tag)::Type, kPart.tokens, kPart.outputs>(launcher, problem);
       });
     });
-  });
+  };
+  return launch(Kernel::kW8a8, *call, codes, scales, y, stream, run_kernel);
 }
 
 #else

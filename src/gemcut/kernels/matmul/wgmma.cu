@@ -19,7 +19,7 @@ class Math {
 
  public:
   using Value = typename Format::Value;
-  static constexpr Part kPart = {false, kTokens, kGroupRows};
+  static constexpr Part kPart = wgmma_part(kTokens);
   static constexpr float kOutputScale = Format::kOutputScale;
 
   GEMCUT_DEVICE Math(const Problem& problem, int warp, int lane)
@@ -111,10 +111,7 @@ class Math {
 };
 
 template <typename Format, int kTokens>
-constexpr int kMostThreads = Math<Format, kTokens>::kPart.threads(Math<Format, kTokens>::kPart.most_groups());
-
-template <typename Format, int kTokens>
-__global__ void __launch_bounds__((kMostThreads<Format, kTokens>), 1)
+__global__ void __launch_bounds__(wgmma_part(kTokens).most_threads(), 1)
     wgmma_kernel(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(kAlignment) uint8_t shared[];
   Block<Math<Format, kTokens>>(problem, pin_shared(shared)).run();
@@ -138,14 +135,15 @@ int run_with_tokens(const Launcher& launcher, const Problem& problem) {
 int gemcut_wgmma(const gemcut_matmul* call, const void* x, void* y, void* stream) {
   using namespace gemcut;
   using namespace gemcut::hopper;
-  return launch(*call, x, nullptr, y, stream, [](const Launcher& launcher, const Problem& problem) {
+  auto run_kernel = [](const Launcher& launcher, const Problem& problem) {
     return with_format(problem.call.weight, problem.call.type, [&](auto tag) {
       return with_part<kWgmmaParts>(problem.geometry.part, [&](auto index) {
         constexpr int kTokens = kWgmmaParts[decltype(index)::value].tokens;
         return run_with_tokens<typename decltype(tag)::Type, kTokens>(launcher, problem);
       });
     });
-  });
+  };
+  return launch(Kernel::kWgmma, *call, x, nullptr, y, stream, run_kernel);
 }
 
 #else

@@ -44,6 +44,7 @@ from gemcut.models.recovery import freeing_on_failure
 from gemcut.models.saving.card import note_calibration
 from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
+from gemcut.routing.rules import check_activations
 
 
 @freeing_on_failure(
@@ -61,6 +62,7 @@ def load(
     head: bool | str = False,
     skip: Iterable[str] | str = (),
     calibration: Any = None,
+    activations: str | None = None,
     expand: bool = False,
     strict: bool = False,
     dispatch: GemmDispatch | None = None,
@@ -94,6 +96,7 @@ def load(
         skip: Layers to leave plain, such as "down_proj" or "layers.0". `*` matches anything.
         calibration: Quantise to int4, NVFP4 or MXFP4 more accurately, by running the model on some text:
             "self" for text that it writes, a file, texts, chats, token ids, or a `gemcut.Calibration`.
+        activations: "fp8" lets 4-bit weights meet FP8 activations from 128 rows up, on Hopper (W4A8).
         expand: Allow a stored weight that cannot stay packed to be rounded to `dtype`.
         strict: Raise `SlowPathError` if a layer would be slow, expanded or left plain unasked.
         dispatch: The levers that choose kernels. By default the `GEMCUT_*` variables, read now.
@@ -108,7 +111,7 @@ def load(
     """
     devices, dtype = _devices(device, device_map, max_memory, tp_plan), parse_dtype(dtype)
     request = Request.make(format, group_size, symmetric, head, skip)
-    policy, settings = Policy.make(dispatch, impl, strict), checked(calibration, format)
+    policy, settings = Policy.make(dispatch, impl, strict, activations), checked(calibration, format)
 
     if weights not in ("stored", "random"):
         raise ArgumentError(f'`weights` must be "stored" or "random", not {weights!r:.80}')
@@ -157,6 +160,7 @@ def load(
     recipes, stored = selection.recipes, _stored_formats(plan)
     if twice := next((name for name in recipes if f"{name}.weight" in stored), None):
         raise ArgumentError(f"{checkpoint.source.name} stores {twice} quantised already; leave out `head`")
+    check_activations(policy, stored_formats | {recipe.format for recipe in recipes.values()})
     automatic = isinstance(devices, str)
     if isinstance(devices, str):
         devices = share_out(outline, stored | _chosen_formats(model, recipes), devices, max_memory)

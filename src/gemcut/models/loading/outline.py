@@ -33,6 +33,7 @@ from gemcut.models.quantizing.request import Request
 from gemcut.models.quantizing.selection import is_linear, matrix_of, record, replaceable, stored_plain
 from gemcut.models.quantizing.swap import Recipe, expert_names
 from gemcut.routing.policy import Policy
+from gemcut.routing.rules import check_activations
 
 Plan = Callable[[str], Forecast | Recipe | None]  # how the layer of this name is packed, if it is
 _NUMBERED_EXPERT = re.compile(r"experts\W*\d")
@@ -47,20 +48,21 @@ def outline(
     symmetric: bool | None = None,
     head: bool | str = False,
     skip: Iterable[str] = (),
+    activations: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
     """The arguments are those of `load`."""
     request = Request.make(format, group_size, symmetric, head, skip)
     checkpoint = Checkpoint.open(source, revision)
-    policy = with_declarations(Policy.make(), checkpoint.source.find(DECLARATIONS))
+    policy = with_declarations(Policy.make(activations=activations), checkpoint.source.find(DECLARATIONS))
     architecture, reader = Architecture(checkpoint, trust_remote_code), checkpoint.reader
-    model = architecture.outline(activations := parse_dtype(dtype) or _dtype(architecture))
+    model = architecture.outline(own_dtype := parse_dtype(dtype) or _dtype(architecture))
 
     selection = request.select(model)
     chosen = list(replaceable(model) if reader else selection.packed)
     stored = _stored_names(model, chosen) if reader else {}
-    scale_dtype = architecture.config.dtype if architecture.config.dtype in FLOATS else activations
+    scale_dtype = architecture.config.dtype if architecture.config.dtype in FLOATS else own_dtype
 
     def plan(name: str) -> Forecast | Recipe | None:
         if not reader:
@@ -75,8 +77,9 @@ def outline(
             _pack(model, name, plan)
         else:
             _pack_experts(model, name, plan, names, are_alike)
+    found = {module.format for module in model.modules() if isinstance(module, Linear | Experts)}
+    check_activations(policy, found)
     if reader:
-        found = {module.format for module in model.modules() if isinstance(module, Linear | Experts)}
         request = request.given_stored(found, checkpoint.source.name)
         for name, recipe in request.select(model).recipes.items():  # at most the head
             _pack(model, name, {name: recipe}.get)

@@ -23,6 +23,7 @@ from gemcut.models.quantizing.swap import Recipe, settle
 from gemcut.models.recovery import freeing_on_failure
 from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
+from gemcut.routing.rules import check_activations
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -37,6 +38,7 @@ def quantize(
     head: bool | str = False,
     skip: Iterable[str] | str = (),
     calibration: Any = None,
+    activations: str | None = None,
     strict: bool = False,
     dispatch: GemmDispatch | None = None,
     impl: str = "auto",
@@ -53,7 +55,7 @@ def quantize(
     if format is None:
         raise ArgumentError(f"quantize needs a format; choose one of {', '.join(FORMATS)}")
     request = Request.make(format, group_size, symmetric, head, skip)
-    policy, settings = Policy.make(dispatch, impl, strict), checked(calibration, format)
+    policy, settings = Policy.make(dispatch, impl, strict, activations), checked(calibration, format)
     if (source := getattr(module, "_gemcut_source", None)) and (
         file := source.folder / DECLARATIONS
     ).exists():
@@ -61,6 +63,7 @@ def quantize(
     selection = request.select(module)
     if not selection.packed and not selection.dense:
         raise ArgumentError(f"there is nothing to quantise: {_why_nothing(module, selection.left)}")
+    check_activations(policy, (recipe.format for recipe in selection.recipes.values()))
 
     body = [name for name, recipe in selection.recipes.items() if recipe is not request.head_recipe]
     if body and (earlier := _earlier_quantisation(module)):

@@ -121,10 +121,10 @@ class NativeWeight:
         self._launch("decode", call, x, y)
 
     def w8a8(self, x: Tensor, bias: Tensor | None, row_scale: bool = False) -> Tensor:
-        y, x = x.new_empty((*x.shape[:-1], self.n)), self.arrange(x)
-        call = self._call(x, bias)
-        self._launch("w8a8", call, *self._quantize(self.queue(), call, x.data_ptr(), row_scale), y)
-        return y
+        return self._multiply_in_fp8("w8a8", x, bias, row_scale)
+
+    def w4a8(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._multiply_in_fp8("w4a8", x, bias, row_scale=True)
 
     def quantize_rows(self, x: Tensor, row_scale: bool = False) -> tuple[Tensor, Tensor]:
         """x in E4M3 and its scales, laid out as gemcut.h describes."""
@@ -145,6 +145,12 @@ class NativeWeight:
         self._launch(kernel, self._call(x, bias, invariant), x, y)
         return y
 
+    def _multiply_in_fp8(self, kernel: str, x: Tensor, bias: Tensor | None, row_scale: bool) -> Tensor:
+        y, x = x.new_empty((*x.shape[:-1], self.n)), self.arrange(x)
+        call = self._call(x, bias)
+        self._launch(kernel, call, *self._quantize(self.queue(), call, x.data_ptr(), row_scale), y)
+        return y
+
     def _launch(self, kernel: str, call: abi.Matmul, *tensors: Tensor) -> None:
         queue = self.queue()
         call.overlap = queue.overlap
@@ -162,8 +168,8 @@ class NativeWeight:
             return None
         call = self._call(like.new_empty((like.numel() // self.k, self.k), device="meta"), bias, invariant)
         shape, dtype, index = (*like.shape[:-1], self.n), like.dtype, self.index
-        if kernel == "w8a8":
-            launch = self._quantizing_launch(call, row_scale)
+        if kernel in ("w8a8", "w4a8"):
+            launch = self._quantizing_launch(kernel, call, row_scale or kernel == "w4a8")
         elif compiled := compiled_shortcut(kernel, call, shape):
             return compiled
         else:
@@ -185,12 +191,15 @@ class NativeWeight:
 
         return run
 
-    def _quantizing_launch(self, call: abi.Matmul, row_scale: bool) -> Callable[[int, int, int, int], int]:
-        """`w8a8` with the arguments of the other matmuls."""
+    def _quantizing_launch(
+        self, kernel: str, call: abi.Matmul, row_scale: bool
+    ) -> Callable[[int, int, int, int], int]:
+        """A kernel that takes x in FP8, with the arguments of the other matmuls."""
+        multiply = getattr(self.core, kernel)
 
         def launch(call_address: int, x: int, y: int, stream: int) -> int:
             codes, scales = self._quantize(abi.Queue(stream, self.index, OVERLAP), call, x, row_scale)
-            return self.core.w8a8(call_address, codes.data_ptr(), scales.data_ptr(), y, stream)
+            return multiply(call_address, codes.data_ptr(), scales.data_ptr(), y, stream)
 
         return launch
 

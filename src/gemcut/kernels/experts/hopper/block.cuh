@@ -1,4 +1,4 @@
-// What Hopper's two grouped kernels share: a persistent block that takes one item after another, around a
+// What Hopper's grouped kernels share: a persistent block that takes one item after another, around a
 // `Math` class that multiplies. An item is one group of sorted pairs times 16 strips of its expert, along all
 // of K.
 //

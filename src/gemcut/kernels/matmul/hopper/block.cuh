@@ -1,5 +1,5 @@
-// What the two Hopper kernels share: a block that loads slices of K into a ring and writes patches of y,
-// around a `Math` class that multiplies.
+// What the Hopper kernels for dense layers share: a block that loads slices of K into a ring and writes
+// patches of y, around a `Math` class that multiplies.
 //
 //   math warpgroups   each has a part of the patch
 //   the weight warp   loads codes and scales, and does not wait for the previous kernel
@@ -31,7 +31,6 @@ static_assert(sizeof(Header) <= kHeaderBytes, "the header outgrew its place");
 template <typename Math>
 class Block {
   static constexpr Part kPart = Math::kPart;
-  static constexpr bool kW8a8 = kPart.w8a8;
 
  public:
   GEMCUT_DEVICE Block(const Problem& problem, uint8_t* shared)
@@ -61,7 +60,7 @@ class Block {
     const int i = threadIdx.x;
     if (i == 0) {
       prefetch_map(p_.codes), prefetch_map(p_.records), prefetch_map(p_.x);
-      if (kW8a8) prefetch_map(p_.x_scales);
+      if (kPart.x_is_fp8()) prefetch_map(p_.x_scales);
       if (g_.streams) prefetch_map(p_.y);
     }
     if (i == 1 * kWarp) init_all(header_.ring.full, 2);
@@ -90,7 +89,8 @@ class Block {
       const int strip = origin.output / kStrip;
 #pragma unroll 1
       for (int slice = first_slice_; slice < end_slice_; ++slice, ring.advance()) {
-        const int3 codes = kW8a8 ? int3{0, strip, slice * kTileSteps} : int3{slice * slice_words, strip, 0};
+        const int3 codes =
+            kPart.x_is_a() ? int3{0, strip, slice * kTileSteps} : int3{slice * slice_words, strip, 0};
         const unsigned record = unsigned(slice) / (kTile / kPart.depth()) * weight.record_bytes;
         const int3 records = {int(record / 16 * 4), strip, 0};  // a box starts on 16 bytes
         ring.wait_until_free();
@@ -123,7 +123,8 @@ class Block {
           is_pair ? load_box_for_pair(to, p_.x, at, ring.full()) : load_box(to, p_.x, at, ring.full());
           if (kPart.x_halves() == 2 && !in_one)
             load_box(to + g_.box_tokens * kSwizzleBytes, p_.x, {at.x + kTile / 2, at.y, 0}, ring.full());
-          if (kW8a8) load_box(ring.stage() + g_.x_scales, p_.x_scales, {token, slice, 0}, ring.full());
+          if (kPart.x_is_fp8())
+            load_box(ring.stage() + g_.x_scales, p_.x_scales, {token, slice, 0}, ring.full());
           ring.full().arrive_and_expect(g_.x_load_bytes);
         }
         if (slice == hand_over) let_next_kernel_start();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <iterator>
 
 #include "../../common/launch.cuh"
 #include "../../formats/tile.cuh"
@@ -18,19 +19,33 @@ constexpr int kAlignment = 8 * kSwizzleBytes;  // at which the swizzle repeats
 constexpr int kHeaderBytes = 3 * kAlignment;
 constexpr int kMostOwnRoomBytes = 16 * 1024;
 
+enum class Kernel : uint8_t {
+  kWgmma = GEMCUT_KERNEL_WGMMA,
+  kW8a8 = GEMCUT_KERNEL_W8A8,
+  kW4a8 = GEMCUT_KERNEL_W4A8
+};
+
 // The piece of a patch that one warpgroup multiplies.
 struct Part {
-  bool w8a8;  // groups are stacked along tokens; otherwise they stand side by side along outputs
+  Kernel kernel;
   int tokens, outputs;
 
-  bool operator==(const Part& other) const { return tokens == other.tokens && outputs == other.outputs; }
+  bool operator==(const Part& other) const {
+    return kernel == other.kernel && tokens == other.tokens && outputs == other.outputs;
+  }
+
+  __host__ __device__ constexpr bool x_is_fp8() const { return kernel != Kernel::kWgmma; }
+  // Whether x is wgmma's 64-row A operand, and groups are stacked along tokens. Otherwise the weights are,
+  // unpacked in registers, and groups stand side by side along outputs.
+  __host__ __device__ constexpr bool x_is_a() const { return kernel == Kernel::kW8a8; }
 
   // A thread's sums come in fours: its share of 16 rows and 8 columns of the instruction.
   __host__ __device__ constexpr int quads() const { return tokens * outputs / (4 * kGroupThreads); }
 
   // What a math thread needs, as one of the few counts that share a multiprocessor out evenly.
   __host__ __device__ constexpr int registers() const {
-    const int sums = 4 * quads(), needed = w8a8 ? sums + outputs / 2 + 30 : sums + 48;
+    const int sums = 4 * quads();
+    const int needed = sums + (x_is_a() ? outputs / 2 + 30 : x_is_fp8() ? sums / 2 + 48 : 48);
     return needed < 96 ? 96 : needed <= 112 ? 112 : needed <= 160 ? 160 : 232;
   }
   __host__ __device__ constexpr int most_groups() const { return at_most(4, 480 / registers()); }
@@ -39,24 +54,34 @@ struct Part {
   __host__ __device__ constexpr int threads(int groups) const {
     return groups * kGroupThreads + (moves_registers() ? kGroupThreads : 2 * kWarp);
   }
+  __host__ __device__ constexpr int most_threads() const { return threads(most_groups()); }
   // Inputs in a stage. With many tokens, whole tiles would leave room for too few stages.
-  __host__ __device__ constexpr int depth() const { return !w8a8 && tokens > 128 ? kTile / 2 : kTile; }
-  __host__ __device__ constexpr int x_halves() const { return depth() * (w8a8 ? 1 : 2) / kSwizzleBytes; }
+  __host__ __device__ constexpr int depth() const { return !x_is_fp8() && tokens > 128 ? kTile / 2 : kTile; }
+  __host__ __device__ constexpr int x_row_bytes() const { return depth() * (x_is_fp8() ? 1 : 2); }
+  __host__ __device__ constexpr int x_halves() const { return x_row_bytes() / kSwizzleBytes; }
   // y leaves in boxes of this many outputs.
   __host__ __device__ constexpr int box_outputs() const { return at_most(64, outputs & -outputs); }
   __host__ __device__ constexpr int y_bytes() const { return tokens * outputs * 2; }
 };
 
-constexpr Part kWgmmaParts[] = {{false, 16, 64},  {false, 32, 64},  {false, 48, 64},  {false, 64, 64},
-                                {false, 80, 64},  {false, 96, 64},  {false, 128, 64}, {false, 144, 64},
-                                {false, 176, 64}, {false, 192, 64}, {false, 256, 64}};
-constexpr Part kW8a8Parts[] = {{true, 64, 64},  {true, 64, 80},   {true, 64, 96},  {true, 64, 112},
-                               {true, 64, 128}, {true, 64, 160},  {true, 64, 192}, {true, 128, 80},
-                               {true, 128, 96}, {true, 128, 112}, {true, 128, 128}};
+// Each kernel's instantiations.
+__host__ __device__ constexpr Part wgmma_part(int tokens) { return {Kernel::kWgmma, tokens, kGroupRows}; }
+__host__ __device__ constexpr Part w8a8_part(int tokens, int outputs) {
+  return {Kernel::kW8a8, tokens, outputs};
+}
+__host__ __device__ constexpr Part w4a8_part(int tokens) { return {Kernel::kW4a8, tokens, kGroupRows}; }
+constexpr Part kWgmmaParts[] = {wgmma_part(16),  wgmma_part(32),  wgmma_part(48),  wgmma_part(64),
+                                wgmma_part(80),  wgmma_part(96),  wgmma_part(128), wgmma_part(144),
+                                wgmma_part(176), wgmma_part(192), wgmma_part(256)};
+constexpr Part kW8a8Parts[] = {w8a8_part(64, 64),   w8a8_part(64, 80),  w8a8_part(64, 96),
+                               w8a8_part(64, 112),  w8a8_part(64, 128), w8a8_part(64, 160),
+                               w8a8_part(64, 192),  w8a8_part(128, 80), w8a8_part(128, 96),
+                               w8a8_part(128, 112), w8a8_part(128, 128)};
+constexpr Part kW4a8Parts[] = {w4a8_part(128), w4a8_part(192), w4a8_part(256)};
 
-template <int kCount>
-bool is_one_of(const Part (&parts)[kCount], const Part& part) {
-  return std::find(parts, parts + kCount, part) != parts + kCount;
+inline bool is_compiled(const Part& part) {
+  auto has = [&](const auto& parts) { return std::count(std::begin(parts), std::end(parts), part) != 0; };
+  return has(kWgmmaParts) || has(kW8a8Parts) || has(kW4a8Parts);
 }
 
 // Up to here the wgmma kernel scales the float32 sums, and above it the weights.
@@ -78,17 +103,18 @@ struct Geometry {
   int slices;                     // of K, each a stage deep
   int shared_bytes;
 
-  Geometry(const gemcut_matmul& call, const gemcut_tiling& t, bool w8a8) {
+  Geometry(const gemcut_matmul& call, const gemcut_tiling& t, Kernel kernel) {
     auto aligned = [](int bytes, int unit) { return ceil_div(bytes, unit) * unit; };
     const gemcut_weight& weight = call.weight;
     const int strips = t.outputs / kStrip;
-    part = {w8a8, w8a8 ? t.tokens / t.groups : t.tokens, w8a8 ? t.outputs : t.outputs / t.groups};
+    part = {kernel, t.tokens, t.outputs};
+    (part.x_is_a() ? part.tokens : part.outputs) /= t.groups;
 
     record_pitch = weight.record_bytes ? aligned(weight.record_bytes, 16) : weight.strip_scale_bytes;
-    codes = t.tokens * part.depth() * (w8a8 ? 1 : 2);
+    codes = t.tokens * part.x_row_bytes();
     records = codes + code_bytes(weight.format, t.outputs * part.depth());
     x_scales = records + aligned(strips * record_pitch, 128);
-    const int x_scale_bytes = w8a8 ? t.tokens * sizeof(float) : 0;
+    const int x_scale_bytes = part.x_is_fp8() ? t.tokens * sizeof(float) : 0;
     stage_bytes = aligned(x_scales + x_scale_bytes, kAlignment);
     // Filling rows past the end with zeros is slower than loading them. Their sums are dropped anyway.
     box_tokens = t.pair == 1 ? std::min<int64_t>(t.tokens, (call.m + 7) / 8 * 8) : t.tokens / 2;
@@ -99,7 +125,8 @@ struct Geometry {
     patch_rows = (call.m + t.tokens - 1) / t.tokens, patch_columns = ceil_div(weight.n, t.outputs * t.pair);
     // Where loads are the limit, the last patch moves up to avoid zeros too. The rows that it shares
     // get the same bits twice. x's scales must start on 16 bytes.
-    last_token = w8a8 || !streams ? aligned(std::max<int64_t>(call.m - t.tokens, 0), 4) : INT32_MAX;
+    last_token =
+        part.x_is_fp8() || !streams ? aligned(std::max<int64_t>(call.m - t.tokens, 0), 4) : INT32_MAX;
     slices = ceil_div(weight.k, part.depth());
     parties = t.teams * t.split;
     quad_bytes = t.groups * kGroupThreads * sizeof(float4);
@@ -126,22 +153,21 @@ inline bool has_one_scale(const gemcut_weight& weight, int outputs) {
 }
 
 // The deepest ring that leaves a block within `bytes`.
-inline int most_stages(gemcut_tiling t, const gemcut_matmul& call, bool w8a8, int bytes) {
+inline int most_stages(gemcut_tiling t, const gemcut_matmul& call, Kernel kernel, int bytes) {
   t.stages = 1;
-  const Geometry g(call, t, w8a8);
+  const Geometry g(call, t, kernel);
   const int beside_ring = g.after != 0 ? g.shared_bytes - g.stage_bytes : kHeaderBytes;
   return std::min(kMaxStages, (bytes - beside_ring) / g.stage_bytes) / t.teams * t.teams;
 }
 
-inline bool fits(const gemcut_tiling& t, const gemcut_matmul& call, bool w8a8, const Device& device) {
+inline bool fits(const gemcut_tiling& t, const gemcut_matmul& call, Kernel kernel, const Device& device) {
   if (t.groups < 1 || t.teams < 1 || t.tokens < 1 || t.tokens > 256 || t.outputs < 1 ||
       t.outputs > kMaxOutputs)
     return false;
-  if (t.pair < 1 || t.pair > 2 || t.band < 1 || t.lead < 0 || (w8a8 ? t.tokens : t.outputs) % t.groups)
-    return false;
-  const Geometry g(call, t, w8a8);
-  if (!w8a8 && t.tokens > kMostTokensScaledLate && must_scale_late(call)) return false;
-  if (!(w8a8 ? is_one_of(kW8a8Parts, g.part) : is_one_of(kWgmmaParts, g.part))) return false;
+  if (t.pair < 1 || t.pair > 2 || t.band < 1 || t.lead < 0) return false;
+  const Geometry g(call, t, kernel);
+  if ((g.part.x_is_a() ? t.tokens : t.outputs) % t.groups != 0 || !is_compiled(g.part)) return false;
+  if (kernel == Kernel::kWgmma && t.tokens > kMostTokensScaledLate && must_scale_late(call)) return false;
   if (t.groups * t.teams > g.part.most_groups() || g.shared_bytes > device.shared_bytes) return false;
   if (t.pair == 2 && g.part.x_halves() == 2) return false;
   if (t.stages < 2 * t.teams || t.stages > kMaxStages || t.stages % t.teams != 0) return false;

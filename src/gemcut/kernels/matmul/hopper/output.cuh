@@ -34,7 +34,7 @@ template <typename Math>
 class Output {
   using T = typename Math::Value;
   static constexpr Part kPart = Math::kPart;
-  static constexpr bool kW8a8 = kPart.w8a8;
+  static constexpr bool kXIsA = kPart.x_is_a();
   static constexpr int kQuads = kPart.quads();
 
  public:
@@ -74,7 +74,7 @@ class Output {
     uint8_t* boxes = room_ + seat_.group * kPart.y_bytes();
     // The row that this lane points at. Weights as the A operand give sums that must be transposed.
     const int near = seat_.lane / 8 % 2 * 8, far = seat_.lane / 16 * 8;
-    const Place row = {seat_.lane % 8 + (kW8a8 ? near : far), kW8a8 ? far : near};
+    const Place row = {seat_.lane % 8 + (kXIsA ? near : far), kXIsA ? far : near};
     const int swizzle = row.token * kRowBytes / 128 % (kRowBytes / 16) * 16;
 
     state_.factors_full.wait(lap);
@@ -92,7 +92,7 @@ class Output {
       };
       const Place at = square_origin(square);
       uint8_t* line = boxes + at.output * 2 / kRowBytes * kBoxBytes + (at.token + row.token) * kRowBytes;
-      store_matrices<!kW8a8>(line + ((at.output * 2 % kRowBytes + row.output * 2) ^ swizzle),
+      store_matrices<!kXIsA>(line + ((at.output * 2 % kRowBytes + row.output * 2) ^ swizzle),
                              {pair(0), pair(1), pair(2), pair(3)});
     }
     publish_shared();
@@ -140,7 +140,7 @@ class Output {
       const uint32_t bottom = Pair<T>::round(finished(total.z, q, 2), finished(total.w, q, 3));
       const Place square = square_origin(q / 2);
       const int token = corner.token + square.token, output = corner.output + square.output, half = q % 2 * 8;
-      if constexpr (kW8a8) {
+      if constexpr (kXIsA) {
         write_pair(top, token, output + half);
         write_pair(bottom, token + 8, output + half);
       } else {
@@ -153,7 +153,7 @@ class Output {
  private:
   // Its own inverse. A 16-byte store pins the sums to register banks, and in their natural order each would
   // share one with the wgmma result that w8a8 adds to it, which slows the whole loop by 3%.
-  static GEMCUT_DEVICE float4 in_transit(const float4& q) { return kW8a8 ? float4{q.y, q.x, q.w, q.z} : q; }
+  static GEMCUT_DEVICE float4 in_transit(const float4& q) { return kXIsA ? float4{q.y, q.x, q.w, q.z} : q; }
 
   GEMCUT_DEVICE void write_pair(uint32_t pair, int token, int output) const {
     const int n = p_.call.weight.n;
@@ -173,20 +173,20 @@ class Output {
 
   // Sum i of this thread's quad q, scaled and with its bias.
   GEMCUT_DEVICE float finished(float sum, unsigned q, int i) const {
-    const int inside = kW8a8 ? q % 2 * 8 + seat_.lane % 4 * 2 + i % 2 : i / 2 * 8 + seat_.lane / 4;
+    const int inside = kXIsA ? q % 2 * 8 + seat_.lane % 4 * 2 + i % 2 : i / 2 * 8 + seat_.lane / 4;
     const int output = part_origin().output + square_origin(q / 2).output + inside;
     return sum * state_.scales[output] + state_.biases[output];
   }
 
   // Of this warpgroup's part, in the patch.
   GEMCUT_DEVICE Place part_origin() const {
-    return kW8a8 ? Place{seat_.group * kPart.tokens, 0} : Place{0, seat_.group * kPart.outputs};
+    return kXIsA ? Place{seat_.group * kPart.tokens, 0} : Place{0, seat_.group * kPart.outputs};
   }
 
   // Of the 16 x 16 square in which a pair of this warp's quads lies, in the part.
   GEMCUT_DEVICE Place square_origin(int square) const {
     constexpr int kAcross = kPart.outputs / 16;
-    return kW8a8 ? Place{square / kAcross * kGroupRows + seat_.warp % 4 * 16, square % kAcross * 16}
+    return kXIsA ? Place{square / kAcross * kGroupRows + seat_.warp % 4 * 16, square % kAcross * 16}
                  : Place{square * 16, seat_.warp % 4 * 16};
   }
 

@@ -34,17 +34,20 @@ inline bool encode_maps(Problem& p, const void* x, const float* x_scales) {
 
   bool done = encode(p.records, weight.scales, 4, false, {weight.strip_scale_bytes / 4, g.record_pitch / 4},
                      strips(weight.strip_scale_bytes));
-  if (g.part.w8a8) {
+  if (g.part.x_is_a()) {
     // A strip's steps are pulled apart, so that the cores of each 16 inputs land evenly spaced.
     constexpr int kStepBytes = kStrip * 16;
-    const int64_t columns = g.slices * kTile, padded_m = (m + 3) / 4 * 4;
     done &= encode(p.codes, weight.codes, 8, false, {kStepBytes / 8, kStepBytes / 8}, strips(strip_bytes),
                    {weight.k / 16, kTileSteps, kStepBytes});
-    done &= encode(p.x, x, 1, true, {columns, kTile}, tokens(columns));
-    done &= encode(p.x_scales, x_scales, 4, false, {m, t.tokens}, {g.slices, 1, padded_m * 4});
   } else {
     const int slice_bytes = (g.records - g.codes) / (t.outputs / kStrip);
     done &= encode(p.codes, weight.codes, 8, false, {strip_bytes / 8, slice_bytes / 8}, strips(strip_bytes));
+  }
+  if (g.part.x_is_fp8()) {
+    const int64_t columns = g.slices * kTile, padded_m = (m + 3) / 4 * 4;
+    done &= encode(p.x, x, 1, true, {columns, kTile}, tokens(columns));
+    done &= encode(p.x_scales, x_scales, 4, false, {m, t.tokens}, {g.slices, 1, padded_m * 4});
+  } else {
     const int columns = p.call.x_columns, half = kTile / 2;
     const Axis rows = tokens(2 * (m == 1 ? columns : p.call.x_stride));
     done &= p.x_in_one ? encode(p.x, x, 2, true, {half, half}, rows, {columns / half, 2, kSwizzleBytes})
@@ -77,9 +80,8 @@ int run(const Launcher& launcher, const Problem& problem) {
 
 // Checks a call, completes it and hands it to run_kernel(launcher, problem).
 template <typename RunKernel>
-int launch(gemcut_matmul call, const void* x, const float* x_scales, void* y, void* stream,
+int launch(Kernel kernel, gemcut_matmul call, const void* x, const float* x_scales, void* y, void* stream,
            RunKernel run_kernel) {
-  const bool w8a8 = x_scales != nullptr;
   if (!is_valid_input(call, x) || uintptr_t(y) % 16 != 0 || call.m < 1 || call.m > 1 << 30 ||
       has_fusion(call)) {
     return GEMCUT_BAD_ARGUMENT;
@@ -87,10 +89,10 @@ int launch(gemcut_matmul call, const void* x, const float* x_scales, void* y, vo
   const Launcher launcher({stream, call.device, call.overlap});
   if (launcher.status() != 0) return launcher.status();
   if (launcher.device().code != 90) return GEMCUT_UNSUPPORTED_DEVICE;
-  if (call.tiling.tokens == 0) call.tiling = recall_tiling(call, w8a8, launcher.device());
-  if (!fits(call.tiling, call, w8a8, launcher.device())) return GEMCUT_BAD_ARGUMENT;
+  if (call.tiling.tokens == 0) call.tiling = recall_tiling(call, kernel, launcher.device());
+  if (!fits(call.tiling, call, kernel, launcher.device())) return GEMCUT_BAD_ARGUMENT;
 
-  Problem problem{{}, {}, {}, {}, {}, call, Geometry(call, call.tiling, w8a8), y};
+  Problem problem{{}, {}, {}, {}, {}, call, Geometry(call, call.tiling, kernel), y};
   const Geometry& g = problem.geometry;
   const gemcut_tiling& t = call.tiling;
   problem.x_in_one = g.part.x_halves() == 2 && call.x_columns % (kTile / 2) == 0;

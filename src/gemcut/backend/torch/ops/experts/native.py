@@ -115,22 +115,29 @@ class NativeExperts:
     def grouped_w8a8(
         self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor, ending: Ending = _NO_ENDING
     ) -> Result:
+        rows = _Rows(x, ending, ids, routing)
+        return self._in_fp8("experts_w8a8", self._call(biases, ids, routing), rows, row_scale=False)
+
+    def grouped_w4a8(
+        self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor, ending: Ending = _NO_ENDING
+    ) -> Result:
+        rows = _Rows(x, ending, ids, routing)
+        return self._in_fp8("experts_w4a8", self._call(biases, ids, routing), rows, row_scale=True)
+
+    def _in_fp8(self, kernel: str, call: abi.Experts, rows: _Rows, row_scale: bool) -> Result:
+        """Each projection's input is quantised to FP8 first."""
+
         def multiply(call: abi.Experts, x: Tensor, inner: Tensor) -> None:
             for values in (x, inner):
-                (rows, columns), tiles = values.shape, ceil_div(values.shape[1], TILE)
-                codes = x.new_empty(rows, tiles * TILE, dtype=torch.uint8)
-                scales = x.new_empty(tiles, ceil_div(rows, 4) * 4, dtype=torch.float32)
+                (count, columns), tiles = values.shape, ceil_div(values.shape[1], TILE)
+                codes = x.new_empty(count, tiles * TILE, dtype=torch.uint8)
+                scales = x.new_empty(tiles, ceil_div(count, 4) * 4, dtype=torch.float32)
                 native.launch(
-                    "quantize_rows", x, values, call.type, rows, columns, columns, False, codes, scales
+                    "quantize_rows", x, values, call.type, count, columns, columns, row_scale, codes, scales
                 )
-                _launch(
-                    "experts_w8a8", x, call, abi.Quantized(address(codes), address(scales), values is inner)
-                )
+                _launch(kernel, x, call, abi.Quantized(address(codes), address(scales), values is inner))
 
-        group_rows = hopper_group_rows(len(x), fp8=True)
-        return self._in_groups(
-            self._call(biases, ids, routing), _Rows(x, ending, ids, routing), group_rows, multiply
-        )
+        return self._in_groups(call, rows, hopper_group_rows(len(rows.x), fp8=True), multiply)
 
     def _by_token(self, call: abi.Experts, rows: _Rows, ending: Ending) -> Result:
         choices = call.top_k
