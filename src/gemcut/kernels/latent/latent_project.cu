@@ -4,6 +4,7 @@
 // both a block takes up to 32 tokens, and unpacks its part of the weight while the previous kernel still
 // runs. The weight is the MMAs' A operand, and tokens are the columns of B. Needs sm_80.
 #include "../formats/all.cuh"
+#include "../formats/expanded.cuh"
 #include "latent.h"
 
 #ifndef GEMCUT_NO_WARP_BF16_MMA
@@ -18,36 +19,15 @@ constexpr int kMostKeyStrips = GEMCUT_MOST_KEY_SIZE / kStrip;
 // A warp's tile of the weight as A operands, with the scales rounded in. A tile past the last is zero.
 template <typename Format>
 GEMCUT_DEVICE void unpack(const gemcut_weight& weight, int strip, int tile, uint4 (&operands)[kTileSteps]) {
-  using Values = Pair<typename Format::Value>;
-  const int lane = threadIdx.x % kWarp, columns = weight.k - tile * kTile;
+  const int columns = weight.k - tile * kTile;
   if (columns <= 0) {
 #pragma unroll
     for (uint4& operand : operands) operand = {};
     return;
   }
-  const uint8_t* codes =
-      weight.codes + strip * int64_t(weight.k) * (Format::kTileBytes / kTile) + tile * Format::kTileBytes;
-  const uint8_t* record =
-      weight.scales + int64_t(strip) * weight.strip_scale_bytes + tile * weight.record_bytes;
-  const Format format(weight, {{codes, columns >= kTile ? codes + Format::kTileBytes / 2 : codes}, record},
-                      lane);
-  const float2 last = {output_scale<Format>(weight, strip * kStrip + lane / 4),
-                       output_scale<Format>(weight, strip * kStrip + lane / 4 + 8)};
-#pragma unroll
-  for (int step = 0; step < kTileSteps; ++step) {
-    float2 scale = last;
-    if constexpr (Format::kStepsPerScale != 0) {
-      const float2 own = format.scales(step / Format::kStepsPerScale);
-      scale = {own.x * last.x, own.y * last.y};
-    }
-    const uint4 fragment = format.fragment(step);
-    auto scaled = [&](uint32_t pair, float factor) {
-      const float2 values = Values::widen(pair);
-      return step * 16 < columns ? Values::round(values.x * factor, values.y * factor) : 0;
-    };
-    operands[step] = {scaled(fragment.x, scale.x), scaled(fragment.y, scale.y), scaled(fragment.z, scale.x),
-                      scaled(fragment.w, scale.y)};
-  }
+  expand_tile<Format>(weight, strip, tile, columns, [&](int step, const uint4& fragment) {
+    operands[step] = step * 16 < columns ? fragment : uint4{};
+  });
 }
 
 // A B operand: 16 of one token's values, from `first` on. Those from `size` on are zero.
