@@ -43,8 +43,8 @@ GEMCUT_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// ---- Dependent launch. Before the wait a kernel may read only what no running kernel writes, and
-// may write nothing. What it reads afterwards must not be `__restrict__`: such loads get hoisted.
+// ---- Programmatic dependent launch. Before the wait a kernel may read only what no running kernel writes,
+// and may write nothing. What it reads afterwards must not be `__restrict__`: such loads get hoisted.
 
 GEMCUT_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
@@ -211,7 +211,7 @@ struct Cursor {
   }
 };
 
-// Writes zeros, and reads nothing, where `present` is false.
+// cp.async. It writes zeros, and reads nothing, where `present` is false.
 GEMCUT_DEVICE void copy_16_bytes(void* to, const void* from, bool present = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(present ? 16 : 0)
@@ -235,7 +235,7 @@ GEMCUT_DEVICE void copy_16_popular_bytes(void* to, const void* from, bool presen
                : "memory");
 }
 
-// An asynchronous copy under a predicate, which unlike a branch can be scheduled among the multiplies.
+// A cp.async under a predicate, which unlike a branch can be scheduled among the multiplies.
 template <int kBytes>
 GEMCUT_DEVICE void copy_if(bool wanted, void* to, const void* from) {
 #define GEMCUT_COPY(cache)                                                \
@@ -265,8 +265,8 @@ GEMCUT_DEVICE void wait_for_copy_groups(int newest) {
 
 GEMCUT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Copies of data that is read once. Of a warp, the kLanes lanes that take part make every call together,
-// and a barrier counts kLanes arrivals for each commit.
+// Copies of data that is read once, by TMA or else cp.async. Of a warp, the kLanes lanes that take part make
+// every call together, and a barrier counts kLanes arrivals for each commit.
 class StreamingCopy {
  public:
 #if __CUDA_ARCH__ >= 900
@@ -315,7 +315,7 @@ class StreamingCopy {
 
   GEMCUT_DEVICE void follow_loads() {}
 
-  // Unrolled, because a copy is slow to let go of its address, and these share theirs.
+  // Unrolled, because cp.async holds its address register for long, and constant offsets share one.
   template <int kMostBytes>
   GEMCUT_DEVICE void add(uint8_t* to, const uint8_t* from, int bytes, Barrier&) {
     const int own = threadIdx.x % kWarp * 16;

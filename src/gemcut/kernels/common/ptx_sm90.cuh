@@ -45,7 +45,7 @@ GEMCUT_DEVICE void wait_for_count(const int* counter, int wanted) {
   }
 }
 
-// ---- Tensor copies. A box is named by its first element, fastest axis first. What lies outside the
+// ---- Tensor copies (TMA). A box is named by its first element, fastest axis first. What lies outside the
 // tensor loads as zero and is not stored.
 
 // The encodings that `createpolicy.fractional` gives.
@@ -65,7 +65,7 @@ GEMCUT_DEVICE void load_box(void* to, const CUtensorMap& map, int3 at, Barrier& 
       : "memory");
 }
 
-// To the same place in both blocks of a pair, counting on each one's `done`.
+// Multicast to the same place in both blocks of a pair, counting on each one's `done`.
 GEMCUT_DEVICE void load_box_for_pair(void* to, const CUtensorMap& map, int3 at, Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -86,7 +86,7 @@ GEMCUT_DEVICE void wait_until_stores_have_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Shows this thread's writes to shared memory to the copy engine.
+// A proxy fence: shows this thread's writes to shared memory to TMA and wgmma.
 GEMCUT_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit values; lane i points at row i % 8 of matrix i / 8.

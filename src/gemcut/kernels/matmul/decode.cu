@@ -15,12 +15,12 @@
 //   the x warp         waits for the previous kernel, then fills the x ring
 //   the weight warp    fills the weight ring and never waits for the previous kernel
 //
-// A block takes half of its multiprocessor. When it has nearly asked for its last weights, the next layer's
-// block starts in the other half and fills its own ring. So memory stays busy through the gap between
-// two kernels, which is as long as a small layer.
+// Programmatic dependent launch: a block takes half of its SM, and when it has nearly asked for its last
+// weights, the next layer's block starts in the other half and fills its own ring. So memory stays busy
+// through the gap between two kernels, which is as long as a small layer.
 //
-// Each block reads all of x once a pass, which for a narrow layer and many rows is more than its weights.
-// Then a cluster of two blocks splits K instead, and adds up through distributed shared memory.
+// Split-K: each block reads all of x once a pass, which for a narrow layer and many rows is more than its
+// weights. Then a cluster of two blocks shares K instead, and adds up through distributed shared memory.
 // Every sum has a fixed order. Needs sm_80; overlap and clusters need sm_90.
 #include "../formats/all.cuh"
 #include "decode_schedule.cuh"
@@ -155,8 +155,8 @@ class Block {
         if (span_scale_bytes != 0) scale_bytes = min(scale_bytes, span_scale_bytes);
 #pragma unroll 1
         for (int left = strips; left > 0; left -= kWarpsAlongN) {
-          if constexpr (kWeightWarps ==
-                        1) {  // only bulk copies need pacing, and only their GPUs overlap launches
+          // Only bulk copies need pacing, and only their GPUs have programmatic dependent launch.
+          if constexpr (kWeightWarps == 1) {
             if (issued == hand_over) let_next_kernel_start();
             if (issued >= schedule_.in_flight) {
               header_.slot_full[oldest.index].wait(oldest.lap);
@@ -191,7 +191,7 @@ class Block {
     Cursor stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
       epilogue_.fetch_constants(pass);
-      // A pointer for each row. A copy is slow to let go of its address, so sharing one would stall.
+      // A pointer for each row: cp.async holds its address register for long, so sharing one would stall.
       const int column = first_span_ * kSpan + lane_ * 8;
       const uint16_t* rows[8 * kRowTiles];
 #pragma unroll

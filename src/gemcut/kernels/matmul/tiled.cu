@@ -13,8 +13,8 @@
 //                  +----+----+----+----+
 //
 // Each team fills a ring of stages with cp.async. A warp holds a stage's x in registers while it unpacks
-// and multiplies its strips one by one. At the end the teams' sums meet in shared memory, which also turns
-// them so that y is written in whole lines.
+// and multiplies its strips one by one. At the end the teams' sums meet in shared memory, which also
+// transposes them so that the stores of y are coalesced.
 //
 // Only the rows are a template parameter; the rest of the shape costs a few uniform branches a stage.
 // Every sum has a fixed order. Needs sm_80; overlap needs sm_90.

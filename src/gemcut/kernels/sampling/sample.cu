@@ -6,9 +6,8 @@
 //   1. the greatest score, which is all that greedy decoding needs
 //   2. top-k: the k-th greatest score, by radix select
 //   3. the best token among those that top-k and min-p keep
-//   4. top-p, by rejection: if that token lies outside the nucleus then so does every lesser one, and the
-//   next
-//      to try is the best of the greater ones. That takes 1 + ln(1 / top_p) rounds on average.
+//   4. top-p, by rejection: if that token lies outside the nucleus then so does every lesser one, and
+//      the next to try is the best of the greater ones. That takes 1 + ln(1 / top_p) rounds on average.
 //
 // Equal scores are ordered by token, as by the stable sort in transformers' top-p. Sums have a fixed order.
 #include <cmath>

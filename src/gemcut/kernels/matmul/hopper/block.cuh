@@ -5,10 +5,10 @@
 //   the weight warp   loads codes and scales, and does not wait for the previous kernel
 //   the x warp        waits for the previous kernel, then loads x
 //
-// A block stays on its multiprocessor, and takes one patch after another. Two blocks may form a pair, each
-// of which loads half of their x for both. Where there are too few patches, a cluster takes one only and
-// splits K between its blocks, and between teams of warpgroups in each. Every sum has a fixed order, and
-// there is no scratch memory.
+// A patch is a block's output tile ("tile" is kept for the packed weight's). Blocks are persistent, and take
+// one patch after another. Two may form a pair, each of which loads half of their x for both by TMA
+// multicast. Where there are too few patches, a cluster takes one only, with split-K between its blocks and
+// between teams of warpgroups in each. Every sum has a fixed order, and there is no scratch memory.
 //
 // A Math has
 //   Value             the type of y

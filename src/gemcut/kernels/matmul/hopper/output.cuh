@@ -1,6 +1,6 @@
-// How a Hopper block's sums become y. A whole patch is streamed: it goes through shared memory, by tensor
-// copies that run on while the next patch begins. One that several parties share is added up through
-// distributed shared memory and written from registers, and so is any whose rows no tensor copy can reach.
+// The epilogue of a Hopper block. A whole patch is streamed: it goes through shared memory, by TMA stores
+// that run on while the next patch begins. With split-K the parties' sums are added up through distributed
+// shared memory and written from registers, and so is any patch whose rows are not aligned for TMA.
 #pragma once
 
 #include "../../common/ptx_sm90.cuh"
