@@ -2,7 +2,7 @@
 
 from ctypes import POINTER, Structure, c_float, c_int32, c_void_p
 
-from gemcut.core.abi import Core, Queue, Weight, fields
+from gemcut.core.abi import Queue, Weight, fields
 
 MOST_EXPERTS = 8192
 MOST_CHOICES_BY_TOKEN = 31
@@ -87,8 +87,3 @@ ARGUMENTS = {
     "experts_w4a8": (Queue, POINTER(Experts), POINTER(Quantized)),
     "experts_w8a8": (Queue, POINTER(Experts), POINTER(Quantized)),
 }
-
-
-def launch(core: Core, name: str, queue: Queue, *arguments: Structure) -> None:
-    if status := core.declared(name, ARGUMENTS[name])(queue, *arguments):
-        core.fail(status, f"the {name} kernel")

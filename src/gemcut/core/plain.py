@@ -2,7 +2,7 @@
 
 from ctypes import POINTER, Structure, c_int32, c_void_p
 
-from gemcut.core.abi import Core, Fusion, Queue, fields
+from gemcut.core.abi import Fusion, Queue, fields
 
 MOST_PLAIN_LAYERS = 4
 
@@ -18,9 +18,3 @@ class Plain(Structure):
 
 
 ARGUMENTS = {"decode_plain": (Queue, POINTER(Plain))}
-
-
-def decode(core: Core, queue: Queue, call: Plain) -> None:
-    function = core.declared("decode_plain", ARGUMENTS["decode_plain"])
-    if status := function(queue, call):
-        core.fail(status, "the decode kernel for plain weights")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from gemcut.backend.torch.ops import launching
 from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
 from gemcut.core import abi
 
@@ -69,5 +68,5 @@ def squared_relu(x: Tensor) -> Tensor:
     """In place."""
     if not x.is_cuda:
         return x.relu_().square_()
-    launching.launch("squared_relu", x, address(x), TYPE_CODES[x.dtype], x.numel())
+    launch("squared_relu", x, x, TYPE_CODES[x.dtype], x.numel())
     return x

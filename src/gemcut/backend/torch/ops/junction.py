@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from gemcut.backend.torch.ops.elementwise import Norm
-from gemcut.backend.torch.ops.launching import launch
-from gemcut.backend.torch.ops.native import TYPE_CODES, address
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
 from gemcut.core import abi, elementwise
 
 

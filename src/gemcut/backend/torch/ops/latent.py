@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gemcut.backend.torch.ops.attention import Paged, Rotation, multiprocessors
-from gemcut.backend.torch.ops.launching import launch
-from gemcut.backend.torch.ops.native import TYPE_CODES, address
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
 from gemcut.backend.torch.ops.pages import KEYS, VALUES
 from gemcut.core.abi import PAGE_TOKENS, PART_TAIL, SPAN_TOKENS
 from gemcut.core.latent import LATENT_ROWS, LATENT_WIDTH, ROTARY_WIDTH, LatentAttention

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gemcut.backend.torch.linear import Linear
-from gemcut.backend.torch.ops.launching import launch
-from gemcut.backend.torch.ops.native import TYPE_CODES, address
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
 from gemcut.core.latent import MOST_KEY_SIZE, LatentProjection
 from gemcut.formats.tiles import STRIP
 

@@ -9,13 +9,17 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from gemcut.backend.torch.binding import bound_core, compiled_shortcut
-from gemcut.core import abi
+from gemcut.core import abi, elementwise, experts, latent, plain, recurrent
 from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
 
 TYPE_CODES = {getattr(torch, name): code for name, code in abi.TYPE_CODES.items()}
 OVERLAP = os.environ.get("GEMCUT_DEPENDENT_LAUNCH") != "0"
 SCRATCH_BYTES = 1 << 28  # the most of a weight that is expanded at a time
 SMALL_PRODUCT = 1 << 23  # elements of y; this many fill any GPU with no need to split K
+# Of the functions that have a header of their own, beside gemcut.h.
+_ARGUMENTS: dict[str, tuple] = (
+    elementwise.ARGUMENTS | experts.ARGUMENTS | latent.ARGUMENTS | plain.ARGUMENTS | recurrent.ARGUMENTS
+)
 
 Shortcut = Callable[[Tensor], Tensor | None]
 
@@ -36,7 +40,8 @@ def launch(kernel: str, beside: Tensor, *arguments: object) -> None:
     """Calls one of the core's functions that take a queue, on the current stream of that tensor's GPU."""
     core, index = bound_core(), beside.get_device()
     values = (address(value) if isinstance(value, Tensor) else value for value in arguments)
-    if status := getattr(core, kernel)(abi.Queue(current_stream(index), index, OVERLAP), *values):
+    function = core.declared(kernel, _ARGUMENTS[kernel]) if kernel in _ARGUMENTS else getattr(core, kernel)
+    if status := function(abi.Queue(current_stream(index), index, OVERLAP), *values):
         core.fail(status, f"the {kernel} kernel")
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from gemcut.backend.torch.binding import bound_core
-from gemcut.backend.torch.ops.native import OVERLAP, TYPE_CODES, address, current_stream
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
 from gemcut.core import abi, plain
 
 
@@ -41,8 +40,7 @@ class PlainWeights:
         call.ends[:] = [self.outputs] * plain.MOST_PLAIN_LAYERS
         for i, end in enumerate(accumulate(map(len, self.matrices))):
             call.weights[i], call.ends[i] = address(self.matrices[i]), end
-        index = x.get_device()
-        plain.decode(bound_core(), abi.Queue(current_stream(index), index, OVERLAP), call)
+        launch("decode_plain", x, call)
 
     def product(self, x: Tensor) -> Tensor:
         """In float32, without the bias."""

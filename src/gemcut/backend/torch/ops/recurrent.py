@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu, softplus
 
-from gemcut.backend.torch.ops.launching import launch
-from gemcut.backend.torch.ops.native import TYPE_CODES, address
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
 from gemcut.core import recurrent
 from gemcut.core.recurrent import TAPS
 from gemcut.formats.tiles import ceil_div

@@ -7,15 +7,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gemcut.backend.torch.binding import bound_core
 from gemcut.backend.torch.ops import native
 from gemcut.backend.torch.ops.experts.ending import Ending
 from gemcut.backend.torch.ops.experts.router import Router, Scored
 from gemcut.backend.torch.ops.experts.stack import Activation, Biases, Weights
 from gemcut.backend.torch.ops.fused import HalfNormed, new_squares
-from gemcut.backend.torch.ops.native import TYPE_CODES, address, weight_struct
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch, weight_struct
 from gemcut.core import experts as abi
-from gemcut.core.abi import Queue
 from gemcut.formats.tiles import STRIP, TILE, ceil_div
 from gemcut.routing.experts import hopper_group_rows, portable_group_rows
 
@@ -63,7 +61,10 @@ class _Rows:
 
 
 class NativeExperts:
-    """It holds the buffers' addresses, and must not outlive its `Weights`."""
+    """It holds the buffers' addresses, and must not outlive its `Weights`.
+
+    No expert is read before the previous kernel has ended, so even a first call may overlap it.
+    """
 
     def __init__(self, weights: Weights) -> None:
         self._template = abi.Experts(
@@ -86,7 +87,7 @@ class NativeExperts:
         self, biases: Biases, x: Tensor, ids: Tensor, routing: Tensor, ending: Ending = _NO_ENDING
     ) -> Result:
         def multiply(call: abi.Experts, x: Tensor, inner: Tensor) -> None:
-            _launch("experts_grouped", x, call)
+            launch("experts_grouped", x, call)
 
         group_rows = portable_group_rows(ids.numel(), self._template.experts)
         return self._in_groups(
@@ -105,7 +106,7 @@ class NativeExperts:
         """With `exact`, no scale is rounded into its weights."""
 
         def multiply(call: abi.Experts, x: Tensor, inner: Tensor) -> None:
-            _launch("experts_wgmma", x, call)
+            launch("experts_wgmma", x, call)
 
         group_rows = hopper_group_rows(len(x), exact=exact)
         return self._in_groups(
@@ -132,10 +133,10 @@ class NativeExperts:
                 (count, columns), tiles = values.shape, ceil_div(values.shape[1], TILE)
                 codes = x.new_empty(count, tiles * TILE, dtype=torch.uint8)
                 scales = x.new_empty(tiles, ceil_div(count, 4) * 4, dtype=torch.float32)
-                native.launch(
+                launch(
                     "quantize_rows", x, values, call.type, count, columns, columns, row_scale, codes, scales
                 )
-                _launch(kernel, x, call, abi.Quantized(address(codes), address(scales), values is inner))
+                launch(kernel, x, call, abi.Quantized(address(codes), address(scales), values is inner))
 
         return self._in_groups(call, rows, hopper_group_rows(len(rows.x), fp8=True), multiply)
 
@@ -146,7 +147,7 @@ class NativeExperts:
         inner = rows.x.new_empty(len(rows.x) * choices, self._inner)
         call.inner = address(inner)
         rows.point(call, 0, len(rows.x))
-        _launch("experts_by_token", inner, call)
+        launch("experts_by_token", inner, call)
         return rows.result()
 
     def _in_groups(self, call: abi.Experts, rows: _Rows, group_rows: int, multiply: MakeParts) -> Result:
@@ -180,9 +181,9 @@ class NativeExperts:
         for name, size in sizes.items():
             setattr(call, name, at)
             at += size * words.itemsize
-        _launch("experts_sort", x, call)
+        launch("experts_sort", x, call)
         multiply(call, x, inner)
-        _launch("experts_combine", x, call)
+        launch("experts_combine", x, call)
 
     def _call(self, biases: Biases, ids: Tensor | None = None, routing: Tensor | None = None) -> abi.Experts:
         call = abi.Experts.from_buffer_copy(self._template)
@@ -220,14 +221,14 @@ def score(router: Router, x: Tensor | HalfNormed) -> Scored:
             address(normed),
         )
         call.epsilon = x.norm.epsilon
-    _launch("router_logits", values, call)
+    launch("router_logits", values, call)
     return Scored(router, normed, logits, shared_routing)
 
 
 def choose(scored: Scored) -> tuple[Tensor, Tensor]:
     (tokens, experts), top_k = scored.logits.shape, scored.router.selection.top_k
     ids, routing = (scored.x.new_empty(tokens, top_k, dtype=kind) for kind in (torch.int64, torch.float32))
-    _launch(
+    launch(
         "router_choose",
         ids,
         abi.Choice(_selection(scored), address(ids), address(routing), experts, tokens, top_k),
@@ -261,9 +262,3 @@ def _activation(activation: Activation) -> abi.Activation:
 
 def _typed(tensor: Tensor | None) -> tuple[int | None, int]:
     return (None, 0) if tensor is None else (tensor.data_ptr(), TYPE_CODES[tensor.dtype])
-
-
-def _launch(name: str, beside: Tensor, *arguments: ctypes.Structure) -> None:
-    """No expert is read before the kernel before this one has ended, so even a first call may overlap."""
-    index = beside.get_device()
-    abi.launch(bound_core(), name, Queue(native.current_stream(index), index, native.OVERLAP), *arguments)
