@@ -18,6 +18,7 @@ import typer.main
 
 import gemcut
 from gemcut import cli, controls, errors
+from gemcut.engine.architectures.registry import ARCHITECTURES
 from gemcut.routing import GemmDispatch
 from gemcut.routing.crossovers import FUSED_ROWS, W8A16_INPUTS, W8A16_ROWS, decode_rows
 
@@ -67,7 +68,7 @@ def readers_folder(tmp_path, monkeypatch):
 @pages(lambda page: blocks(page, "python"))
 def test_examples_run(page, readers_folder):
     names, settings = {"__name__": "__main__"}, controls.snapshot()
-    with mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ), mock.patch.dict(ARCHITECTURES):
         for block in blocks(page, "python"):
             exec(compile(block, page, "exec"), names)
     assert controls.snapshot() == settings, "an example left a process-wide setting changed"
@@ -226,7 +227,7 @@ def test_the_table_of_models_is_the_registrys(capsys):
     assert table[2:] == rows, "docs/start/models.md should have these rows:\n" + "\n".join(rows)
 
 
-def test_the_chart_is_drawn_from_the_table(tmp_path):
+def test_the_chart_can_be_drawn_from_the_table(tmp_path):
     chart = runpy.run_path(str(ROOT / "bench/chart.py"))
     speeds = chart["read_speeds"]()
     assert all(0 < speed.measured < speed.floor for speed in speeds)
