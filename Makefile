@@ -10,7 +10,7 @@ demo: .venv/ready
 	$(BIN)/gemcut generate HuggingFaceTB/SmolLM2-135M-Instruct --format int4 --prompt "Why is the sky blue?"
 
 test: .venv/ready
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .
