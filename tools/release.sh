@@ -27,9 +27,10 @@ cores=$stage/source/src/gemcut/lib
 
 for cuda in ${CUDA:-12.9 13.0}; do
   toolkit=$tools/cuda-$cuda
-  if [ ! -x "$toolkit/bin/nvcc" ]; then
+  if [ ! -x "$toolkit/bin/nvdisasm" ]; then
     sysroot=sysroot_linux-${machine/x86_64/64}
-    micromamba create --quiet --yes --prefix "$toolkit" --channel conda-forge "cuda-nvcc=$cuda" "$sysroot=$glibc"
+    micromamba create --quiet --yes --prefix "$toolkit" --channel conda-forge "$sysroot=$glibc" \
+      "cuda-nvcc=$cuda" "cuda-cuobjdump=$cuda" "cuda-nvdisasm=$cuda"
   fi
   # conda's g++ links against that glibc. Its libstdc++ is newer than most systems', so it is linked in.
   # Its built-in specs lack the rpath into the toolkit that its installed ones add.
@@ -37,6 +38,7 @@ for cuda in ${CUDA:-12.9 13.0}; do
   "$compiler" -dumpspecs >"$toolkit/specs"
   NVCC_CCBIN=$compiler NVCC_PREPEND_FLAGS="-Xcompiler=-static-libstdc++,-static-libgcc,-specs=$toolkit/specs" \
     PYTHONPATH=$stage/source/src python -B -m gemcut.build --core --cuda-home "$toolkit" ${ARCHS:+--archs "$ARCHS"}
+  PATH=$toolkit/bin:$PATH python tools/check_code.py "$cores/cu${cuda%%.*}/libgemcut_core.so"
 done
 
 python - "$cores" <<'END'
