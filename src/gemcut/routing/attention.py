@@ -1,4 +1,4 @@
-"""Which kernel runs a prompt's attention, and which kernels some architectures need beside it."""
+"""Which kernel runs a prompt's attention."""
 
 from functools import cache
 
@@ -8,24 +8,6 @@ from gemcut.routing.methods import Method
 from gemcut.routing.policy import Policy
 
 WGMMA_HEAD_SIZE = 256  # a larger head's sums do not fit a warpgroup's registers
-
-_STEPS = "step", "convolve", "couple", "scan", "norm"
-RECURRENT = methods._method(
-    "recurrent",
-    "recurrent_step",
-    (),
-    " ".join(f"recurrent_{step}.recurrent_{step}_kernel" for step in _STEPS),
-)
-
-LATENT = methods._method(
-    "latent",
-    "latent_attend",
-    (),
-    "latent_attend.latent_attend_kernel latent_attend.latent_merge_kernel latent_append.latent_append_kernel "
-    "latent_project.latent_absorb_kernel latent_project.latent_expand_kernel",
-)
-JUNCTION = methods._method("junction", "join", (), "junction.junction_kernel")
-SQUARED_RELU = methods._method("squared-relu", "squared_relu", (), "between.squared_relu_kernel")
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What the rules know about a device."""
+"""A device as the router sees it: its compute capability, its core and its libraries."""
 
 from dataclasses import dataclass, replace
 from functools import cache

@@ -173,6 +173,23 @@ DECODE_PLAIN = _method("decode-plain", "decode_plain", (DENSE,), "plain.plain_ke
 PREFILL = _method("prefill", "prefill", (), "prefill.prefill_kernel")
 PREFILL_WGMMA = _method("prefill_wgmma", "prefill_wgmma", (), "prefill_wgmma.prefill_wgmma_kernel")
 SAMPLE = _method("sample", "sample", (), "sample.sample_kernel")
+# For the architectures that have such layers.
+_STEPS = "step", "convolve", "couple", "scan", "norm"
+RECURRENT = _method(
+    "recurrent",
+    "recurrent_step",
+    (),
+    " ".join(f"recurrent_{step}.recurrent_{step}_kernel" for step in _STEPS),
+)
+LATENT = _method(
+    "latent",
+    "latent_attend",
+    (),
+    "latent_attend.latent_attend_kernel latent_attend.latent_merge_kernel latent_append.latent_append_kernel "
+    "latent_project.latent_absorb_kernel latent_project.latent_expand_kernel",
+)
+JUNCTION = _method("junction", "join", (), "junction.junction_kernel")
+SQUARED_RELU = _method("squared-relu", "squared_relu", (), "between.squared_relu_kernel")
 # For a mixture of experts.
 _SORTING = "sort.sort_kernel combine.combine_kernel"
 BY_TOKEN = _method("by-token", "by_token", PACKED, "by_token.by_token_kernel", _in_range)

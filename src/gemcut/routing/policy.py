@@ -1,4 +1,4 @@
-"""All that a layer carries for the rules."""
+"""A layer's routing settings: what its user asked for, and its role in the model."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any

@@ -24,7 +24,7 @@ __all__ = ["diagnostics", "is_torch_binding_available"]
 
 
 class NoGpuError(Obstacle):
-    """The one obstacle that may be no fault."""
+    """No GPU is visible, which unlike the other obstacles may be what the user intends."""
 
 
 @cache

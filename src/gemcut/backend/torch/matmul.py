@@ -76,7 +76,7 @@ class EagerWeight:
 
 
 class Matmul:
-    """Holds what is worked out once for a weight. Callers have checked their arguments."""
+    """A packed weight with its routes and launch shortcuts cached. Callers have checked their arguments."""
 
     def __init__(self, packed: Packed, policy: Policy) -> None:
         self.packed, self.policy = packed, policy

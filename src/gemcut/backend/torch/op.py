@@ -15,13 +15,13 @@ from gemcut.routing.policy import Policy
 
 BUFFERS = ("codes", "scales", "row_scales", "order", "groups")
 
-# The operator gets bare tensors. This finds their layer's Matmul, with what it has worked out.
+# The operator gets bare tensors. This finds their layer's Matmul, with its cached routes.
 _live: "WeakValueDictionary[tuple, Matmul]" = WeakValueDictionary()
 
 
 @lru_cache(1024)
 def as_text(layout: Layout, policy: Policy) -> str:
-    """All but the tensors. Like layers of different blocks get the same text, and so share compiled code."""
+    """The operator's non-tensor argument. Equal layers get equal text, so blocks share compiled code."""
     return json.dumps(asdict(layout) | {"policy": policy.as_dict()}, default=str)
 
 

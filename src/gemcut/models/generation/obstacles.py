@@ -20,7 +20,7 @@ from gemcut.models.experts import SeparateExperts, holds_experts
 from gemcut.models.generation.call import holds_keys, is_known
 from gemcut.models.generation.trainers import drops_out, unwrap_forward
 from gemcut.models.quantizing.policies import policy_of
-from gemcut.routing import attention, methods
+from gemcut.routing import methods
 from gemcut.routing.devices import Device
 from gemcut.routing.rules import MANY_ROWS, REFUSED
 
@@ -84,10 +84,10 @@ def check_for_engine(model: Any, dtype: torch.dtype, device: Device) -> None:
     network = architectures.read(model)
     needs = {
         methods.FUSED_STEP: True,
-        attention.RECURRENT: network.find(Recurrence),
-        attention.LATENT: network.find(LatentAttention),
-        attention.JUNCTION: isinstance(network, SandwichNetwork),
-        attention.SQUARED_RELU: any(mlp.activation is None for mlp in network.find(GatedMlp)),
+        methods.RECURRENT: network.find(Recurrence),
+        methods.LATENT: network.find(LatentAttention),
+        methods.JUNCTION: isinstance(network, SandwichNetwork),
+        methods.SQUARED_RELU: any(mlp.activation is None for mlp in network.find(GatedMlp)),
     }
     for method in filter(needs.get, needs):
         if cause := method.unavailable(device, policy.absent):

@@ -165,7 +165,7 @@ class NativeWeight:
     def shortcut(
         self, like: Tensor, bias: Tensor | None, kernel: str, invariant: bool = False, row_scale: bool = False
     ) -> Shortcut | None:
-        """One of the core's matmuls with all worked out beforehand, for this bias and inputs like this.
+        """A launcher with its call struct prepared, for this bias and for inputs of this shape and type.
 
         The GPU needs about 5 us for a small layer, so an eager model waits for every line of this.
         """

@@ -20,7 +20,7 @@ _PARTS = ("codes", "scales", "row_scales")
 BUFFERS = tuple(f"{role}_{part}" for role in ROLES for part in _PARTS)
 BIASES = tuple(f"{role}_bias" for role in ROLES)
 
-# The operator gets bare tensors. This finds their module's Weights, with what they have worked out.
+# The operator gets bare tensors. This finds their module's Weights, with their cached kernels.
 _live: "WeakValueDictionary[tuple, Weights]" = WeakValueDictionary()
 
 
@@ -31,7 +31,7 @@ def buffers_of(weights: Weights) -> list[Tensor | None]:
 
 
 def bind(weights: Weights) -> str:
-    """Returns all but the tensors, as text. Like blocks get the same, and so share compiled code."""
+    """Returns the operator's non-tensor argument. Equal blocks get equal text, and share compiled code."""
     stacks = (getattr(weights, role) for role in ROLES)
     texts = [stack and linear_op.as_text(stack.packed.layout, stack.policy) for stack in stacks]
     description = json.dumps({"stacks": texts, "activation": asdict(weights.activation)})
