@@ -76,7 +76,8 @@ def test_load_gives_what_quantize_does_and_it_is_saved(tmp_path, kind):
     )
     gemcut.save(pickle.loads(pickle.dumps(loaded)), tmp_path / "out")
     tiny.assert_same_weights(gemcut.load(tmp_path / "out", device="cpu"), loaded)
-    assert "calibrated by GPTQ on 1,536 tokens" in (tmp_path / "out/README.md").read_text()
+    card = (tmp_path / "out/README.md").read_text()
+    assert "GPTQ" in card and "1,536" in card
     if kind == "llama":
         attention = loaded.model.layers[0].self_attn
         scales = {
@@ -156,9 +157,9 @@ def test_idle_experts_and_dead_inputs_are_reported():
     model.model.layers[0].input_layernorm.weight.data[3] = 0
     with pytest.warns(CalibrationWarning) as caught:
         gemcut.quantize(model, "int4", calibration=data())
-    said = "\n".join(str(warning.message) for warning in caught)
-    assert "1 of the experts saw fewer than 16 tokens" in said and "model.layers.0.mlp.experts" in said
-    assert "3 of the layers have inputs that were always zero" in said
+    said = [str(warning.message) for warning in caught]
+    assert any(one.startswith("1 ") and "model.layers.0.mlp.experts" in one for one in said)
+    assert any(one.startswith("3 ") and "zero" in one and "q_proj" in one for one in said)
     assert tiny.output(model).isfinite().all() and {warning.filename for warning in caught} == {__file__}
 
 

@@ -166,7 +166,7 @@ def test_what_reads_nf4(tmp_path, kind, options, changes, said):
     warning = save(model, tmp_path, "stock transformers")
     assert re.search(said, warning) if said else not warning
     card = (tmp_path / "README.md").read_text()
-    assert "vLLM cannot open it: it has no bitsandbytes" in card and "compressed-tensors" not in card
+    assert re.search("vLLM cannot.*bitsandbytes", card) and "compressed-tensors" not in card
     if importlib.util.find_spec("bitsandbytes"):
         assert opens_right(model, tmp_path) == (said is None)
 

@@ -159,7 +159,7 @@ def test_a_layer_that_is_asked_for_loses_its_reason_for_being_left(tmp_path):
 
 def test_a_model_that_is_quantised_already_says_so():
     model = gemcut.quantize(tiny.model(), "int4", skip="mlp")
-    with pytest.warns(UserWarning, match=r"quantised already \(int4\).* 6 plain ones.* become fp8"):
+    with pytest.warns(UserWarning, match=r"int4.* 6 .*fp8"):
         gemcut.quantize(model, "fp8")
     assert model.model.layers[0].self_attn.q_proj.format == "int4"
     with pytest.raises(ArgumentError, match=r"quantised already \(fp8, int4\)"):

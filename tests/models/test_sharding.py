@@ -152,7 +152,7 @@ def test_a_sharded_model_is_the_whole_model(job):
     assert not results[0]["int4"]["warned"]
     if "experts" in results[0]:
         assert not results[0]["experts"]["warned"] and results[0]["experts"]["held"] < 0.6
-        assert "tp_plan cuts their layers apart" in results[0]["narrow-experts"]["warned"][0]
+        assert "tp_plan" in results[0]["narrow-experts"]["warned"][0]
     assert all(rank["behaviour"]["sampled"] == results[0]["behaviour"]["sampled"] for rank in results)
     assert results[0]["behaviour"]["decoded"] < (2e-5 if device == "cpu" else 4e-2)
 

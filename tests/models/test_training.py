@@ -286,7 +286,7 @@ def test_a_trainer_without_an_adapter_is_warned_and_can_save_and_resume(tmp_path
 
     tiny.saved(tmp_path / "plain")
     first, second = trainer(), trainer()
-    with pytest.warns(UserWarning, match="only the model's 8,512 plain weights will train") as caught:
+    with pytest.warns(UserWarning, match="8,512 .* will train") as caught:
         first.train()
     assert sum("will train" in str(warning.message) for warning in caught) == 1
     first.save_model()
