@@ -1,5 +1,6 @@
 """Data files and collections, as users hold them."""
 
+import io
 import json
 
 import numpy as np
@@ -89,6 +90,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, monkeypatch, name, data, c
     ("values", "expected"),
     [
         (iter(RECORDS), CONTENTS),
+        ([{"text": None, "id": 1}, {"messages": [], "input_ids": None, "text": "a"}], ["a"]),
         (CHAT, [CHAT]),
         ([1, 2], [[1, 2]]),
         (torch.tensor([1, 2]), [[1, 2]]),
@@ -106,7 +108,8 @@ def test_collections(values, expected):
 
 
 @pytest.mark.parametrize(
-    "values", [True, b"text", {"train": ["a"]}, [], [None], torch.rand(2, 3), torch.tensor(1)]
+    "values",
+    [True, b"text", {"train": ["a"]}, [], [None], torch.rand(2, 3), torch.tensor(1), io.StringIO(LINES)],
 )
 def test_what_is_no_data(values):
     with pytest.raises(ArgumentError):

@@ -42,6 +42,12 @@ def test_openais_form_is_rendered_as_text(tmp_path):
     assert Reader(byte_tokenizer, 258, None).encode(document) == answer.prompt
 
 
+def test_a_templates_byte_order_mark_is_no_part_of_the_prompt():
+    tokenizer = copy.deepcopy(byte_tokenizer())
+    tokenizer.chat_template = "\ufeff" + tokenizer.chat_template
+    assert chats.render(tokenizer, chats.normalized(OPENAI_CHAT)) == RENDERED
+
+
 def test_a_template_that_reads_only_parts_is_given_them():
     tokenizer = copy.deepcopy(byte_tokenizer())
     tokenizer.chat_template = (

@@ -9,6 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tiny
 import torch
 from generation import MODELS, OUTPUTS, assert_same_logits, build, last_loop, prompt, with_lora
 from generation import device as device
@@ -206,6 +207,16 @@ def test_a_deleted_model_goes_at_once(device, way):
     alive = weakref.ref(model), weakref.ref(model.model.layers[0].self_attn.o_proj.codes)
     del model
     assert not any(reference() is not None for reference in alive)
+
+
+def test_release_cache_finds_a_wrapped_model_and_refuses_anything_else(monkeypatch):
+    model, released = tiny.model(), []
+    gemcut.set_fast_generate(model)
+    monkeypatch.setattr(decoder.Decoder, "release", lambda self: released.append(self))
+    gemcut.release_cache(torch.nn.Sequential(model))
+    assert len(released) == 1
+    with pytest.raises(gemcut.GemcutError, match="takes a model"):
+        gemcut.release_cache("a name")
 
 
 @pytest.mark.parametrize("how", ["quantize", "release_cache"])

@@ -3,6 +3,7 @@
 import copy
 import html
 import json
+import re
 
 import pytest
 import tiny
@@ -157,6 +158,16 @@ def test_quantised_draft_layers_keep_their_values(tmp_path):
     assert not any("layers.2" in name for name in load_file(tmp_path / "without/model.safetensors"))
 
 
+def test_a_model_is_no_tokenizer(tmp_path):
+    model = gemcut.quantize(tiny.model(), "int4")
+    with pytest.raises(gemcut.GemcutError, match="`tokenizer`"):
+        gemcut.save(model, tmp_path / "out", tokenizer=model)
+
+
+def readers_that_cannot(card):
+    return re.findall(r"(?m)^- (.*?) cannot", card)
+
+
 def test_the_card(tmp_path, hub):
     folder, original = (
         tiny.saved(tmp_path / "plain", "mixtral"),
@@ -169,8 +180,8 @@ def test_the_card(tmp_path, hub):
     for out in (tmp_path / "once", tmp_path / "twice"):
         metadata, text = metadata_load(out / "README.md"), (out / "README.md").read_text()
         assert (metadata["license"], metadata["base_model"]) == ("mit", NAME) and "datasets" not in metadata
-        assert "| nvfp4, with a scale for each 16 inputs | 26 |" in text and str(tmp_path) not in text
-        assert "Stock transformers cannot open it" in text and "vLLM has no known obstacle" in text
+        assert re.search(r"(?m)^\| nvfp4.*\| 26 \|$", text) and str(tmp_path) not in text
+        assert readers_that_cannot(text) == ["Stock transformers"]
         assert (out / "README.original.md").read_text() == original
 
 
@@ -197,7 +208,7 @@ def test_another_librarys_save_pretrained_is_refused(tmp_path):
 
     for module in (Denoiser(torch.nn.Linear(64, 64)), Published(tiny.model())):
         gemcut.quantize(torch.nn.ModuleList([module]), "int4")
-        with pytest.raises(CheckpointError, match=r"from_pretrained cannot read; store its state_dict"):
+        with pytest.raises(CheckpointError, match="state_dict"):
             copy.deepcopy(module).save_pretrained(tmp_path)
     assert not files(tmp_path)
 

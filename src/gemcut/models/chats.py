@@ -34,9 +34,10 @@ def render(
         )
     options = {"add_generation_prompt": True, "tokenize": False, **(variables or {})}
     try:
-        return tokenizer.apply_chat_template(_as_parts(chat) if _needs_parts(tokenizer) else chat, **options)
+        text = tokenizer.apply_chat_template(_as_parts(chat) if _needs_parts(tokenizer) else chat, **options)
     except Exception as error:  # a template may raise any kind
         raise ArgumentError(f"the model's chat template refuses {name} ({error!s:.300})") from error
+    return text.removeprefix("\ufeff")  # transformers keeps the byte-order mark of a template's file
 
 
 def encode(tokenizer: Any, text: str, name: str = "the prompt", *, add_special_tokens: bool) -> list[int]:

@@ -4,12 +4,8 @@ from typing import Any
 
 from gemcut.checkpoints import Source
 
-_SOURCE = "_gemcut_source"  # an attribute of the model; users' pickles hold it
+_SOURCE = "_gemcut_source"  # an attribute that `load` sets; users' pickles hold it
 
 
 def source_of(model: Any) -> Source | None:
     return getattr(model, _SOURCE, None)
-
-
-def note_source(model: Any, source: Source) -> None:
-    setattr(model, _SOURCE, source)

@@ -1,5 +1,6 @@
 """The forms in which users hold their data, checked and brought to three: text, chat and token ids."""
 
+import io
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -24,6 +25,8 @@ def from_values(values: Any) -> list[Document]:
     """Reads a collection of records. A single chat, one row of ids or a tokenizer's output also works."""
     if isinstance(values, Mapping) and "input_ids" in values:
         values = _rows_of_batch(values)
+    if isinstance(values, io.IOBase):  # iterating it would take the lines of a JSON file for prose
+        raise ArgumentError("the data is an open file; give its path")
     if hasattr(values, "columns") and _ndim(values) == 2:  # iterating a DataFrame gives its column names
         raise ArgumentError('the data is a table; give one of its columns, such as data["text"]')
     if not isinstance(values, Iterable) or isinstance(values, Mapping | bytes) or _ndim(values) == 0:
@@ -49,8 +52,10 @@ def documents(records: Iterable[tuple[Any, str]], name: str) -> list[Document]:
 
 def _content(record: Any, origin: str) -> Any:
     if isinstance(record, Mapping):
-        key = next((key for key in KEYS if record.get(key) is not None), None)
+        key = next((key for key in KEYS if not _is_absent(record.get(key))), None)
         if key is None:
+            if any(name in record for name in KEYS):
+                return ""
             held = ", ".join(f"{key!r:.40}" for key in islice(record, 6) if record[key] is not None)
             raise ArgumentError(
                 f'{origin} has no "text", "messages" or "input_ids", only {held or "empty fields"}; '
@@ -87,6 +92,11 @@ def _unpadded(ids: Any, mask: Any, origin: str) -> Any:
     if not isinstance(mask := _plain(mask), list) or len(mask) != len(ids):
         raise ArgumentError(f"{origin}: the attention_mask must be a list as long as the input_ids")
     return [token for token, counts in zip(ids, mask, strict=True) if counts]
+
+
+def _is_absent(value: Any) -> bool:
+    """A table with several kinds of record fills the columns that a row lacks with null or an empty list."""
+    return value is None or (isinstance(value, list) and not value)
 
 
 def _is_message(value: Any) -> bool:

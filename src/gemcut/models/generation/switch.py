@@ -41,10 +41,13 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
 
 def release_cache(model: nn.Module) -> None:
     """Frees the CUDA graphs, and any key-value cache, that `generate` keeps for the next call."""
-    if decoder := vars(unwrapped(model)).get(ATTRIBUTE):
-        decoder.drop_stale(unwrapped(model))
-        decoder.release()
-        torch.cuda.empty_cache()
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"release_cache takes a model, not {type(model).__name__}; an Engine has `close`")
+    for module in model.modules():  # it may be inside a wrapper, such as PEFT's or DistributedDataParallel
+        if decoder := vars(module).get(ATTRIBUTE):
+            decoder.drop_stale(module)
+            decoder.release()
+            torch.cuda.empty_cache()
 
 
 def drop_stale(model: nn.Module) -> None:

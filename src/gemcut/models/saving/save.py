@@ -54,7 +54,9 @@ def save(
             f"save takes a transformers model, not {type(model).__name__}; for any other module, "
             "store its state_dict()"
         )
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+    if tokenizer is not None and (
+        isinstance(tokenizer, nn.Module) or not hasattr(tokenizer, "save_pretrained")
+    ):
         raise ArgumentError(f"`tokenizer` must be a transformers tokenizer, not {type(tokenizer).__name__}")
     if rank_count(model) > 1:
         refuse_saving()
