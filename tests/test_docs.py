@@ -20,7 +20,7 @@ import gemcut
 from gemcut import cli, controls, errors
 from gemcut.engine.architectures.registry import ARCHITECTURES
 from gemcut.routing import GemmDispatch
-from gemcut.routing.crossovers import FUSED_ROWS, W8A16_INPUTS, W8A16_ROWS, decode_rows
+from gemcut.routing.crossovers import FUSED_ROWS, W4A8_ROWS, W8A16_INPUTS, W8A16_ROWS, decode_rows
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -91,6 +91,7 @@ def test_the_row_limits_are_the_rules_own():
     routing = prose(DOCS / "internals/routing.md")
     assert f"Up to {decode_rows(True)} rows on Hopper, and {decode_rows(False)} " in routing
     assert f"More than {W8A16_ROWS} rows and {W8A16_INPUTS} inputs; Hopper" in routing
+    assert f"{W4A8_ROWS} rows or more and over {W8A16_INPUTS} inputs; Hopper" in routing
     assert f"Up to {FUSED_ROWS} rows the engine" in routing
 
 
