@@ -215,7 +215,7 @@ def test_release_cache_finds_a_wrapped_model_and_refuses_anything_else(monkeypat
     monkeypatch.setattr(decoder.Decoder, "release", lambda self: released.append(self))
     gemcut.release_cache(torch.nn.Sequential(model))
     assert len(released) == 1
-    with pytest.raises(gemcut.GemcutError, match="takes a model"):
+    with pytest.warns(UserWarning, match="takes a model"):
         gemcut.release_cache("a name")
 
 

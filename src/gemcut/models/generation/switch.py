@@ -4,6 +4,7 @@ transformers looks its loops up on the model's class. So the model gets a subcla
 whose `_sample` is reached with everything prepared as usual. No other model is touched.
 """
 
+import warnings
 from functools import cache, wraps
 from typing import Any
 
@@ -42,7 +43,10 @@ def set_fast_generate(model: nn.Module, enabled: bool = True) -> None:
 def release_cache(model: nn.Module) -> None:
     """Frees the CUDA graphs, and any key-value cache, that `generate` keeps for the next call."""
     if not isinstance(model, nn.Module):
-        raise ArgumentError(f"release_cache takes a model, not {type(model).__name__}; an Engine has `close`")
+        # No error, since release 0.2.0 accepted any object.
+        message = f"release_cache takes a model, and frees nothing of a {type(model).__name__}"
+        warnings.warn(f"{message}; pass a pipeline's `model`, or call an Engine's `close`", stacklevel=2)
+        return
     for module in model.modules():  # it may be inside a wrapper, such as PEFT's or DistributedDataParallel
         if decoder := vars(module).get(ATTRIBUTE):
             decoder.drop_stale(module)
