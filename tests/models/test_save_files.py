@@ -198,6 +198,14 @@ def test_what_the_source_says_stays_text_in_the_card(tmp_path, key):
     assert (html.escape(" ".join(text.split())) in page) == (key == "base_model")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252"])
+def test_a_card_saved_on_windows_keeps_its_licence(tmp_path, encoding):
+    text = "---\r\nlicense: mit\r\n---\r\nCaf\u00e9"
+    (tiny.saved(tmp_path / "plain") / "README.md").write_bytes(text.encode(encoding))
+    gemcut.save(load(tmp_path / "plain", "int4"), tmp_path / "out")
+    assert metadata_load(tmp_path / "out/README.md")["license"] == "mit"
+
+
 def test_another_librarys_save_pretrained_is_refused(tmp_path):
     class Denoiser(torch.nn.Sequential):  # as diffusers' models are
         def save_pretrained(self, folder):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData, metadata_load
+from huggingface_hub import ModelCardData, RepoCard
 
 from gemcut import __version__
 from gemcut.checkpoints import Source
@@ -81,7 +81,7 @@ def add_accuracy(folder: Path, method: str, figures: dict[str, str]) -> None:
 
 def _metadata(card: Path | None) -> dict[str, Any]:
     with suppress(Exception):  # YAML fails in many ways, and the card itself is kept in any case
-        return (card and metadata_load(card)) or {}
+        return RepoCard(card.read_text("utf-8-sig", errors="replace")).data.to_dict() if card else {}
     return {}
 
 
