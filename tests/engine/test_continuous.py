@@ -12,7 +12,7 @@ import torch
 
 from gemcut.backend.torch.ops.recurrent import ZEROS, RecurrentState
 from gemcut.core.abi import PAGE_TOKENS
-from gemcut.engine import executor
+from gemcut.engine import executor, sizing
 from gemcut.engine.batch import GRAPH_ROWS, shape_of
 from gemcut.engine.cache import KeysAndValues
 from gemcut.engine.continuous import Counts, Scheduler
@@ -98,7 +98,7 @@ class HashingModel:
 
 def make(kind="full", pages=64, step_tokens=64, sequences=8, drafts=0, slots=8):
     layers = [KeysAndValues(1, 8, window) for window in WINDOWS[kind]]
-    sizes = executor.pool_sizes(layers, pages, sequences, step_tokens)
+    sizes = sizing.pool_sizes(layers, pages, sequences, step_tokens)
     if kind == "hybrid":
         layers.append(RecurrentState("mamba", 1, 1, 8, 8))
         cache = SnapshotCache(layers, torch.float16, torch.device("meta"), sizes, slots)
@@ -233,10 +233,10 @@ def test_the_pages_unused_for_longest_are_evicted_first():
 
 def test_windows_give_way_so_that_one_whole_context_fits():
     layers = [KeysAndValues(1, 64, None), *[KeysAndValues(1, 64, 256)] * 5]
-    size = executor.page_bytes(layers[0], torch.float16)
+    size = sizing.page_bytes(layers[0], torch.float16)
     settings = {"sequences": 512, "step_tokens": 64}
     short, long = (
-        executor.fitting_sizes(layers, torch.float16, 6000 * size, context=context, **settings)
+        sizing.fitting_sizes(layers, torch.float16, 6000 * size, context=context, **settings)
         for context in (1024, 48000)
     )
     assert short == {None: 1000, 256: 1000}

@@ -8,8 +8,8 @@ from torch import nn
 
 from gemcut.engine import architectures
 from gemcut.engine.cache import Cached, KeysAndValues, paged
-from gemcut.engine.executor import slot_bytes
 from gemcut.engine.parts import Mixer, Unsupported
+from gemcut.engine.sizing import slot_bytes
 from gemcut.models.experts import PackedExperts
 
 

@@ -18,6 +18,7 @@ Many requests at once, for `gemcut.Engine`:
 request.py      one request's state and answer; options.py has what it asks for
 continuous.py   continuous batching and pre-emption, over the prefix cache of prefixes.py and snapshots.py
 pipeline.py     runs those steps on an executor (executor.py), with the host a step ahead
+sizing.py       fits the cache and the recurrent states to the free memory
 draws.py        sampling and log-probabilities, with settings for each row
 drafts.py       speculative decoding
 """

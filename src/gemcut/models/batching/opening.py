@@ -11,7 +11,7 @@ import torch
 from gemcut.backend.torch.dispatch import device_for
 from gemcut.backend.torch.ops.pages import E4M3
 from gemcut.core.abi import PAGE_TOKENS
-from gemcut.engine import executor, scheduler
+from gemcut.engine import executor, scheduler, sizing
 from gemcut.engine.cache import Cached, KeysAndValues, paged
 from gemcut.engine.continuous import Counts, Scheduler
 from gemcut.engine.drafts import MOST_SEQUENCES, Assistant, Speculation
@@ -181,30 +181,28 @@ def _fused(
             raise ArgumentError("this model caches latents, which have no FP8 form; leave out `kv_cache`")
         scales.apply_scales(network, scales.stored_scales(model))
 
-    slot_bytes, small_layers = executor.slot_bytes(network.cached), small.cached if small else []
+    slot_bytes, small_layers = sizing.slot_bytes(network.cached), small.cached if small else []
     small_slots = min(sequences, MOST_SEQUENCES) * (settings.draft_tokens + 1)
 
     # In a hybrid model, the recurrent states get at most as much memory as the KV pages.
     if settings.cache_tokens:
         pages = ceil_div(settings.cache_tokens, PAGE_TOKENS)
-        sizes = executor.pool_sizes(layers, pages, sequences, step_tokens)
-        share = sum(sizes[one.window] * executor.page_bytes(one, dtype) for one in layers)
-        share = max(share, (executor.FEWEST_SLOTS + settings.draft_tokens) * slot_bytes)
-        slots = executor.slot_count(network.cached, share, sequences, settings.draft_tokens)
+        sizes = sizing.pool_sizes(layers, pages, sequences, step_tokens)
+        share = sum(sizes[one.window] * sizing.page_bytes(one, dtype) for one in layers)
+        share = max(share, (sizing.FEWEST_SLOTS + settings.draft_tokens) * slot_bytes)
+        slots = sizing.slot_count(network.cached, share, sequences, settings.draft_tokens)
     else:
         scratch = sequences * vocabulary * _LOGIT_BYTES + step_tokens * network.width * _ACTIVATION_BYTES
-        budget = executor.cache_budget(device, scratch + small_slots * executor.slot_bytes(small_layers))
-        slots = executor.slot_count(network.cached, budget // 2, sequences, settings.draft_tokens)
-        sizes = executor.fitting_sizes(
+        budget = sizing.cache_budget(device, scratch + small_slots * sizing.slot_bytes(small_layers))
+        slots = sizing.slot_count(network.cached, budget // 2, sequences, settings.draft_tokens)
+        sizes = sizing.fitting_sizes(
             layers,
             dtype,
             budget - slots * slot_bytes,
             context=context,
             sequences=sequences,
             step_tokens=step_tokens,
-            other_page_bytes=sum(
-                executor.page_bytes(one, small.dtype) for one in paged(small_layers).values()
-            )
+            other_page_bytes=sum(sizing.page_bytes(one, small.dtype) for one in paged(small_layers).values())
             if small
             else 0,
         )
