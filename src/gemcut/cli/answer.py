@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, TextStreamer
 
 from gemcut.engine.options import GREEDY_BELOW
 from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.models import chats
 
 
 def encode(tokenizer: Any, prompt: str, raw: bool, system: str | None = None) -> list[int]:
@@ -20,14 +21,13 @@ def encode(tokenizer: Any, prompt: str, raw: bool, system: str | None = None) ->
     if raw or not tokenizer.chat_template:
         if system is not None:
             raise ArgumentError("--system needs a chat template, and none is in use; put it in the prompt")
-        return list(tokenizer(prompt, verbose=False)["input_ids"])
+        return chats.encode(tokenizer, prompt, add_special_tokens=True)
+    turns = [] if system is None else [{"role": "system", "content": system}]
     try:
-        turns = [] if system is None else [{"role": "system", "content": system}]
-        turns.append({"role": "user", "content": prompt})
-        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template may raise what it likes
-        raise CheckpointError(f"the model's chat template failed ({error}); --raw does without it") from error
-    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        text = chats.render(tokenizer, [*turns, {"role": "user", "content": prompt}], name="the prompt")
+    except ArgumentError as error:
+        raise CheckpointError(f"{error}; --raw does without it") from error
+    return chats.encode(tokenizer, text, add_special_tokens=False)
 
 
 def set_sampling(model: PreTrainedModel, sampling: dict[str, Any]) -> None:

@@ -4,10 +4,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from gemcut.checkpoints import Checkpoint
 from gemcut.errors import ArgumentError, CheckpointError
+from gemcut.models.corpus.tokenizer import tokenizer_of
 from gemcut.models.corpus.windows import Reader
 from gemcut.models.loading.architecture import Architecture
 
@@ -16,19 +17,8 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     adapter = checkpoint.adapter
     source = adapter if adapter and adapter.find("tokenizer_config.json") else checkpoint.source
     config: PreTrainedConfig = Architecture(checkpoint, trust_remote_code).config
-    problem = f"{source.name} has no usable tokenizer"
     remedy = "copy the original model's tokenizer files into its folder"
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source.name, config=config, revision=source.revision, trust_remote_code=trust_remote_code
-        )
-    except Exception as error:  # each kind of tokenizer fails in its own way
-        cause = str(error).strip().partition("\n")[0].rstrip(": ")
-        raise CheckpointError(f"{problem} ({cause}); {remedy}") from error
-    # Without files, some tokenizers come up with nothing but their special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise CheckpointError(f"{problem}; {remedy}")
-    return tokenizer
+    return tokenizer_of(source, config, trust_remote_code, remedy, CheckpointError)
 
 
 def reader_for(checkpoint: Checkpoint, original: Checkpoint | None, trust_remote_code: bool) -> Reader:

@@ -5,15 +5,21 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from gemcut.checkpoints import Source
-from gemcut.errors import ArgumentError
+from gemcut.errors import ArgumentError, GemcutError
 
 _REMEDY = "pass gemcut.Calibration(data, tokenizer=...), or token ids"
 
 
-def tokenizer_of(source: Source | str, config: Any, trust_remote_code: bool = False) -> Any:
+def tokenizer_of(
+    source: Source | str,
+    config: Any,
+    trust_remote_code: bool = False,
+    remedy: str = _REMEDY,
+    failure: type[GemcutError] = ArgumentError,
+) -> Any:
     """`source` is the checkpoint that `load` read, or the name that `from_pretrained` was given."""
     if not source:
-        raise ArgumentError(f"the model came from no checkpoint, so its tokenizer is unknown; {_REMEDY}")
+        raise failure(f"the model came from no checkpoint, so its tokenizer is unknown; {remedy}")
     name, options = source, {}
     if isinstance(source, Source):
         name = source.repository or str(source.folder)
@@ -25,7 +31,7 @@ def tokenizer_of(source: Source | str, config: Any, trust_remote_code: bool = Fa
         )
     except Exception as error:  # each kind of tokenizer fails in its own way
         cause = str(error).strip().partition("\n")[0].rstrip(": ")
-        raise ArgumentError(f"{name} has no usable tokenizer ({cause}); {_REMEDY}") from error
+        raise failure(f"{name} has no usable tokenizer ({cause}); {remedy}") from error
     if len(found) <= len(found.all_special_tokens) + 1:  # what some make of a folder without their files
-        raise ArgumentError(f"{name} has no usable tokenizer; {_REMEDY}")
+        raise failure(f"{name} has no usable tokenizer; {remedy}")
     return found

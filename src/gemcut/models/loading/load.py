@@ -1,7 +1,6 @@
 """`gemcut.load`: a checkpoint becomes an ordinary transformers model with packed layers."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from gemcut.checkpoints import Checkpoint, Stored, StoredWeight
 from gemcut.checkpoints.source import CONFIG, Access
-from gemcut.errors import ArgumentError, SlowPathError, SlowPathWarning
+from gemcut.errors import ArgumentError
+from gemcut.models import slow_paths
 from gemcut.models.calibration.calibrate import Job
 from gemcut.models.calibration.settings import checked
 from gemcut.models.experts import warn_of_separate
@@ -166,8 +166,8 @@ def load(
         devices = share_out(outline, stored | _chosen_formats(model, recipes), devices, max_memory)
     placement = Placement.checked(model, devices)
     sharding = Sharding(model, recipes) if tp_plan and ranks.count() > 1 else None
-    _report(placement.spill() if automatic else None, strict)
-    _report(sharding.slowness() if sharding else None, strict)
+    slow_paths.report(placement.spill() if automatic else None, strict, stacklevel=3)
+    slow_paths.report(sharding.slowness() if sharding else None, strict, stacklevel=3)
     if settings and recipes:
         job = Job.make(
             settings, model, placement.of(next(iter(recipes))), checkpoint.source, trust_remote_code
@@ -237,13 +237,6 @@ def _devices(
     if device_map is None:
         device_map = ranks.join(device) if tp_plan else choose_device(device)
     return parse_device_map(device_map, max_memory)
-
-
-def _report(slowness: str | None, strict: bool) -> None:
-    if slowness and strict:
-        raise SlowPathError(f"{slowness}. Pass strict=False to accept that")
-    if slowness:
-        warnings.warn(slowness, SlowPathWarning, stacklevel=4)
 
 
 def _chosen_formats(model: PreTrainedModel, recipes: Mapping[str, Recipe]) -> dict[str, str]:

@@ -21,6 +21,7 @@ from gemcut.models.quantizing.selection import Reason, is_linear, pretrained_mod
 from gemcut.models.quantizing.siblings import peak_of
 from gemcut.models.quantizing.swap import Recipe, settle
 from gemcut.models.recovery import freeing_on_failure
+from gemcut.models.source import source_of
 from gemcut.routing.levers import GemmDispatch
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import check_activations
@@ -56,9 +57,7 @@ def quantize(
         raise ArgumentError(f"quantize needs a format; choose one of {', '.join(FORMATS)}")
     request = Request.make(format, group_size, symmetric, head, skip)
     policy, settings = Policy.make(dispatch, impl, strict, activations), checked(calibration, format)
-    if (source := getattr(module, "_gemcut_source", None)) and (
-        file := source.folder / DECLARATIONS
-    ).exists():
+    if (source := source_of(module)) and (file := source.folder / DECLARATIONS).exists():
         policy = with_declarations(policy, file)  # `load` has fetched it
     selection = request.select(module)
     if not selection.packed and not selection.dense:
