@@ -360,12 +360,10 @@ LEVERS = {
     "cublas": {"cublas_fp8": True},
     "invariant": {"batch_invariant": True},
 }
-MOVED_BY = {"fp8": ("single-scale", "cublas"), "int8": ()} | dict.fromkeys(
-    methods.FOUR_BIT, ("v1", "v2", "v3")
-)
+MOVED_BY = {"fp8": ("single-scale", "cublas")} | dict.fromkeys(methods.FOUR_BIT, ("v1", "v2", "v3"))
 every_lever = pytest.mark.parametrize(
     ("format", "lever"),
-    [(format, one) for format in FORMATS for one in ("none", "invariant", *MOVED_BY[format])],
+    [(format, one) for format in FORMATS for one in ("none", "invariant", *MOVED_BY.get(format, ()))],
 )
 # Where a lever cannot be honoured the layer says so, and must still be right.
 unhonoured = pytest.mark.filterwarnings("ignore:.*is not honoured:gemcut.SlowPathWarning")

@@ -14,13 +14,13 @@ import torch
 from reference import BF16, E4M3, FP16, FP32, KINDS, assert_matches, int4, nvfp4
 
 import gemcut
-from gemcut import GemcutError, Linear, SlowPathWarning
+from gemcut import GemcutError, Linear, SlowPathWarning, formats
 from gemcut.backend import routes
 from gemcut.backend.torch.ops import native
 from gemcut.backend.torch.selfcheck import exact_inputs
 from gemcut.formats import Int4Weight, Nvfp4Weight
 
-FORMATS = ["int4", "fp8", "nvfp4", "mxfp4", "nf4", "int8"]
+FORMATS = list(formats.FORMATS)
 
 
 @pytest.fixture(autouse=True)
