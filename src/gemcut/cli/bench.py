@@ -27,6 +27,7 @@ def bench(
     routes: Annotated[
         bool, Option("--routes", help="Instead, time each kernel that can run the model's layers.")
     ] = False,
+    activations: options.Activations = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
@@ -46,6 +47,7 @@ def bench(
         source,
         format and format.lower(),
         weights="random" if random_weights or folder_of_config(source) else "stored",
+        activations=activations and activations.lower(),
         device=device,
         dtype=dtype,
         revision=revision,

@@ -19,7 +19,7 @@ from gemcut.formats.tiles import Layout
 from gemcut.routing import methods
 
 ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_METHODS = [one for one in (*methods.CORE_MATMULS, methods.DEQUANTIZE) if one not in methods.NEVER_RUN]
+_METHODS = (*methods.CORE_MATMULS, methods.DEQUANTIZE)
 _MOST_DECODE_ROWS = 128  # it reads the weights again for every 16
 _COLD_BYTES = 1 << 28  # of like layers that take turns, so that none is found in L2
 
@@ -50,7 +50,8 @@ def _time_layers(layers: list[Linear], dtype: torch.dtype) -> dict[str, list[str
     layout, place = first.packed.layout, first.codes.device
     device, inputs = describe(place), torch.randn(max(ROWS), layout.k, device=place, dtype=dtype)
     for method in _METHODS:
-        if method.objection(problem_for(layout, 1, dtype_name(dtype)), device, first.policy):
+        is_unasked = method is methods.W4A8 and not first.policy.activations
+        if is_unasked or method.objection(problem_for(layout, 1, dtype_name(dtype)), device, first.policy):
             continue
         calls = [partial(function(method.call), layer.matmul.native) for layer in layers]
         cells = found[method.name] = []
