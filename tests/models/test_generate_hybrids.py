@@ -69,7 +69,6 @@ def test_a_masked_token_in_mid_text_is_left_to_the_stock_loop(device):
     [
         ("qwen3.5", {"linear_value_head_dim": 256}, "multiples of 8 up to 128"),
         ("qwen3.5", {"linear_conv_kernel_dim": 3}, "4 taps"),
-        ("nemotron-h", {"moe_latent_size": 64}, "a latent of the hidden states"),
         ("glm4-moe-lite", {"kv_lora_rank": 640}, "up to 512 and 64"),
     ],
 )

@@ -110,6 +110,7 @@ MODELS = {
     "qwen3.5-moe": ("qwen3_5_moe_text", QWEN_HYBRID, "fused"),
     "qwen3-next": ("qwen3_next", QWEN_HYBRID, "fused"),
     "nemotron-h": ("nemotron_h", NEMOTRON, "fused"),
+    "nemotron-h-latent": ("nemotron_h", NEMOTRON | {"moe_latent_size": 48}, "fused"),
     "granite-hybrid": ("granitemoehybrid", GRANITE_HYBRID | {"num_local_experts": 0}, "fused"),
     "granite-hybrid-moe": ("granitemoehybrid", {**GRANITE_HYBRID, **MIXTURE, "num_local_experts": 4,
                                                 "position_embedding_type": "rope"}, "fused"),

@@ -50,6 +50,23 @@ class Product(NamedTuple):
         return fused.multiply_and_add(weights, self.x, residual, norm)
 
 
+class Sum(NamedTuple):
+    """Two deferred matmuls whose results are added. Fused, each adds its own to the residual."""
+
+    first: Product
+    second: Product
+
+    def compute(self) -> Tensor:
+        return self.first.compute() + self.second.compute()
+
+    def can_add(self) -> bool:
+        return self.first.can_add() and self.second.can_add()
+
+    def add_to(self, residual: Tensor, norm: elementwise.Norm) -> fused.HalfNormed:
+        self.first.add_to(residual, norm)
+        return self.second.add_to(residual, norm)
+
+
 class _Addition(NamedTuple):
     product: Deferred | Tensor
     scale: float

@@ -6,8 +6,9 @@ from gemcut.engine.architectures import deepseek_v3, llama
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Block, Network
-from gemcut.engine.parts import GatedMlp, Mamba2, Mixer, Mixture, RmsNorm, Unsupported
-from gemcut.engine.stream import Stream
+from gemcut.engine.parts import GatedMlp, Mamba2, Mixer, Mixture, Part, Projection, RmsNorm
+from gemcut.engine.sandwich import Ready
+from gemcut.engine.stream import Normed, Product, Stream, Sum
 
 
 class NemotronBlock(Block):
@@ -19,7 +20,23 @@ class NemotronBlock(Block):
         h.add(self.part(x, batch) if isinstance(self.part, Mixer) else self.part(x))
 
 
-def _part(m: Any) -> Mixer | GatedMlp | Mixture:
+class LatentMixture(Part):
+    """The routed experts work on a narrower projection. The router and the shared expert read the input."""
+
+    def __init__(self, m: Any) -> None:
+        self.routed, self.shared = Mixture(deepseek_v3.router(m), m.experts), _mlp(m.shared_experts)
+        self.narrow, self.widen = Projection(m.fc1_latent_proj), Projection(m.fc2_latent_proj)
+
+    def launches_torch(self, rows: int) -> bool:
+        return True  # for the sum, wherever it cannot be fused
+
+    def __call__(self, x: Normed) -> Sum:
+        scored = self.routed(x).scored
+        latent = self.routed.finish(scored._replace(x=self.narrow(scored.x)))
+        return Sum(Product(self.widen, latent), self.shared(Ready(scored.x)))
+
+
+def _part(m: Any) -> Mixer | GatedMlp | Mixture | LatentMixture:
     if hasattr(m, "conv1d"):
         return Mamba2(m)
     if hasattr(m, "q_proj"):
@@ -27,7 +44,7 @@ def _part(m: Any) -> Mixer | GatedMlp | Mixture:
     if not hasattr(m, "experts"):
         return _mlp(m)
     if getattr(m.config, "moe_latent_size", None):
-        raise Unsupported("its experts work on a latent of the hidden states")
+        return LatentMixture(m)
     return Mixture(deepseek_v3.router(m), m.experts, _mlp(m.shared_experts))
 
 
@@ -35,12 +52,7 @@ def _mlp(m: Any) -> GatedMlp:
     return GatedMlp([m.up_proj], m.down_proj, m.act_fn)
 
 
-@architecture(
-    "nemotron_h",
-    family="Nemotron-H",
-    packed=("attention", "recurrent", "mlp", "experts"),
-    caveat="a model with latent experts (moe_latent_size) takes the stock loop",
-)
+@architecture("nemotron_h", family="Nemotron-H", packed=("attention", "recurrent", "mlp", "experts"))
 def read(model: Any) -> Network:
     trunk = text_model(model)
     blocks = [NemotronBlock(layer) for layer in trunk.layers]

@@ -31,10 +31,10 @@ class _TwinBuilder:
     def __init__(self, model: Any, seed: int) -> None:
         self._generator = torch.Generator().manual_seed(seed)
         self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._hidden_size = model.config.get_text_config(decoder=True).hidden_size
-        self._layer_vocabulary = getattr(
-            model.config.get_text_config(decoder=True), "vocab_size_per_layer_input", None
-        )
+        config = model.config.get_text_config(decoder=True)
+        self._hidden_size = config.hidden_size
+        self._experts_input = getattr(config, "moe_latent_size", None) or config.hidden_size
+        self._layer_vocabulary = getattr(config, "vocab_size_per_layer_input", None)
         self._routers = {
             module for name, module in model.named_modules() if name.endswith((".router", ".router.proj"))
         }
@@ -56,7 +56,7 @@ class _TwinBuilder:
             count = len(
                 module if isinstance(module, Experts | SeparateExperts) else module.get_parameter("down_proj")
             )
-            factors = self._factor(self._hidden_size), self._factor(self._hidden_size)
+            factors = self._factor(self._experts_input), self._factor(self._experts_input)
             return _LowRankExperts(*factors, self._random(count, _RANK))
         twin: Any = object.__new__(kind or type(module))
         vars(twin).update(
