@@ -16,8 +16,8 @@ from typing import NamedTuple
 _INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)([^;]*);")
 _TENSOR_CORE = re.compile(r"[HIQO]G?MMA|UTC\w*MMA")
 
-# The most loads and stores of local memory in main loops, by architecture and mangled name. The manual's speeds
-# were measured with Hopper's spills. Smaller tiles, or fewer blocks an SM, would avoid them and are untimed.
+# The most loads and stores of local memory in main loops, by architecture and mangled name. The manual's
+# speeds were measured with Hopper's spills. The remedies, smaller tiles or fewer blocks an SM, are untimed.
 KNOWN_SPILLS = {
     r"sm_90a .*decode_kernel.*ELi2EEE": 33,  # 9 to 16 rows, in the registers of half an SM
     r"sm_100 .*decode_kernel.*ELi2EEE": 20,
