@@ -67,8 +67,8 @@ def quantize(
     )
     gemcut.save(model, folder, overwrite=overwrite)
     layers = len(dict(packed_layers(model)))
-    written = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    print(f"Saved {out}: {layers} layers in {format.lower()}, {options.size(written)} of weights", flush=True)
+    written = options.size(sum(file.stat().st_size for file in folder.glob("*.safetensors")))
+    print(f"Saved {out}: {layers} layers in {format.lower()}, {written} of weights on disk", flush=True)
     if not measure:
         return
 
