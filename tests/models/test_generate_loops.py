@@ -126,6 +126,17 @@ def test_a_plain_model_heeds_impl(tmp_path):
     assert loop("eager").kind == "graph" and "eager" in loop("eager").reason
 
 
+def test_the_reason_for_not_fusing_names_the_architecture():
+    def reason(model):
+        gemcut.set_fast_generate(gemcut.quantize(model, "int4"))
+        return gemcut.explain(model, gpu="h100").loop.reason
+
+    assert "gpt2" in reason(tiny.model("gpt2", torch.bfloat16))
+    renamed = tiny.model("gpt2", torch.bfloat16)
+    renamed.config.model_type = "mixtral"
+    assert "Mixtral" in reason(renamed)
+
+
 def test_no_step_runs_ahead_past_a_table_of_learned_positions(device):
     model = gemcut.quantize(
         tiny.model("gpt2", torch.float16 if device == "cuda" else torch.float32).to(device), "int4"

@@ -28,4 +28,8 @@ def read(model: Any) -> Network:
     try:
         return ARCHITECTURES.get(model_type, ARCHITECTURES["llama"]).read(model)
     except (AttributeError, KeyError) as error:
-        raise Unsupported(f"it is not built like an architecture that the engine has ({error})") from None
+        if family := ARCHITECTURES.get(model_type):  # remote code, or a transformers that has renamed a part
+            raise Unsupported(f"its modules are not those of {family.name} ({error})") from None
+        raise Unsupported(
+            f"the engine lacks its architecture, {model_type}, which is not built like Llama"
+        ) from None
