@@ -13,7 +13,7 @@ import torch
 from generation import assert_same_logits, build, device, prompt  # noqa: F401 (a fixture)
 
 import gemcut
-from gemcut.checkpoints import StoredTensor
+from gemcut.checkpoints import StoredTensor, staging
 from gemcut.engine.graphs import Graphs
 from gemcut.interrupts import uninterrupted
 
@@ -50,11 +50,12 @@ def run_pressing(work, place=None):
     return list(places)
 
 
-def interruptions(prepare, count):
-    """Interrupts the work that `prepare` returns, at `count` places spread over it."""
+def interruptions(prepare, count, always=()):
+    """Interrupts the work that `prepare` returns at `count` places over it, and at the functions `always`."""
     prepare()()  # what is cached after the first time would not be reached again
     places = run_pressing(prepare())
-    for place in places[:: -(-len(places) // count)]:
+    spread = places[:: -(-len(places) // count)]
+    for place in (place for place in places if place in spread or place[0] in always):
         work = prepare()
         with pytest.raises(KeyboardInterrupt):
             run_pressing(work, place)
@@ -88,7 +89,7 @@ def test_ctrl_c_during_a_save_leaves_the_old_checkpoint_or_the_new(tmp_path):
         return {file.name: file.read_bytes() for file in folder.iterdir()}
 
     either = files(new), files(old)
-    for place in interruptions(lambda: files(old) and (lambda: files(new)), 20):
+    for place in interruptions(lambda: files(old) and (lambda: files(new)), 20, always=vars(staging)):
         assert os.listdir(tmp_path) == ["model"] and files() in either, place  # noqa: PTH208
 
 

@@ -97,17 +97,20 @@ def _can_be_swapped(path: Path) -> bool:
 def _draft(path: Path, in_place: bool) -> Iterator[Path]:
     home, name = (path, _INSIDE) if in_place else (path.parent, _short_name(path))
     draft = home / f".{name}.{secrets.token_hex(4)}{_PARTIAL}"
-    draft.mkdir(parents=True)
-    with _lock(draft):
+    with ExitStack() as stack:
         try:
+            draft.mkdir(parents=True)
+            stack.enter_context(_lock(draft))
             if path.exists():
                 with suppress(OSError):  # some file systems have no owners or modes
                     os.chown(draft, -1, path.stat().st_gid)
                 with suppress(OSError):
                     shutil.copystat(path, draft)  # with its access control lists
             yield draft
-        finally:
             _settle(path, draft)
+        except BaseException:  # also Ctrl-C in the line above, which takes a while to delete old weights
+            _settle(path, draft)
+            raise
 
 
 def _short_name(path: Path) -> str:
