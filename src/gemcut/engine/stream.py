@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gemcut.backend.torch.ops import elementwise, fused
+from gemcut.backend.torch.ops import elementwise, fused, junction
 
 if TYPE_CHECKING:
     from gemcut.engine.parts import Projection, RmsNorm
@@ -57,7 +57,9 @@ class Sum(NamedTuple):
     second: Product
 
     def compute(self) -> Tensor:
-        return self.first.compute() + self.second.compute()
+        total = self.first.compute()
+        junction.join(total, junction.Addition([(self.second.compute(), None)]), [])
+        return total
 
     def can_add(self) -> bool:
         return self.first.can_add() and self.second.can_add()

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from gemcut.core.elementwise import MOST_JUNCTION_WIDTH
 from gemcut.engine.architectures import deepseek_v3, llama
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Block, Network
-from gemcut.engine.parts import GatedMlp, Mamba2, Mixer, Mixture, Part, Projection, RmsNorm
+from gemcut.engine.parts import GatedMlp, Mamba2, Mixer, Mixture, Part, Projection, RmsNorm, Unsupported
 from gemcut.engine.sandwich import Ready
 from gemcut.engine.stream import Normed, Product, Stream, Sum
 
@@ -26,9 +27,8 @@ class LatentMixture(Part):
     def __init__(self, m: Any) -> None:
         self.routed, self.shared = Mixture(deepseek_v3.router(m), m.experts), _mlp(m.shared_experts)
         self.narrow, self.widen = Projection(m.fc1_latent_proj), Projection(m.fc2_latent_proj)
-
-    def launches_torch(self, rows: int) -> bool:
-        return True  # for the sum, wherever it cannot be fused
+        if self.widen.outputs > MOST_JUNCTION_WIDTH:  # the kernel that adds the shared expert's result
+            raise Unsupported(f"its hidden size is more than the {MOST_JUNCTION_WIDTH} that the kernels take")
 
     def __call__(self, x: Normed) -> Sum:
         scored = self.routed(x).scored
