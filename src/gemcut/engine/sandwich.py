@@ -86,11 +86,15 @@ class SandwichBlock(Part):
         return h.norm(self.before[part]) if self.before else h.plain()
 
 
+def check_junction_width(hidden_size: int) -> None:
+    if hidden_size > MOST_JUNCTION_WIDTH:
+        raise Unsupported(f"its hidden size is more than the {MOST_JUNCTION_WIDTH} that the kernels take")
+
+
 class SandwichNetwork(Network):
     def check(self) -> None:
         super().check()
-        if self.width > MOST_JUNCTION_WIDTH:
-            raise Unsupported(f"its hidden size is more than the {MOST_JUNCTION_WIDTH} that the kernels take")
+        check_junction_width(self.width)
 
     def bind(self, binding: Binding) -> None:
         for projection in self.find(Projection):

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from gemcut.core.elementwise import MOST_JUNCTION_WIDTH
 from gemcut.engine.architectures import deepseek_v3, llama
 from gemcut.engine.architectures.registry import architecture, text_model
 from gemcut.engine.batch import Batch
 from gemcut.engine.network import Block, Network
-from gemcut.engine.parts import GatedMlp, Mamba2, Mixer, Mixture, Part, Projection, RmsNorm, Unsupported
-from gemcut.engine.sandwich import Ready
+from gemcut.engine.parts import GatedMlp, Mamba2, Mixer, Mixture, Part, Projection, RmsNorm
+from gemcut.engine.sandwich import Ready, check_junction_width
 from gemcut.engine.stream import Normed, Product, Stream, Sum
 
 
@@ -27,8 +26,7 @@ class LatentMixture(Part):
     def __init__(self, m: Any) -> None:
         self.routed, self.shared = Mixture(deepseek_v3.router(m), m.experts), _mlp(m.shared_experts)
         self.narrow, self.widen = Projection(m.fc1_latent_proj), Projection(m.fc2_latent_proj)
-        if self.widen.outputs > MOST_JUNCTION_WIDTH:  # the kernel that adds the shared expert's result
-            raise Unsupported(f"its hidden size is more than the {MOST_JUNCTION_WIDTH} that the kernels take")
+        check_junction_width(self.widen.outputs)  # that kernel adds the shared expert's result
 
     def __call__(self, x: Normed) -> Sum:
         scored = self.routed(x).scored
