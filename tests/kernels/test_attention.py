@@ -86,6 +86,13 @@ def test_split_kv_gives_the_same_bits_each_time(lengths, window):
     assert all(map(torch.equal, run(), run()))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [3, 70, 255, 260, 1020, 1030])
+@pytest.mark.parametrize(("heads", "size"), [(13, 512), (7, 128)])
+def test_spare_blocks_share_the_heads_of_one_short_sequence(heads, size, length):
+    check_attention("cuda", BF16, variant(heads, 1, size, normed=True, sinks=True), [(length,), *[(1,)] * 3])
+
+
 def test_every_split_has_counters_and_work():
     for blocks in (1, 8, 66, 67, 256, attention.COUNTERS, attention.COUNTERS + 1, 1 << 20):
         shares, least_pages = attention.split_kv(blocks, 1000 if blocks > 256 else 132)

@@ -33,6 +33,15 @@ def test_equal_scores_are_cut_as_a_stable_sort_cuts_them(device):
     )
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("size", [1, 7, 8, 8195, 50257, 65536])
+def test_greedy_decoding_takes_the_first_of_the_greatest(device, dtype, size):
+    logits = torch.randint(3, (6, size), device=device).to(dtype)  # odd sizes leave most rows unaligned
+    logits[1, -1], logits[2, size // 2 :], logits[3] = 5, 4, -torch.inf
+    sampler = Sampler([Sampling()] * 6, False, None, logits.device)
+    assert sampler(logits).tolist() == logits.cpu().argmax(1).tolist()
+
+
 def test_a_seed_gives_the_tokens_of_multinomial_and_leaves_the_same_state(device):
     logits, outcomes = torch.randn(9, 7001, device=device), []
     sampler = Sampler([Sampling()] * 9, True, None, logits.device)

@@ -28,6 +28,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import gemcut
+from gemcut.core.elementwise import MOST_JUNCTION_WIDTH
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
 
@@ -73,6 +74,18 @@ def test_a_small_multiplier_shows_through_many_blocks(setting):
         return gemcut.explain(model, gpu="h100").loop.kind
 
     assert (loop(1.0), loop(1.03)) == ("fused", "graph")
+
+
+def test_a_sandwich_wider_than_the_junction_kernel_is_not_fused():
+    def loop(width):
+        model = build(
+            "gemma3", "cpu", None, torch.bfloat16, hidden_size=width, num_hidden_layers=1, layer_types=None
+        )
+        return gemcut.explain(model, gpu="h100").loop
+
+    assert loop(MOST_JUNCTION_WIDTH).kind == "fused"
+    wider = loop(MOST_JUNCTION_WIDTH + 64)
+    assert wider.kind != "fused" and "hidden size" in wider.reason
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-gelu"])

@@ -226,12 +226,15 @@ def assert_close_logits(ours, theirs, limit):
 
 
 def limit_of(model):
-    """Gated DeltaNet norms each head's output, however small, so now and then it magnifies a rounding.
+    """A recurrent layer norms its output, however small, so now and then it magnifies a rounding.
 
     In float16 the stock loop's own logits then stray three times as far from float32's as Llama's do.
     """
+    is_recurrent = any(name.endswith("A_log") for name, _ in model.named_parameters())
     is_delta_net = any(name.endswith("linear_attn") for name, _ in model.named_modules())
-    return LIMITS[model.dtype] * (5 if is_delta_net else 1)
+    return LIMITS[model.dtype] * (
+        5 if is_delta_net else 3 if is_recurrent and model.dtype != torch.float32 else 1
+    )
 
 
 def assert_same_states(ours, theirs, limit):

@@ -3,7 +3,8 @@
 //
 // A block takes one sequence, up to 8 query heads that share a key head (GQA), and one share of the pages
 // (split-KV). The number of shares follows the sequence's length, which is read from memory, so one CUDA
-// graph serves every step; spare blocks leave at once. Each warp streams whole pages through a ring of its
+// graph serves every step. Spare blocks leave at once, unless the GPU is almost idle: then they take some of
+// the heads, so that a warp prepares and merges only one. Each warp streams whole pages through a ring of its
 // own in shared memory, which it starts to fill while the previous kernel still runs. The new token is not
 // read back from the cache, but merged in at the end. The block that finishes last merges the shares, in
 // their own order. Needs sm_80.
@@ -20,7 +21,7 @@ namespace {
 constexpr int kHeads = 8;  // the columns of an MMA
 // Three blocks fit an SM of Hopper's, and one fits beside a block of the decode matmul.
 constexpr int kRingBytes = 64 * 1024;
-constexpr int kUnsplitPages = 16;  // a block walks these in the time that merging shares would take
+constexpr int kFewBundles = 32;  // in a batch that leaves the GPU almost idle
 
 // Attention over some of the tokens, not yet divided by its total.
 template <int kDim>
@@ -216,13 +217,19 @@ class Block {
   static constexpr int kDim = Cache::kDim, kWarps = Shared<Cache>::kWarps;
   using Vector = Head<kDim>;
   using Result = Part<kDim>;
+  // A block walks so many pages in the time that merging shares would take.
+  static constexpr int kUnsplitPages = kDim == 512 ? 4 : 16;
+  // And so many more in the time that a warp needs for its other heads.
+  static constexpr int kHeadsPages = kDim == 512 ? 24 : 0;
 
  public:
   GEMCUT_DEVICE Block(const gemcut_attention& a, Shared<Cache>& shared)
       : a_(a), shared_(shared), span_(load_span(a, blockIdx.z)) {
     const int group = a.heads / a.key_heads, bundles = ceil_div(group, kHeads);
-    key_head_ = blockIdx.y / bundles, bundle_ = blockIdx.y % bundles;
-    first_head_ = key_head_ * group + bundle_ * kHeads, heads_ = min(kHeads, group - bundle_ * kHeads);
+    const int before = blockIdx.y % bundles * kHeads;
+    key_head_ = blockIdx.y / bundles;
+    first_head_ = key_head_ * group + before, heads_ = min(kHeads, group - before);
+    writes_cache_ = before == 0 && blockIdx.x == 0;
   }
 
   GEMCUT_DEVICE void run() {
@@ -230,12 +237,18 @@ class Block {
     if (a_.borrows) wait_for_previous_kernel();
     const int cached = span_.cached + (a_.borrows != 0);
     const int begin = window_start(a_, span_.cached), pages = ceil_div(cached, kPage) - begin / kPage;
-    const int least_pages = pages <= kUnsplitPages ? kUnsplitPages : a_.least_pages;
-    const int share_pages = max(least_pages, ceil_div(pages, kWarps * gridDim.x) * kWarps);
-    const int shares = max(1, ceil_div(pages, share_pages)), first = begin / kPage + share() * share_pages;
-    if (span_.tokens == 0 || share() >= shares) {
+    const int least_pages = pages <= kUnsplitPages ? kUnsplitPages : ceil_div(a_.least_pages * kWarps, 4);
+    int subsets = ceil_div(heads_, kWarps);  // of the heads, each with blocks of its own
+    const bool is_idle = gridDim.y * gridDim.z <= kFewBundles;
+    if (!is_idle || max(pages, 1) > gridDim.x / subsets * max(least_pages, kHeadsPages)) subsets = 1;
+    const int subset = blockIdx.x % subsets;
+    share_ = blockIdx.x / subsets;
+    if (subsets > 1) first_head_ += subset * kWarps, heads_ = min(kWarps, heads_ - subset * kWarps);
+    const int share_pages = max(least_pages, ceil_div(pages, kWarps * (gridDim.x / subsets)) * kWarps);
+    const int shares = max(1, ceil_div(pages, share_pages)), first = begin / kPage + share_ * share_pages;
+    if (span_.tokens == 0 || share_ >= shares) {
       // A grid that ended without any block waiting would let the next kernel overtake the previous one.
-      if (share() == 0) wait_for_previous_kernel();
+      if (blockIdx.x == 0) wait_for_previous_kernel();
       return;
     }
     const int32_t* table = a_.tables + span_.table;
@@ -251,12 +264,13 @@ class Block {
 
 #pragma unroll 1
     for (int head = warp_; head < heads_; head += kWarps) {
-      Result result = share() == 0 ? new_token_part(head, scoring) : Result{};
+      Result result = share_ == 0 ? new_token_part(head, scoring) : Result{};
 #pragma unroll
       for (const auto& warp : shared_.warps) result.merge(Result::load(warp.parts[head]));
-      shares == 1 ? finish(result, head) : result.store(stored(head, share()));
+      shares == 1 ? finish(result, head) : result.store(stored(head, share_));
     }
-    if (shares > 1 && is_last(a_.counters + blockIdx.z * gridDim.y + blockIdx.y, shares))
+    if (shares > 1 &&
+        is_last(a_.counters + (subset * gridDim.z + blockIdx.z) * gridDim.y + blockIdx.y, shares))
       merge_shares(shares);
   }
 
@@ -267,7 +281,7 @@ class Block {
     wait_for_previous_kernel();
     let_next_kernel_start();  // only now: beside the previous kernel's blocks, its own would spread unevenly
 
-    const bool takes_entry = share() == 0 && warp_ < 2 && !a_.borrows;
+    const bool takes_entry = share_ == 0 && warp_ < 2 && !a_.borrows;
     Vector queries[kHeads / kWarps], entry;
     if (takes_entry) entry = token.load(a_.heads + warp_ * a_.key_heads + key_head_);
 #pragma unroll
@@ -282,7 +296,7 @@ class Block {
     if (!takes_entry) return;
     warp_ == 0 ? token.prepare_key(entry) : token.prepare_value(entry);
     entry.store(shared_.fresh[warp_]);
-    if (bundle_ == 0) token.write(entry, page, warp_ * kPage + span_.cached % kPage);
+    if (writes_cache_) token.write(entry, page, warp_ * kPage + span_.cached % kPage);
   }
 
   // Attention to the new token itself, and to the head's sink.
@@ -336,13 +350,12 @@ class Block {
            ((int64_t(blockIdx.z) * a_.heads + first_head_ + head) * gridDim.x + share) * Result::kFloats;
   }
 
-  static GEMCUT_DEVICE int share() { return blockIdx.x; }
-
   const gemcut_attention& a_;
   Shared<Cache>& shared_;
   const gemcut_span span_;
   const int warp_ = threadIdx.x / kWarp;
-  int key_head_, bundle_, first_head_, heads_;
+  int key_head_, first_head_, heads_, share_;
+  bool writes_cache_;
 };
 
 template <typename Cache>

@@ -31,10 +31,7 @@ class Scoring {
 };
 
 // The greatest of a quad's four values, which in an MMA's result belong to one row.
-GEMCUT_DEVICE float max_over_quad(float value) {
-  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
-}
+GEMCUT_DEVICE float max_over_quad(float value) { return max_over_lanes<4>(value); }
 
 // Two outputs, each times the sigmoid of its gate.
 GEMCUT_DEVICE float2 through_gates(float2 pair, float2 gates) {

@@ -140,6 +140,14 @@ GEMCUT_DEVICE float sum_over_lanes(float value) {
   return value;
 }
 
+template <int kLanes>
+GEMCUT_DEVICE float max_over_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
 // Element i of an array whose type is known only at run time.
 GEMCUT_DEVICE float load_as_float(const void* array, int type, int i) {
   if (type == GEMCUT_FLOAT16) return static_cast<const half*>(array)[i];

@@ -39,6 +39,16 @@ GEMCUT_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// fmaxf, but a NaN wins.
+GEMCUT_DEVICE float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
 GEMCUT_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -79,6 +89,12 @@ GEMCUT_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r
 template <int kThreads>
 GEMCUT_DEVICE void sync_team(int team) {
   asm volatile("bar.sync %0, %1;" ::"r"(team + 2), "n"(kThreads) : "memory");
+}
+
+// Counts as one of them, and goes on.
+template <int kThreads>
+GEMCUT_DEVICE void arrive_in_team(int team) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(team + 2), "n"(kThreads) : "memory");
 }
 
 #ifndef GEMCUT_NO_WARP_BF16_MMA
@@ -227,6 +243,14 @@ GEMCUT_DEVICE void copy_16_bytes_if(bool wanted, void* to, const void* from, boo
       : "memory");
 }
 
+GEMCUT_DEVICE void copy_4_bytes_if(bool wanted, void* to, const void* from, bool present) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], 4, %2; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(present ? 4 : 0), "r"(int(wanted))
+      : "memory");
+}
+
 // copy_16_bytes through L1, for what every warp of the GPU reads: one slice of L2 would have to serve them
 // all.
 GEMCUT_DEVICE void copy_16_popular_bytes(void* to, const void* from, bool present) {
@@ -261,6 +285,13 @@ GEMCUT_DEVICE void wait_for_copy_groups(int newest) {
     if (newest < kMost) return wait_for_copy_groups<kMost - 1>(newest);
   }
   asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+}
+
+// The same for 0 or 1, under a predicate, which unlike a branch can be scheduled among the multiplies.
+GEMCUT_DEVICE void wait_for_copy_groups_inline(int newest) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %0, 0; @p cp.async.wait_group 0; cp.async.wait_group 1; }" ::"r"(newest)
+      : "memory");
 }
 
 GEMCUT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -31,14 +31,21 @@ static_assert(GEMCUT_MOST_CHOICES_BY_TOKEN < kMostStreams,
 // Copying costs as many instructions as multiplying, unless tiles are copied several at a time.
 __host__ __device__ constexpr int most_span_tiles(int tile_bytes) { return tile_bytes > 1024 ? 1 : 3; }
 
-struct alignas(16) Stream {
+struct Stream {
   int stack;   // of the projection's four
   int expert;  // in that stack
   int strip;
-  int x_row;
+};
+
+// Where a stream's bytes lie. Working that out for each span would take as long as multiplying a tile.
+struct alignas(16) Source {
+  const uint8_t *codes, *records;
+  const uint16_t* x;
+  int record_bytes, record_pitch;
 };
 
 struct alignas(128) Header {
+  Source sources[kMostStreams];
   Stream streams[kMostStreams];
   float routing[kMostStreams], shared_routing;
   float partials[kWarps + kMostStreams][kStrip];  // warp w's sums for stream s are in row w + s
@@ -131,14 +138,23 @@ class Block {
   GEMCUT_DEVICE void describe_streams() const {
     const unsigned unit = first_unit_ + unsigned(lane_) / s_.unit_streams;
     const int index = p_.is_down ? unsigned(lane_) % s_.choices : unit / p_.strips;  // of the stream's choice
+    Stream stream = {2 * (index == call_.top_k) + lane_ % 2, kNone,
+                     int(p_.is_down ? unit : unit - index * p_.strips)};
+    const gemcut_weight& weight = stack(stream).weight;
+    const int64_t x_row = p_.is_down ? token() * s_.choices + index : token();
+    Source source = {weight.codes, weight.scales, p_.x + x_row * p_.columns, weight.record_bytes,
+                     record_pitch(weight)};
+    const int strip_scale_bytes = weight.strip_scale_bytes;
     if (!p_.is_down) wait_for_previous_kernel();
     // At once: a multiprocessor that had fallen empty would get two of the next launch's blocks.
     let_next_kernel_start();
     const Choice choice = choose();
     const int expert = pin(choice.expert, index);
-    header_.streams[lane_] = {2 * (index == call_.top_k) + lane_ % 2, lane_ < streams_ ? expert : kNone,
-                              int(p_.is_down ? unit : unit - index * p_.strips),
-                              p_.is_down ? token() * s_.choices + index : token()};
+    stream.expert = lane_ < streams_ ? expert : kNone;
+    const int64_t strip = stream.expert * p_.strips + stream.strip;
+    source.codes = stream.expert == kNone ? nullptr : source.codes + strip * row_bytes();
+    source.records += strip * strip_scale_bytes;
+    header_.streams[lane_] = stream, header_.sources[lane_] = source;
     const float routing = __shfl_sync(kAllLanes, choice.routing, index);
     header_.routing[lane_] = expert != kNone ? routing : 0;
     if (lane_ == call_.top_k) header_.shared_routing = choice.routing;
@@ -161,16 +177,23 @@ class Block {
 
   GEMCUT_DEVICE void copy_weights(const Span& span, uint8_t* to) const {
     if (span.tiles <= 0) return;
-    const Stream stream = header_.streams[span.stream];
-    if (stream.expert == kNone) return;
-    const Strip<Format> strip(stack(stream).weight, stream.expert * p_.strips + stream.strip);
-    strip.template copy<kMostSpanTiles>(to, to + s_.records, span.tile, span.tiles);
+    const Source source = header_.sources[span.stream];
+    if (source.codes == nullptr) return;
+    const int own = lane_ * kChunk, first = span.tile * Format::kTileBytes;
+    const int bytes = min(span.tiles * Format::kTileBytes, row_bytes() - first);
+    const uint8_t* codes = source.codes + unsigned(first + own);
+#pragma unroll
+    for (int at = 0; at < kMostSpanTiles * Format::kTileBytes; at += kWarp * kChunk)
+      copy_if<kChunk>(at < Format::kTileBytes / 2 || at < bytes, to + own + at, codes + at);
+    const unsigned record = span.tile * source.record_bytes;  // four of FP8's share a chunk
+    copy_if<kChunk>(own < source.record_pitch + (span.tiles - 1) * source.record_bytes, to + s_.records + own,
+                    source.records + (record / kChunk * kChunk + own));
   }
 
   GEMCUT_DEVICE void copy_inputs(const Span& span, uint8_t* to) const {
     if (span.tiles > 0) {
       const int column = span.tile * kTile + lane_ * 8;
-      const uint16_t* x = p_.x + int64_t(header_.streams[span.stream].x_row) * p_.columns + column;
+      const uint16_t* x = header_.sources[span.stream].x + column;
       to += s_.inputs + lane_ * kChunk;
 #pragma unroll
       for (int at = 0; at < kMostSpanTiles * kTile; at += kWarp * 8) {
@@ -278,6 +301,7 @@ class Block {
   }
 
   GEMCUT_DEVICE const gemcut_stack& stack(const Stream& stream) const { return p_.stack(stream.stack); }
+  GEMCUT_DEVICE int row_bytes() const { return p_.weight().k * (Format::kTileBytes / kTile); }
   GEMCUT_DEVICE uint8_t* stage(int index) const { return stages_ + index * s_.stage_bytes; }
   static GEMCUT_DEVICE int token() { return blockIdx.y; }
 

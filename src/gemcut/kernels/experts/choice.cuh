@@ -33,7 +33,7 @@ class Chooser {
   static constexpr int kTaken = INT32_MIN, kClosed = INT32_MIN + 1;
 
  public:
-  GEMCUT_DEVICE Chooser(const gemcut_selection& selection, int experts, int token)
+  GEMCUT_DEVICE Chooser(const gemcut_selection& selection, int experts, int token, bool with_routing)
       : s_(selection), experts_(experts), logits_(selection.logits + int64_t(token) * experts) {
     float logits[kPerLane], corrections[kPerLane] = {};
 #pragma unroll
@@ -42,7 +42,9 @@ class Chooser {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) corrections[i] = s_.correction[min(own(i), experts - 1)];
     }
-    if (!s_.sigmoid) {
+    // A plain softmax keeps the logits' order, so the choice alone can do without it.
+    const bool by_logit = !s_.sigmoid && s_.correction == nullptr && s_.top_groups >= s_.groups;
+    if (!s_.sigmoid && (with_routing || !by_logit)) {
       int greatest = kTaken;
 #pragma unroll
       for (float logit : logits) greatest = max(greatest, sort_key(logit));
@@ -54,7 +56,7 @@ class Chooser {
     }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int key = sort_key(score(logits[i]) + corrections[i]);
+      const int key = sort_key(by_logit ? logits[i] : score(logits[i]) + corrections[i]);
       keys_[i] = own(i) < experts ? key : kTaken;
     }
   }
@@ -140,7 +142,7 @@ GEMCUT_DEVICE Choice choose(const gemcut_selection& selection, int experts, int 
     if (experts > kPerLane * kWarp)
       return choose<kMost, 2 * kPerLane>(selection, experts, token, top_k, with_routing);
   }
-  return Chooser<kPerLane>(selection, experts, token).choose(top_k, with_routing);
+  return Chooser<kPerLane>(selection, experts, token, with_routing).choose(top_k, with_routing);
 }
 
 }  // namespace gemcut::experts

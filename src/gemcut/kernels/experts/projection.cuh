@@ -114,16 +114,15 @@ class Strip {
         codes_(weight.codes + int64_t(index) * row_bytes() + own()),
         records_(weight.scales + int64_t(index) * weight.strip_scale_bytes + own()) {}
 
-  // Starts to copy `count` tiles, at most kMost, whose records take at most a chunk a lane.
-  template <int kMost = 1>
-  GEMCUT_DEVICE void copy(uint8_t* codes, uint8_t* records, int tile, int count = 1) const {
-    const int first = tile * Format::kTileBytes, bytes = min(count * Format::kTileBytes, row_bytes() - first);
+  // Starts to copy a tile, whose record takes at most a chunk a lane.
+  GEMCUT_DEVICE void copy(uint8_t* codes, uint8_t* records, int tile) const {
+    const int first = tile * Format::kTileBytes;
 #pragma unroll
-    for (int at = 0; at < kMost * Format::kTileBytes; at += kWarp * kChunk)
-      copy_if<kChunk>(at < Format::kTileBytes / 2 || at < bytes, codes + own() + at, codes_ + first + at);
+    for (int at = 0; at < Format::kTileBytes; at += kWarp * kChunk)
+      copy_if<kChunk>(at < Format::kTileBytes / 2 || at < row_bytes() - first, codes + own() + at,
+                      codes_ + first + at);
     const unsigned record = tile * weight_.record_bytes;  // four of FP8's share a chunk
-    const int record_bytes = record_pitch(weight_) + (count - 1) * weight_.record_bytes;
-    copy_if<kChunk>(own() < record_bytes, records + own(), records_ + record / kChunk * kChunk);
+    copy_if<kChunk>(own() < record_pitch(weight_), records + own(), records_ + record / kChunk * kChunk);
   }
 
   // From where the records landed to the first one.

@@ -1,5 +1,5 @@
-// The first launch of latent attention. A block takes one token: a warp norms the queries' latent, one norms
-// the cache's, and two rotate its key. Needs sm_80.
+// The first launch of latent attention. A block takes one token: six warps norm the queries' latent,
+// two norm the cache's, and two rotate its key. Needs sm_80.
 #include "../common/launch.cuh"
 #include "latent.h"
 
@@ -10,28 +10,64 @@
 namespace gemcut::latent {
 namespace {
 
-constexpr int kThreads = 2 * kWarp + kRotary;
+constexpr int kTeam = 2 * kWarp;  // threads for the key, and as many for the cache's latent
+constexpr int kQueryThreads = 6 * kWarp;
+constexpr int kThreads = 2 * kTeam + kQueryThreads;
+static_assert(kTeam == kRotary && 8 * kTeam == kLatent,
+              "a thread takes one value of the key, or eight of a latent");
 
-// By one warp: the RMS norm of `size` values, followed by zeros up to `padded`.
-template <typename T>
-GEMCUT_DEVICE void normalize(const T* from, const float* gain, float epsilon, int size, int padded, T* to) {
-  const int first = threadIdx.x % kWarp * 8;
-  float squares = 0;
-#pragma unroll 4
-  for (int at = first; at < size; at += 8 * kWarp) {
+// The RMS norm of `size` values by kNormThreads threads, of which this is number `own`. Making it reads the
+// gains for each thread's first eight values, which is all of them in the usual sizes.
+template <typename T, int kNormThreads>
+class Norm {
+ public:
+  GEMCUT_DEVICE Norm(const float* gain, float epsilon, int size, int own)
+      : gain_(gain), epsilon_(epsilon), size_(size), first_(8 * own) {
+    load_gains(first_);
+  }
+
+  // Writes zeros from `size` up to `padded`. `team` names a barrier.
+  GEMCUT_DEVICE void apply(const T* from, T* to, int padded, float* warp_squares, int team) {
+    auto load = [&](int at) {
+      return Eight<T>(at < size_ ? *reinterpret_cast<const uint4*>(from + at) : uint4{});
+    };
+    float squares = 0;
+    auto count = [&](const Eight<T>& x) {
 #pragma unroll
-    for (float value : Eight<T>(*reinterpret_cast<const uint4*>(from + at)).values) squares += value * value;
-  }
-  const float inverse = rsqrtf(__fdividef(sum_over_lanes<kWarp>(squares), size) + epsilon);
-  for (int at = first; at < padded; at += 8 * kWarp) {
-    uint4 words = {};
-    if (at < size) {
-      const Eight<T> x(*reinterpret_cast<const uint4*>(from + at));
-      words = Eight<T>::rounded([&](int i) { return x[i] * inverse * gain[at + i]; });
+      for (float value : x.values) squares += value * value;
+    };
+    Eight<T> x = load(first_);
+    count(x);
+#pragma unroll 1
+    for (int at = first_ + kStride; at < size_; at += kStride) count(load(at));
+    squares = sum_over_lanes<kWarp>(squares);
+    if (threadIdx.x % kWarp == 0) warp_squares[first_ / (8 * kWarp)] = squares;
+    sync_team<kNormThreads>(team);
+    squares = 0;
+#pragma unroll
+    for (int warp = 0; warp < kNormThreads / kWarp; ++warp) squares += warp_squares[warp];
+    const float inverse = rsqrtf(__fdividef(squares, size_) + epsilon_);
+#pragma unroll 1
+    for (int at = first_; at < padded; at += kStride) {
+      if (at != first_) x = load(at), load_gains(at);
+      *reinterpret_cast<uint4*>(to + at) =
+          at < size_ ? Eight<T>::rounded([&](int i) { return x[i] * inverse * gains_[i]; }) : uint4{};
     }
-    *reinterpret_cast<uint4*>(to + at) = words;
   }
-}
+
+ private:
+  static constexpr int kStride = 8 * kNormThreads;
+
+  GEMCUT_DEVICE void load_gains(int at) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) gains_[i] = at < size_ ? gain_[at + i] : 0;
+  }
+
+  const float* const gain_;
+  const float epsilon_;
+  const int size_, first_;
+  float gains_[8];
+};
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
@@ -44,18 +80,22 @@ __global__ void __launch_bounds__(kThreads)
   const T* queries =
       static_cast<const T*>(a.compressed) + int64_t(row) * (a.query_rank + a.latent_size + a.rotary_size);
   const T* latent = queries + a.query_rank;
-  const int dimension = threadIdx.x % kRotary;
-  const Turn turn(a, dimension, position);
-  wait_for_previous_kernel();
+  __shared__ float warp_squares[2][kQueryThreads / kWarp];
   let_next_kernel_start();
 
-  if (threadIdx.x >= 2 * kWarp) {
-    entry[kLatent + dimension] = T(turn(a, dimension, latent + a.latent_size));
-  } else if (threadIdx.x >= kWarp) {
-    normalize(latent, a.latent_gain, a.latent_epsilon, a.latent_size, kLatent, entry);
+  if (const int own = threadIdx.x; own < kTeam) {
+    const Turn turn(a, own, position);
+    wait_for_previous_kernel();
+    entry[kLatent + own] = T(turn(a, own, latent + a.latent_size));
+  } else if (own < 2 * kTeam) {
+    Norm<T, kTeam> norm(a.latent_gain, a.latent_epsilon, a.latent_size, own - kTeam);
+    wait_for_previous_kernel();
+    norm.apply(latent, entry, kLatent, warp_squares[0], 0);
   } else if (a.normed_queries != nullptr) {
+    Norm<T, kQueryThreads> norm(a.query_gain, a.query_epsilon, a.query_rank, own - 2 * kTeam);
+    wait_for_previous_kernel();
     T* to = static_cast<T*>(a.normed_queries) + int64_t(row) * a.query_rank;
-    normalize(queries, a.query_gain, a.query_epsilon, a.query_rank, a.query_rank, to);
+    norm.apply(queries, to, a.query_rank, warp_squares[1], 1);
   }
 }
 

@@ -1,6 +1,6 @@
 // Causal attention over the paged cache of latents, for prefill and decoding alike.
 //
-// A span's queries form a matrix whose rows are (token, head), and a block takes 32 of them. Such rows are
+// A span's queries form a matrix whose rows are (token, head), and a block takes 16 or 32. Such rows are
 // too long for one warp's registers, so the four warps share the dimensions: each has a quarter of the latent
 // and of the rotary part, in the queries, in the sums and in a ring of pages of its own. They meet once a
 // page, to add up the scores, and each then does the softmax for itself. A decoding token's pages are shared
@@ -19,11 +19,11 @@ namespace {
 using attention::kNoScore;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
-constexpr int kRows = GEMCUT_LATENT_ROWS, kTiles = kRows / 16;
+constexpr int kMostTiles = GEMCUT_LATENT_ROWS / 16;
+constexpr int kFewTiles = 8;  // in a batch that leaves the GPU almost idle
 constexpr int kOwnLatent = kLatent / kWarps, kOwnRotary = kRotary / kWarps;
 constexpr int kSteps = kOwnLatent / 16;  // and one more for the rotary part
 constexpr int kSlots = 4;
-constexpr int kLeastPages = 2;                           // in a share
 constexpr int kPartFloats = kLatent + GEMCUT_PART_TAIL;  // values, peak, total, padding
 // A peak moves only for a score this far above it, in units of log 2, so the sums are seldom rescaled.
 constexpr float kHeadroom = 6;
@@ -32,19 +32,26 @@ static_assert(kOwnRotary == 16, "a warp's rotary part is one step of an MMA");
 template <typename T>
 struct Shared {
   T rings[kWarps][kSlots][kPage][kOwnLatent + kOwnRotary + 8];  // + 8 spreads tokens over banks
-  float4 scores[2][kWarps][2 * kTiles][kWarp];                  // of even and odd pages
+  float4 scores[2][kWarps][2 * kMostTiles][kWarp];              // of even and odd pages
 };
 
+// With few blocks latency counts, and each takes 16 rows and as little as one page.
+__host__ __device__ inline int row_tiles(const gemcut_latent_attention& a) {
+  return a.span_tokens == 1 && a.span_count * ceil_div(a.heads, 16) <= kFewTiles ? 1 : kMostTiles;
+}
+
 GEMCUT_DEVICE int pages_in_share(const gemcut_latent_attention& a, int tokens) {
-  return max(kLeastPages, ceil_div(ceil_div(tokens, kPage), a.shares));
+  return max(row_tiles(a), ceil_div(ceil_div(tokens, kPage), a.shares));
 }
 
 GEMCUT_DEVICE float* part_of(const gemcut_latent_attention& a, int span, int head, int share) {
   return a.parts + ((int64_t(span) * a.heads + head) * a.shares + share) * kPartFloats;
 }
 
-template <typename T>
+template <typename T, int kTiles>
 class Block {
+  static constexpr int kRows = 16 * kTiles;
+
  public:
   // The grid is walked backwards, so that the longest walks start first.
   GEMCUT_DEVICE Block(const gemcut_latent_attention& a, Shared<T>& shared)
@@ -55,7 +62,10 @@ class Block {
         first_row_((gridDim.y - 1 - blockIdx.y) * kRows),
         end_row_(min(first_row_ + kRows, span_.tokens * a.heads)),
         end_(span_.cached + max(end_row_ - 1, 0) / a.heads + 1),
-        pages_(static_cast<const T*>(*a.pages)) {}
+        pages_(static_cast<const T*>(*a.pages)) {
+#pragma unroll
+    for (float& peak : peaks_) peak = kNoScore;
+  }
 
   GEMCUT_DEVICE void run() {
     const int share_pages = pages_in_share(a_, end_), first = blockIdx.x * share_pages;
@@ -65,17 +75,18 @@ class Block {
       if (blockIdx.x == 0) wait_for_previous_kernel();
       return;
     }
-    int ids[kSlots];
-#pragma unroll
-    for (int i = 0; i < kSlots; ++i) ids[i] = look_up(first + i);
-    Turns turns;
+    const int first_id = look_up(first);
+    // Only as far as L2, since the new token's entry may not be written yet.
+    for (int at = threadIdx.x * 64; at < kPage * kEntry; at += kThreads * 64)
+      prefetch_to_l2(pages_ + int64_t(first_id) * kPage * kEntry + at);
+    Turns turns = {};
     prepare(turns);
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-#pragma unroll
-    for (int i = 0; i < kSlots - 1; ++i) fill(first + i, ids[i]);
-    int next_id = ids[kSlots - 1];
+    int next_id = first_id;
+#pragma unroll kTiles == 1 ? 1 : kSlots  // for one page, fetching the code is what counts
+    for (int i = 0; i < kSlots - 1; ++i) fill(first + i, next_id), next_id = look_up(first + i + 1);
     load_queries(turns);
 #pragma unroll 1
     for (int page = first; page < end_page_; ++page) {
@@ -134,6 +145,9 @@ class Block {
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int token = min(own_row(i), end_row_ - 1) / a_.heads;
       newest_[i] = span_.cached + token;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) turns[i][j] = turns[0][j];
+      if (i > 0 && span_.tokens == 1) continue;
 #pragma unroll
       for (int j = 0; j < 4; ++j)
         turns[i][j] = Turn(a_, rotary_dimension(j), a_.positions[span_.first + token]);
@@ -245,7 +259,7 @@ class Block {
   GEMCUT_DEVICE void write() const {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const float total = sum_over_lanes<4>(totals_[i]), inverse = __frcp_rn(total);
+      const float total = sum_over_lanes<4>(totals_[i]);
       if (own_row(i) >= end_row_) continue;
       auto sums = [&](int j) { return sums_[i / 2][j] + i % 2 * 2; };
       if (a_.shares > 1) {
@@ -256,6 +270,7 @@ class Block {
         if (warp_ == 0 && lane_ % 4 == 0) part[kLatent] = peaks_[i], part[kLatent + 1] = total;
         continue;
       }
+      const float inverse = __fdividef(1, total);
       T* out = static_cast<T*>(a_.out) + (int64_t(span_.first) * a_.heads + own_row(i)) * a_.latent_size;
 #pragma unroll
       for (int j = 0; j < 2 * kSteps; ++j) {
@@ -278,36 +293,53 @@ class Block {
   int end_page_, newest_[2 * kTiles];
   uint32_t queries_[kTiles][kSteps + 1][4];
   float sums_[kTiles][2 * kSteps][4] = {}, totals_[2 * kTiles] = {};
-  float peaks_[2 * kTiles] = {kNoScore, kNoScore, kNoScore, kNoScore};
+  float peaks_[2 * kTiles];
 };
 
-template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
+template <typename T, int kTiles>
+__global__ void __launch_bounds__(kThreads, 4 - kTiles)
     latent_attend_kernel(const __grid_constant__ gemcut_latent_attention a) {
   extern __shared__ __align__(16) uint8_t memory[];
-  Block<T>(a, *reinterpret_cast<Shared<T>*>(memory)).run();
+  Block<T, kTiles>(a, *reinterpret_cast<Shared<T>*>(memory)).run();
 }
 
 // A block takes one head of one span, and a thread four dimensions.
 template <typename T>
 __global__ void __launch_bounds__(kLatent / 4)
     latent_merge_kernel(const __grid_constant__ gemcut_latent_attention a) {
+  constexpr int kAtOnce = 12;  // shares that are loaded together, so that they cost one trip to L2
   const gemcut_span span = a.spans[blockIdx.y];
   const int shares = ceil_div(ceil_div(span.cached + 1, kPage), pages_in_share(a, span.cached + 1));
   const float* parts = part_of(a, blockIdx.y, blockIdx.x, 0);
-  wait_for_previous_kernel();
   let_next_kernel_start();
+  wait_for_previous_kernel();
   if (span.tokens == 0 || 4 * int(threadIdx.x) >= a.latent_size) return;
 
   float peak = kNoScore, total = 0, sums[4] = {};
-#pragma unroll 8
-  for (int share = 0; share < shares; ++share) {
-    const float4* part = reinterpret_cast<const float4*>(parts + share * kPartFloats);
-    const float4 values = part[threadIdx.x], tail = part[kLatent / 4];
-    const float top = fmaxf(peak, tail.x), ours = fast_exp2(peak - top), theirs = fast_exp2(tail.x - top);
-    peak = top, total = total * ours + tail.y * theirs;
-    sums[0] = sums[0] * ours + values.x * theirs, sums[1] = sums[1] * ours + values.y * theirs;
-    sums[2] = sums[2] * ours + values.z * theirs, sums[3] = sums[3] * ours + values.w * theirs;
+#pragma unroll 1
+  for (int first = 0; first < shares; first += kAtOnce) {
+    float4 values[kAtOnce];
+    float2 tails[kAtOnce];  // peak and total
+    float top = peak;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float* part = parts + min(first + i, shares - 1) * kPartFloats;
+      values[i] = reinterpret_cast<const float4*>(part)[threadIdx.x];
+      tails[i] = *reinterpret_cast<const float2*>(part + kLatent);
+    }
+#pragma unroll
+    for (const float2& tail : tails) top = fmaxf(top, tail.x);
+    const float shrink = fast_exp2(peak - top);
+    peak = top, total *= shrink;
+#pragma unroll
+    for (float& sum : sums) sum *= shrink;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float weight = first + i < shares ? fast_exp2(tails[i].x - top) : 0;
+      total += tails[i].y * weight;
+      sums[0] += values[i].x * weight, sums[1] += values[i].y * weight;
+      sums[2] += values[i].z * weight, sums[3] += values[i].w * weight;
+    }
   }
 #pragma unroll
   for (float& sum : sums) sum = __fdividef(sum, total);
@@ -324,8 +356,11 @@ int gemcut_latent_attend(gemcut_queue queue, const gemcut_latent_attention* a) {
   if (a->shares < 1 || (a->shares > 1 && a->span_tokens > 1)) return GEMCUT_BAD_ARGUMENT;
   return launch(queue, *a, [&](const Launcher& launcher, auto tag) {
     using T = typename decltype(tag)::Type;
-    const dim3 grid(a->shares, ceil_div(a->span_tokens * a->heads, kRows), a->span_count);
-    const int status = launcher.run<latent_attend_kernel<T>>(grid, kThreads, sizeof(Shared<T>), 1, *a);
+    const int tiles = row_tiles(*a), bytes = sizeof(Shared<T>);
+    const dim3 grid(a->shares, ceil_div(a->span_tokens * a->heads, 16 * tiles), a->span_count);
+    const int status = tiles == 1
+                           ? launcher.run<latent_attend_kernel<T, 1>>(grid, kThreads, bytes, 1, *a)
+                           : launcher.run<latent_attend_kernel<T, kMostTiles>>(grid, kThreads, bytes, 1, *a);
     if (status != 0 || a->shares == 1) return status;
     return launcher.run<latent_merge_kernel<T>>(dim3(a->heads, a->span_count), kLatent / 4, 0, 1, *a);
   });

@@ -30,6 +30,15 @@ GEMCUT_DEVICE void unpack(const gemcut_weight& weight, int strip, int tile, uint
   });
 }
 
+// For a warp's second tile, whose trip to memory would otherwise follow the first's.
+template <typename Format>
+GEMCUT_DEVICE void prefetch_tile(const gemcut_weight& weight, int strip, int tile) {
+  const int64_t strip_bytes = int64_t(weight.k) * (Format::kTileBytes / kTile);
+  const int at = tile * Format::kTileBytes + threadIdx.x % kWarp * (Format::kTileBytes / kWarp);
+  if (at < strip_bytes) prefetch_to_l2(weight.codes + strip * strip_bytes + at);
+  prefetch_to_l2(weight.scales + int64_t(strip) * weight.strip_scale_bytes + tile * weight.record_bytes);
+}
+
 // A B operand: 16 of one token's values, from `first` on. Those from `size` on are zero.
 template <typename T>
 GEMCUT_DEVICE uint2 load_column(const T* token, int first, int size) {
@@ -60,6 +69,9 @@ __global__ void __launch_bounds__(kTileSteps* kWarp)
   auto* squares =
       reinterpret_cast<uint32_t (*)[kTileSteps][4][kWarp]>(memory);  // by strip, as 8 x 8 matrices
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, strips = p.key_size / kStrip;
+  let_next_kernel_start();  // attention's rotary embedding takes longer than this kernel
+  if (warp + kTileSteps < strips)
+    prefetch_tile<Format>(p.weight, first_strip(p) + warp + kTileSteps, blockIdx.x);
   for (int strip = warp; strip < strips; strip += kTileSteps) {
     uint4 operands[kTileSteps];
     unpack<Format>(p.weight, first_strip(p) + strip, blockIdx.x, operands);
@@ -69,7 +81,6 @@ __global__ void __launch_bounds__(kTileSteps* kWarp)
   }
   __syncthreads();
   wait_for_previous_kernel();
-  let_next_kernel_start();
 
 #pragma unroll 1
   for (int tile = 0; tile < kTokenTiles && token_of(tile, 0) < p.rows; ++tile) {
@@ -103,10 +114,10 @@ __global__ void __launch_bounds__(kLatentTiles* kWarp)
   __shared__ float4 parts[kTokenTiles][kLatentTiles][kWarp];
   static_assert(kTokenTiles == kLatentTiles, "each warp adds up one tile of tokens");
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  let_next_kernel_start();  // so that the output projection reads its weights during the attention
   uint4 operands[kTileSteps];
   unpack<Format>(p.weight, first_strip(p) + p.key_size / kStrip + blockIdx.x, warp, operands);
   wait_for_previous_kernel();
-  let_next_kernel_start();
 
 #pragma unroll 1
   for (int tile = 0; tile < kTokenTiles && token_of(tile, 0) < p.rows; ++tile) {

@@ -20,7 +20,7 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kBins = 256;  // a byte of the key in each round of the select
 constexpr int kListed = 4;  // tokens on a thread's short list
-constexpr int kAtOnce = 8;  // loads that a thread has in flight
+constexpr int kRun = 8;     // consecutive tokens that a thread loads at once
 
 // An integer that is ordered as the floats are, with NaN above all, where torch.argmax has it.
 GEMCUT_DEVICE uint32_t key_of(float score) {
@@ -56,6 +56,23 @@ struct Shared {
   int short_lists[kListed][kThreads];
 };
 
+// A run of an array of `size` values. Past the end the last one repeats, so it never wins a tie.
+template <typename Value>
+struct alignas(at_most(16, kRun * sizeof(Value))) Run {
+  Value values[kRun];
+
+  static GEMCUT_DEVICE bool is_aligned(const Value* array) { return uintptr_t(array) % alignof(Run) == 0; }
+
+  GEMCUT_DEVICE Run(const Value* array, int first, int size) {
+    if (first + kRun <= size && is_aligned(array)) {
+      *this = *reinterpret_cast<const Run*>(array + first);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values[i] = array[min(first + i, size - 1)];
+    }
+  }
+};
+
 template <typename T>
 class Row {
  public:
@@ -73,8 +90,7 @@ class Row {
 
   // The token, or -1 if there is no distribution to draw from.
   GEMCUT_DEVICE int choose() {
-    Tally first;
-    each<false>(0, [&](int token, float score, float) { first.best.enter(key_of(score), token); });
+    const Tally first = {own_best()};
     own_greatest_ = first.best.key();
     const Best greatest = add_up(first).best;
     if (noise_ == nullptr) return greatest.token();
@@ -93,6 +109,40 @@ class Row {
   }
 
  private:
+  // Comparing whole runs first takes a quarter of the instructions, and this pass is all of greedy decoding.
+  GEMCUT_DEVICE Best own_best() const {
+    Best run, best;
+    int first = threadIdx.x * kRun;
+    auto enter = [&](const float (&scores)[kRun]) {
+      float greatest = -INFINITY;
+#pragma unroll
+      for (float score : scores) greatest = max_or_nan(greatest, score);
+      run.enter(key_of(greatest), first);
+    };
+    // The usual case has no branches, so that several loads are in flight.
+    const int usual = seen_ == nullptr && Run<T>::is_aligned(logits_) ? size_ - kRun + 1 : 0;
+#pragma unroll 4
+    for (; first < usual; first += kRun * kThreads) {
+      const Run<T> logits = *reinterpret_cast<const Run<T>*>(logits_ + first);
+      float scores[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) scores[i] = score(logits.values[i], false);
+      enter(scores);
+    }
+#pragma unroll 1
+    for (; first < size_; first += kRun * kThreads) {
+      float scores[kRun];
+      load_scores(scores, first);
+      enter(scores);
+    }
+    if (!run.exists()) return best;
+    float scores[kRun];
+    load_scores(scores, run.token());
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) best.enter(key_of(scores[i]), run.token() + i);
+    return best;
+  }
+
   // Of the tokens that top-k keeps and that rank above this one: their mass, and the best that min-p keeps.
   GEMCUT_DEVICE Tally split(uint32_t pivot_key, int pivot) const {
     Tally tally;
@@ -170,21 +220,26 @@ class Row {
     }
     if (listed_ >= 0) return;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < size_; first += kAtOnce * kThreads) {
-      T logits[kAtOnce];
-      uint8_t seen[kAtOnce];
-      float noise[kAtOnce];
+    for (int first = threadIdx.x * kRun; first < size_; first += kRun * kThreads) {
+      float scores[kRun], noise[kRun] = {};
+      if constexpr (kWithNoise) memcpy(noise, Run<float>(noise_, first, size_).values, sizeof(noise));
+      load_scores(scores, first);
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int token = min(first + i * kThreads, size_ - 1);
-        logits[i] = logits_[token];
-        seen[i] = seen_ != nullptr ? seen_[token] : 0;
-        noise[i] = kWithNoise ? noise_[token] : 0;
+      for (int i = 0; i < kRun; ++i) {
+        if (first + i < size_) visit(first + i, scores[i], noise[i]);
       }
+    }
+  }
+
+  GEMCUT_DEVICE void load_scores(float (&scores)[kRun], int first) const {
+    const Run<T> logits(logits_, first, size_);
+    if (seen_ == nullptr) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * kThreads < size_) visit(first + i * kThreads, score(logits[i], seen[i]), noise[i]);
-      }
+      for (int i = 0; i < kRun; ++i) scores[i] = score(logits.values[i], false);
+    } else {
+      const Run<uint8_t> seen(seen_, first, size_);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) scores[i] = score(logits.values[i], seen.values[i]);
     }
   }
 
