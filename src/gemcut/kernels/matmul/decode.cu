@@ -33,21 +33,22 @@
 namespace gemcut::decode {
 namespace {
 
-constexpr int kInputWarp = kMathWarps;
-constexpr int kFirstWeightWarp = kMathWarps + 1;
+constexpr int kFirstInputWarp = kMathWarps;
 constexpr int kMostScaleBytes = kWarpsAlongK * 384;  // of a strip's span
 
-// Without bulk copies one warp cannot ask for weights as fast as memory gives them, so two take turns.
-__host__ __device__ constexpr int weight_warps(int architecture) { return architecture >= 90 ? 1 : 2; }
+// Warps for x, and as many for the weights. Without bulk copies one warp cannot ask for weights as fast as
+// memory gives them, and without clusters a narrow layer reads twice as much x.
+__host__ __device__ constexpr int loaders(int architecture) { return architecture >= 90 ? 1 : 2; }
 __host__ __device__ constexpr int threads(int architecture) {
-  return (kFirstWeightWarp + weight_warps(architecture)) * kWarp;
+  return (kMathWarps + 2 * loaders(architecture)) * kWarp;
 }
 #ifdef __CUDA_ARCH__
 constexpr int kArchitecture = __CUDA_ARCH__ / 10;
 #else
 constexpr int kArchitecture = 0;
 #endif
-constexpr int kWeightWarps = weight_warps(kArchitecture);
+constexpr int kLoaders = loaders(kArchitecture);
+constexpr int kFirstWeightWarp = kFirstInputWarp + kLoaders;
 
 struct Problem {
   gemcut_matmul call;  // of at most 16 rows, with its schedule filled in
@@ -58,7 +59,7 @@ struct Problem {
 };
 
 constexpr int kMathThreads = kMathWarps * kWarp;
-constexpr int kPassThreads = kMathThreads + kWarp;  // all but the weight warps, which run ahead
+constexpr int kPassThreads = kMathThreads + kLoaders * kWarp;  // all but the weight warps, which run ahead
 constexpr int kWarpStrips = kPassStrips / kWarpsAlongN;
 
 struct Header {
@@ -104,7 +105,7 @@ class Block {
     init_barriers();
     if (warp_ >= kFirstWeightWarp) {
       if (StreamingCopy::takes_part()) load_weights();
-    } else if (warp_ == kInputWarp) {
+    } else if (warp_ >= kFirstInputWarp) {
       load_inputs();
     } else {
       multiply();
@@ -116,7 +117,8 @@ class Block {
     const int i = threadIdx.x;
     if (i == 1 * kWarp) init_all(header_.slot_full, StreamingCopy::kLanes);
     if (i == 2 * kWarp) init_all(header_.slot_free, kMathThreads);
-    if (i == 3 * kWarp) init_all(header_.stage_full, kWarp), init_all(header_.stage_free, kMathThreads);
+    if (i == 3 * kWarp)
+      init_all(header_.stage_full, kLoaders * kWarp), init_all(header_.stage_free, kMathThreads);
     if (kHasTable && i == 4 * kWarp) header_.table_full.init(kMathThreads);
 #if __CUDA_ARCH__ >= 900
     if (i == 0 && is_split()) {
@@ -156,14 +158,14 @@ class Block {
 #pragma unroll 1
         for (int left = strips; left > 0; left -= kWarpsAlongN) {
           // Only bulk copies need pacing, and only their GPUs have programmatic dependent launch.
-          if constexpr (kWeightWarps == 1) {
+          if constexpr (kLoaders == 1) {
             if (issued == hand_over) let_next_kernel_start();
             if (issued >= schedule_.in_flight) {
               header_.slot_full[oldest.index].wait(oldest.lap);
               oldest.advance(schedule_.slots);
             }
           }
-          if (kWeightWarps == 1 || issued % kWeightWarps == warp_ - kFirstWeightWarp) {
+          if (kLoaders == 1 || issued % kLoaders == warp_ - kFirstWeightWarp) {
             header_.slot_free[slot.index].wait(slot.lap ^ 1);
             if (issued >= schedule_.slots) copy.follow_loads();
             Barrier& full = header_.slot_full[slot.index];
@@ -188,14 +190,17 @@ class Block {
 
   // Not by bulk copies: those would queue behind the weights.
   GEMCUT_DEVICE void load_inputs() {
+    constexpr int kOwnRows = 8 * kRowTiles / kLoaders;
+    const int first_row = kLoaders == 1 ? 0 : warp_ - kFirstInputWarp;
     Cursor stage;
     for (int pass = first_strip_; pass < end_strip_; pass += kPassStrips) {
-      epilogue_.fetch_constants(pass);
+      if (first_row == 0) epilogue_.fetch_constants(pass);
       // A pointer for each row: cp.async holds its address register for long, so sharing one would stall.
       const int column = first_span_ * kSpan + lane_ * 8;
-      const uint16_t* rows[8 * kRowTiles];
+      const uint16_t* rows[kOwnRows];
 #pragma unroll
-      for (int row = 0; row < 8 * kRowTiles; ++row) rows[row] = p_.x + row * p_.call.x_stride + column;
+      for (int i = 0; i < kOwnRows; ++i)
+        rows[i] = p_.x + (i * kLoaders + first_row) * p_.call.x_stride + column;
       int columns_left = p_.call.x_columns - column;
       wait_for_previous_kernel();
 #pragma unroll 1
@@ -203,15 +208,16 @@ class Block {
         uint8_t* to = pin_shared(stage_rows(stage.index) + lane_ * 16, lane_);
         header_.stage_free[stage.index].wait(stage.lap ^ 1);
 #pragma unroll
-        for (int row = 0; row < 8 * kRowTiles; ++row) {
-          if (row < m_) copy_row(to + row * kStageRowBytes, rows[row], columns_left);
+        for (int i = 0; i < kOwnRows; ++i) {
+          const int row = i * kLoaders + first_row;
+          if (row < m_) copy_row(to + row * kStageRowBytes, rows[i], columns_left);
         }
         header_.stage_full[stage.index].arrive_after_copies();
         stage.advance(schedule_.stages);
 #pragma unroll
         for (const uint16_t*& row : rows) row += kSpan;
       }
-      epilogue_.fetch_variables(pass);
+      if (first_row == 0) epilogue_.fetch_variables(pass);
       wait_for_copies();
       for (int i = 0; i < 3; ++i) sync_first(kPassThreads);  // those of finish_pass
     }

@@ -80,11 +80,14 @@ inline gemcut_schedule choose_schedule(const gemcut_matmul& call, const Device& 
   const int run = span_slots * ceil_div(call.weight.k, kSpan * s.split);  // in slots
   const bool is_uneven = ceil_div(fewest_strips(call, s.clusters), kWarpsAlongN) < span_slots;
   const bool has_room = device.code >= 90 && device.shared_bytes > 200 * 1024;
-  const bool takes_two = strips > kPassStrips || (has_room && run >= 96 && call.m <= 8);
+  const bool takes_two = has_room && (strips > kPassStrips || (run >= 96 && call.m <= 8));
   if (takes_two) s.clusters *= 2;
   // Stages of x take the room of slots, of which 8-bit formats have the fewest.
   const bool brief = s.split == 2 && call.weight.k <= 8 * kSpan;
   s.stages = call.m <= 2 ? 8 : call.m <= 4 ? 4 : !eight_bit && call.m <= 8 ? 3 : 2;
+  // But with no split a narrow layer's x outweighs its weights.
+  const bool has_spare_slots = !eight_bit && traits(call.weight.format).table_bytes == 0;
+  if (!has_room && s.split == 1 && span_slots == 1 && call.m > 4 && has_spare_slots) ++s.stages;
 
   s.reserved = std::min(device.shared_bytes, 99 * 1024);  // what most GPUs have, and enough for the others
   if (has_room) {
