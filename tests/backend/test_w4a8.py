@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from reference import BF16, E4M3, KINDS, int4
-from routes import FOUR_BIT_KINDS, gpu, launches
+from routes import FOUR_BIT_KINDS, gpu, launches, rounded_by_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import gemcut
@@ -18,7 +18,7 @@ from gemcut.errors import ArgumentError, SlowPathWarning
 from gemcut.routing import GemmDispatch, methods
 from gemcut.routing.crossovers import W4A8_ROWS, W8A16_INPUTS
 from gemcut.routing.devices import named_gpu
-from gemcut.routing.experts import Mixture, route_experts
+from gemcut.routing.experts import W4A8_INPUTS, W4A8_TOKENS, Mixture, route_experts
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import is_levered, route, row_class
@@ -29,6 +29,16 @@ ASKED = Policy(activations="fp8")
 @pytest.fixture(autouse=True)
 def unwarned(monkeypatch):
     monkeypatch.setattr("gemcut.backend.routes._warned", set())
+
+
+@pytest.fixture
+def any_experts(monkeypatch):
+    """Lets tiny experts take it."""
+    monkeypatch.setattr("gemcut.routing.experts.W4A8_INPUTS", 0)
+    monkeypatch.setattr("gemcut.routing.experts.W4A8_TOKENS", 128)
+    route_experts.cache_clear()
+    yield
+    route_experts.cache_clear()
 
 
 @pytest.fixture
@@ -69,19 +79,24 @@ def test_it_leaves_the_engine_and_the_experts_their_own_kernels():
     assert not is_levered("int4", ASKED)
 
 
-def test_experts_take_it_when_each_has_many_tokens():
-    mixture = Mixture((Problem("mxfp4", 1024, 1024, 1, "bfloat16"),) * 3, 8)
-    calls = [(4 * W4A8_ROWS, ASKED), (4 * W4A8_ROWS - 1, ASKED), (1, ASKED), (4096, Policy())]
-    found = [route_experts(mixture, tokens, 2, named_gpu("h100"), policy) for tokens, policy in calls]
-    assert [one.kernel for one in found] == ["grouped-w4a8", "grouped-wgmma", "by-token", "grouped-wgmma"]
-    assert not any(one.unhonoured for one in found)
+def test_experts_take_it_when_they_are_large_and_each_has_many_tokens():
+    def chosen(inputs, tokens, policy=ASKED):
+        mixture = Mixture((Problem("mxfp4", 1024, inputs, 1, "bfloat16"),) * 3, 8)
+        found = route_experts(mixture, tokens, 2, named_gpu("h100"), policy)
+        assert not found.unhonoured
+        assert policy != ASKED or "grouped-w4a8" in (found.kernel, *dict(found.passed_over)) or tokens == 1
+        return found.kernel
+
+    assert chosen(W4A8_INPUTS, 4 * W4A8_TOKENS) == "grouped-w4a8" and chosen(W4A8_INPUTS, 1) == "by-token"
+    assert chosen(W4A8_INPUTS, 4 * W4A8_TOKENS - 1) == chosen(W4A8_INPUTS - 64, 8192) == "grouped-wgmma"
+    assert chosen(W4A8_INPUTS, 8192, Policy()) == "grouped-wgmma"
 
 
 @pytest.mark.parametrize(
     ("gpu", "problem", "cause"),
     [
-        ("a100", Problem("int4", 1024, 1024, 256, "bfloat16"), "wgmma.fp8"),
-        ("h100", Problem("mxfp4", 1024, 1024, 256, "bfloat16", False, True, True, True), "float16"),
+        ("a100", Problem("int4", 1024, 4096, 256, "bfloat16"), "wgmma.fp8"),
+        ("h100", Problem("mxfp4", 1024, 4096, 256, "bfloat16", False, True, True, True), "float16"),
     ],
 )
 def test_where_it_cannot_run_the_route_says_why(gpu, problem, cause):
@@ -99,7 +114,7 @@ def test_the_cpu_warns_and_keeps_its_activations():
         assert torch.equal(layer(x), gemcut.Linear.from_float(weight, "int4")(x))
 
 
-def test_every_way_in_takes_it_and_copies_keep_it(tmp_path):
+def test_every_way_in_takes_it_and_copies_keep_it(tmp_path, any_experts):
     llama().save_pretrained(tmp_path / "plain")
     quantized = gemcut.quantize(llama(), "nvfp4", activations="fp8")
     quantized.save_pretrained(tmp_path / "packed")
@@ -168,7 +183,7 @@ def test_a_layer_runs_it_by_its_route_and_by_its_shortcut(hopper, format):
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_experts_run_it(hopper):
+def test_experts_run_it(hopper, any_experts):
     stacks = [torch.randn(4, *shape, device="cuda").div(16).to(BF16) for shape in ((512, 256), (256, 256))]
     plain, asked = (gemcut.Experts.from_float(*stacks, "mxfp4", activations=one) for one in (None, "fp8"))
     routing, ids = torch.rand(600, 4, device="cuda").topk(2)
@@ -181,10 +196,20 @@ def test_experts_run_it(hopper):
 def test_generate_takes_it_for_a_long_prompt(hopper):
     model = gemcut.quantize(llama().cuda(), "int4", activations="fp8")
     ids, asked = (
-        torch.randint(64, (1, 200), device="cuda"),
+        torch.randint(64, (1, W4A8_ROWS + 9), device="cuda"),
         {"output_logits": True, "return_dict_in_generate": True},
     )
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("error", SlowPathWarning)
         found, expected = model.generate(ids, max_new_tokens=2, **asked).logits[0], model(ids).logits[:, -1]
     assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [40, 1096, 16384, 16520, 40000])
+def test_a_row_of_any_length_gets_one_scale(k):
+    native, x = gemcut.Linear(int4(16, k).to("cuda")).matmul.native, torch.randn(7, k, device="cuda").to(BF16)
+    x[0, -1], x[1, 0] = 50, -50
+    rounded_by_kernel(native, x, row_scale=True)
+    scales = native.quantize_rows(x, row_scale=True)[1][:, :7]
+    torch.testing.assert_close(scales, (x.float().abs().amax(1) / 448).expand_as(scales))

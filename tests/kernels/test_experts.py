@@ -219,14 +219,3 @@ def test_the_self_check_passes_right_kernels_and_stops_a_wrong_one(monkeypatch):
     monkeypatch.setattr(native.NativeExperts, "grouped", lambda self, biases, x, ids, routing: x)
     with pytest.raises(CoreError, match="is wrong on"):
         selfcheck.check_experts.__wrapped__("int4", BF16, device)
-
-
-def test_the_w4a8_self_check_passes_the_kernel_and_stops_a_wrong_one(monkeypatch):
-    if not runs("grouped_w4a8"):
-        pytest.skip("this GPU, or the code that it runs, has no wgmma")
-    device, settings = torch.device(GPU, 0), [("int4", size) for size in (32, 64, 128, -1)]
-    for format, group_size in [*settings, ("nf4", 64), ("nvfp4", 16), ("mxfp4", 32)]:
-        selfcheck.check_w4a8(format, BF16, device, group_size)
-    monkeypatch.setattr(native.NativeExperts, "grouped_w4a8", lambda self, biases, x, ids, routing: x)
-    with pytest.raises(CoreError, match="is wrong on"):
-        selfcheck.check_w4a8.__wrapped__("int4", BF16, device, None)

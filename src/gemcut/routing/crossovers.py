@@ -14,9 +14,11 @@ def decode_rows(hopper: bool) -> int:
 W8A16_ROWS = 32
 # But not in a layer with this few inputs, where quantising x costs about what the faster product saves.
 W8A16_INPUTS = 512
-# From here activations="fp8" gives 4-bit weights FP8 activations. It is an estimate: with fewer rows,
-# unpacking the weights takes longer than the 16-bit products do. A power of two, as `row_class` needs.
-W4A8_ROWS = 128
+# From here activations="fp8" gives 4-bit weights FP8 activations. With fewer rows, unpacking the weights
+# takes longer than the 16-bit products do. A power of two, as `row_class` needs.
+W4A8_ROWS = 256
+# From here the engine's norm and gate write FP8 for `w8a8` themselves. With fewer rows that gains nothing.
+FUSED_FP8_ROWS = 256
 # Up to here the fused decoding step keeps the decode kernel, whose epilogue spares it three launches a block.
 FUSED_ROWS = 16
 

@@ -15,7 +15,6 @@ from gemcut.core.experts import (
     WIDE_ROWS,
 )
 from gemcut.routing import methods
-from gemcut.routing.crossovers import W4A8_ROWS
 from gemcut.routing.devices import CPU, Device
 from gemcut.routing.methods import Problem
 from gemcut.routing.policy import Policy
@@ -32,6 +31,9 @@ BY_TOKEN_SLOWNESS = 1.12
 # Above this mean for an expert, FP8 weights meet FP8 activations. Many experts then have over 32 tokens,
 # from where a dense layer does the same.
 W8A16_TOKENS = 24
+# What W4A8 needs to be the faster, by bench/experts.py --sweep on an H200: this mean for an expert, and this
+# many inputs in each projection.
+W4A8_TOKENS, W4A8_INPUTS = 512, 4096
 
 _SORTED = "the tokens are sorted by expert, so that each expert is read once for many"
 _REASONS = {
@@ -55,11 +57,10 @@ def route_experts(mixture: Mixture, tokens: int, top_k: int, device: Device, pol
         reason = f"one expert after another, once the router's choice is known, because {cause}"
         return Route(IN_TURN, reason, False, ((methods.GROUPED.name, cause),))
     passed_over, hopper = {}, methods.GROUPED_WGMMA.unavailable(device, policy.absent) is None
-    many = W4A8_ROWS * mixture.experts  # pairs
     for method in methods.EXPERT_METHODS:
         if method.formats and any(one.format not in method.formats for one in mixture.projections):
             continue
-        if method is methods.GROUPED_W4A8 and not (policy.activations and tokens * top_k >= many):
+        if method is methods.GROUPED_W4A8 and not policy.activations:
             continue
         objections = (method.objection(one, device, policy) for one in mixture.projections)
         objection = next(filter(None, objections), None) or _unsuited(method, mixture, tokens, top_k, hopper)
@@ -71,7 +72,8 @@ def route_experts(mixture: Mixture, tokens: int, top_k: int, device: Device, pol
     if method is methods.GROUPED_WGMMA and not all(map(_survives_rounding, mixture.projections)):
         reason += "; some weights lie outside float16's range, so its groups are small and bfloat16 is faster"
         options = (("exact", True),)
-    cause = passed_over.get(methods.GROUPED_W4A8.name)
+    is_wanted = _unsuited(methods.GROUPED_W4A8, mixture, tokens, top_k, hopper) is None
+    cause = passed_over.get(methods.GROUPED_W4A8.name) if is_wanted else None
     unhonoured = (f"{FP8_ACTIVATIONS} is not honoured on {device.name}: {cause}",) if cause else ()
     return Route(method.name, reason, False, tuple(passed_over.items()), method, options, unhonoured)
 
@@ -80,6 +82,10 @@ def _unsuited(method: methods.Method, mixture: Mixture, tokens: int, top_k: int,
     pairs, count = tokens * top_k, mixture.experts
     if method is methods.GROUPED_W8A8 and pairs <= W8A16_TOKENS * count:
         return f"an expert has no more than {W8A16_TOKENS} tokens on average"
+    if method is methods.GROUPED_W4A8 and min(one.k for one in mixture.projections) < W4A8_INPUTS:
+        return f"it is the slower where a projection has fewer than {W4A8_INPUTS:,} inputs"
+    if method is methods.GROUPED_W4A8 and pairs < W4A8_TOKENS * count:
+        return f"an expert has fewer than {W4A8_TOKENS} tokens on average"
     if method is not methods.BY_TOKEN:
         return None
     if top_k > MOST_CHOICES_BY_TOKEN:

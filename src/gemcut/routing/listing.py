@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gemcut.availability import Kernel, Rule, device_table, guard_of, kernel_sources, kernels_in
 from gemcut.routing.devices import CORE, CPU, Device
-from gemcut.routing.methods import DENSE, EXPERT_METHODS, METHODS, NEVER_RUN, Method, Problem
+from gemcut.routing.methods import DENSE, EXPERT_METHODS, METHODS, Method, Problem
 from gemcut.routing.policy import Policy
 
 
@@ -42,7 +42,7 @@ def _entry(method: Method, device: Device) -> Entry:
     easiest = Problem(next(iter(method.formats), DENSE), 128, 128, 1, "float16")
     objection = "no GPU" if device == CPU else method.objection(easiest, device, Policy())
     has_no_gpu = kind and not any(gpu.tested and kind in gpu.native for gpu in table.devices)
-    if has_no_gpu or method in NEVER_RUN:
+    if has_no_gpu:
         status = f"{objection or 'runs, after a self-check'}; it has never run on any GPU"
     else:
         status = objection or ("runs" if device.tested else "runs, after a self-check: never run on this GPU")

@@ -213,6 +213,4 @@ GROUPED_W4A8 = _method(
     x="fp8",
 )
 EXPERT_METHODS = BY_TOKEN, GROUPED_W8A8, GROUPED_W4A8, GROUPED_WGMMA, GROUPED
-# No GPU has run these yet, so they check themselves before their first use even on a tested one.
-NEVER_RUN = W4A8, GROUPED_W4A8
 ROUTER = _method("router", "route", (), "router.logits_kernel router.choose_kernel")

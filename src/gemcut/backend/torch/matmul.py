@@ -137,8 +137,7 @@ class Matmul:
         if method := chosen.method:
             call = function(method.call, chosen.options)
             kernel = MethodType(call, self.native)
-            is_proven = device.tested and method not in methods.NEVER_RUN
-            if not is_proven and method not in methods.CUTLASS_NVFP4:  # which check themselves
+            if not device.tested and method not in methods.CUTLASS_NVFP4:  # which check themselves
                 if torch.cuda.is_current_stream_capturing():
                     return kernel, None  # the check reads results back, so it waits for a later call
                 check_matmul(call, layout.format, dtype, place, group_size_like(layout))

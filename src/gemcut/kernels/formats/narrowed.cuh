@@ -86,11 +86,48 @@ class Narrowed {
   uint32_t ratios_[kGroups > 1 ? kGroups : 1];  // of each group's two scales to their factors, raised
 };
 
+// The same bits as Narrowed<Int4<half, 128>, 0> where there are no zero points, with no conversion. Up to a
+// magnitude of 8 the high byte of the float16 (code - 8) * 2^-16 is the E4M3 (code - 8) * 2^-9.
+class NarrowedSymmetric {
+  using Wide = Int4<half, 128>;
+
+ public:
+  static constexpr int kTileBytes = Wide::kTileBytes;
+  static constexpr int kSteps = kTile / 32;
+  static constexpr float kOutputScale = Wide::kOutputScale;
+
+  GEMCUT_DEVICE NarrowedSymmetric(const gemcut_weight& weight, const Tile& tile, int lane)
+      : codes_(tile, lane), factors_(Wide(weight, tile, lane).scales(0)) {}
+
+  GEMCUT_DEVICE uint4 fragment(int step) const {
+    const uint32_t first = codes_[2 * step], second = codes_[2 * step + 1];
+    return {four<0>(first), four<4>(first), four<0>(second), four<4>(second)};
+  }
+
+  GEMCUT_DEVICE float2 factors() const { return factors_; }
+
+ private:
+  // The low nibbles of a word, or the high ones.
+  template <int kShift>
+  static GEMCUT_DEVICE uint32_t four(uint32_t codes) {
+    auto two = [](uint32_t bits) {
+      constexpr uint32_t kMinusEight = Pair<half>::twice(0x8800);
+      return Pair<half>::multiply_add(bits & 0x000f000f << kShift, Pair<half>::power_of_two(8 - kShift),
+                                      kMinusEight);
+    };
+    return __byte_perm(two(codes), two(codes >> 8), 0x7531);
+  }
+
+  Nibbles codes_;
+  float2 factors_;
+};
+
 // Calls body(Tag<Narrowed>()) for this weight. Before they are raised, and with a ratio below 2, fragments
 // reach 2^-4 in int4, 2 in NF4, 21 in NVFP4 and 12 in MXFP4, which has range enough as it is.
 template <typename Body>
 int with_narrowed(const gemcut_weight& weight, Body body) {
-  if (weight.format == GEMCUT_INT4 && weight.group == 128) return body(Tag<Narrowed<Int4<half, 128>, 0>>());
+  if (weight.format == GEMCUT_INT4 && weight.group == 128)
+    return weight.zeros_offset ? body(Tag<Narrowed<Int4<half, 128>, 0>>()) : body(Tag<NarrowedSymmetric>());
   if (weight.format == GEMCUT_INT4 && weight.group == 64) return body(Tag<Narrowed<Int4<half, 64>, 12>>());
   if (weight.format == GEMCUT_INT4 && weight.group == 32) return body(Tag<Narrowed<Int4<half, 32>, 12>>());
   if (weight.format == GEMCUT_NF4) return body(Tag<Narrowed<Nf4<half>, 7>>());

@@ -27,16 +27,19 @@ class Math {
         g_(problem.geometry),
         lane_(pin(lane, lane)),
         codes_(g_.codes + warp * Format::kTileBytes),
-        record_(g_.records + warp * g_.record_pitch) {}
+        record_(g_.records + warp * g_.record_pitch),
+        group_(warp / 4),
+        takes_turns_(kTokens == 256 && problem.call.tiling.groups == 2) {}
 
   GEMCUT_DEVICE void multiply(Sums& sums, RingReader& ring, int tile, int end) const {
     const uint8_t* stage;
     bool is_last;
+    if (group_ == 1) pass_turn();
 #pragma unroll 1
     do {
       stage = ring.take();
       is_last = (tile += ring.stride()) >= end;
-      add_tile(sums, stage, [&] {
+      add_tile(sums, stage, is_last, [&] {
         if (!is_last) ring.release();
       });
     } while (!is_last);
@@ -49,10 +52,20 @@ class Math {
   }
 
  private:
+  // Ping-pong: left alone, two warpgroups' wgmmas interleave, and then both scale while the tensor cores
+  // idle.
+  static constexpr int kFirstTurnTeam = 4;  // the epilogue has those before it
+  GEMCUT_DEVICE void wait_for_turn() const {
+    if (takes_turns_) sync_team<2 * kGroupThreads>(kFirstTurnTeam + group_);
+  }
+  GEMCUT_DEVICE void pass_turn() const {
+    if (takes_turns_) arrive_in_team<2 * kGroupThreads>(kFirstTurnTeam + 1 - group_);
+  }
+
   // In two rounds of half the tokens, since the registers cannot hold all of the sums twice. The first round
   // unpacks each step while the one before it multiplies, and the second uses the same fragments.
   template <typename Done>
-  GEMCUT_DEVICE void add_tile(Sums& sums, const uint8_t* stage, Done done_with_stage) const {
+  GEMCUT_DEVICE void add_tile(Sums& sums, const uint8_t* stage, bool is_last, Done done_with_stage) const {
     constexpr int kRoundSums = kTokens / 4;
     const uint8_t* codes = stage + codes_;
     const Format weights(weight_, {{codes, codes + Format::kTileBytes / 2}, stage + record_}, lane_);
@@ -65,10 +78,12 @@ class Math {
 #pragma unroll
       for (int step = 0; step < Format::kSteps; ++step) {
         if (round == 0) fragments[step] = weights.fragment(step), hold(fragments[step]);
+        if (step == 0) wait_for_turn();
         if (round == 0 || step == 0) begin_wgmmas();
         wgmma_e4m3(unscaled, fragments[step], x.after(step * 32), step != 0);
       }
       commit_wgmmas();
+      if (round == 0 || group_ == 0 || !is_last) pass_turn();
       wait_for_wgmmas<0>();
       hold(unscaled);
       if (round == 1) done_with_stage();
@@ -82,6 +97,8 @@ class Math {
   const Geometry& g_;
   const int lane_;
   const int codes_, record_;  // of this warp's strip, in a stage
+  const int group_;
+  const bool takes_turns_;
 };
 
 template <typename T, typename Format, int kTokens>

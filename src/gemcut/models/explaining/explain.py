@@ -97,8 +97,6 @@ def _notes(
     for device in devices:
         if not device.tested:
             yield f"The kernels have never run on {device.name}. Each checks itself before its first use."
-    if any(policy.activations for _, policy in kinds):
-        yield "The W4A8 kernels have never run on any GPU. Each checks itself before its first use."
     if note := adapter_note(model):
         yield note
     blocks = [module for module in model.modules() if isinstance(module, Experts)]

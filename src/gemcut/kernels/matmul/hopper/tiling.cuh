@@ -15,9 +15,7 @@ inline float math_cycles(const gemcut_weight& weight, const Part& part) {
     return part.tokens * part.outputs / 32.f + (has_one_scale(weight, part.outputs) ? 0 : 0.9f * part.tokens);
   }
   const FormatTraits format = traits(weight.format);
-  // Not fitted: wgmma's terms with half the tensor time, the conversions, and a multiply-add for each sum.
-  if (part.kernel == Kernel::kW4a8)
-    return std::max(2.f * part.tokens + 40, format.unpack_cycles + 64 + 1.2f * part.tokens);
+  if (part.kernel == Kernel::kW4a8) return format.unpack_cycles - 40 + 2.1f * part.tokens;
   const float unpacking =
       part.tokens > kMostTokensScaledLate ? format.rounding_unpack_cycles : format.unpack_cycles;
   return std::max(4.f * part.tokens + 40, unpacking + 2.4f * part.tokens);

@@ -13,12 +13,11 @@ from gemcut.backend.torch.ops.experts.native import NativeExperts
 from gemcut.backend.torch.ops.experts.router import Router, Scored, choose_reference, score_reference
 from gemcut.backend.torch.ops.experts.stack import Biases, Weights, multiply_in_turn
 from gemcut.backend.torch.ops.fused import HalfNormed
-from gemcut.backend.torch.selfcheck import group_size_like
 from gemcut.core.experts import MOST_LOGITS_BY_TOKEN
 from gemcut.formats.base import FLOATS, dtype_name
 from gemcut.routing.devices import Device
 from gemcut.routing.experts import Mixture, route_experts, router_has_kernel, why_in_turn
-from gemcut.routing.methods import BY_TOKEN, NEVER_RUN
+from gemcut.routing.methods import BY_TOKEN
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import Route
 
@@ -74,9 +73,6 @@ def _multiply(
         chosen = route_of(weights, len(x), ids.shape[1], x.dtype, device)
         if chosen.method:
             announce(chosen, device, policy)
-            if chosen.method in NEVER_RUN and not torch.cuda.is_current_stream_capturing():
-                layout = weights.up.packed.layout
-                selfcheck.check_w4a8(layout.format, x.dtype, x.device, group_size_like(layout))
             kernel = getattr(_kernels(weights, x), chosen.method.call)
             return kernel(biases, _aligned(x), ids, routing, ending, **dict(chosen.options))
         if policy.impl != "eager":

@@ -15,33 +15,15 @@ from gemcut.errors import CoreError
 
 _EXPERTS, _HIDDEN, _WIDTH = 4, 704, 80
 _TOLERANCE = 2e-2
-_FP8_TOLERANCE = 0.2  # the reference rounds neither x, the weights nor the inner values to FP8
 
 
 @cache
 def check_experts(format: str, dtype: torch.dtype, device: torch.device) -> None:
-    _check({"by_token": (3,), "grouped": (30, 150)}, format, None, dtype, device, _TOLERANCE)
-
-
-@cache
-def check_w4a8(format: str, dtype: torch.dtype, device: torch.device, group_size: int | None) -> None:
-    _check({"grouped_w4a8": (30, 300)}, format, group_size, dtype, device, _FP8_TOLERANCE)
-
-
-def _check(
-    counts: dict[str, tuple[int, ...]],
-    format: str,
-    group_size: int | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    tolerance: float,
-) -> None:
-    """`counts` gives the numbers of tokens to try, by kernel."""
     generator = torch.Generator().manual_seed(0)
 
     def read(expert: int) -> list[formats.QuantizedWeight]:
         shapes = (_WIDTH, _HIDDEN), (_WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
-        return [formats.random(shape, format, group_size, True, dtype, generator) for shape in shapes]
+        return [formats.random(shape, format, None, True, dtype, generator) for shape in shapes]
 
     packs = pack_stacks(read, _EXPERTS)
 
@@ -51,13 +33,13 @@ def _check(
 
     weights, reference = on(device), on("cpu")
     kernels = native.NativeExperts(weights)
-    for kernel, tokens in ((getattr(kernels, name), tokens) for name in counts for tokens in counts[name]):
+    for kernel, tokens in ((kernels.by_token, 3), (kernels.grouped, 30), (kernels.grouped, 150)):
         x = _normal(generator, tokens, _HIDDEN).to(dtype)
         routing, ids = _normal(generator, tokens, _EXPERTS).softmax(1).topk(2)
         found = kernel(Biases(), x.to(device), ids.to(device), routing.to(device))
         assert isinstance(found, Tensor)
         expected = multiply_in_turn(reference, Biases(), x.float(), ids, routing)
-        _judge(kernel, found, expected, device, tolerance)
+        _judge(kernel, found, expected, device)
 
 
 @cache
@@ -77,11 +59,9 @@ def _normal(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
 
 
-def _judge(
-    kernel: Callable, found: Tensor, expected: Tensor, device: torch.device, tolerance: float = _TOLERANCE
-) -> None:
+def _judge(kernel: Callable, found: Tensor, expected: Tensor, device: torch.device) -> None:
     error = ((found.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max()
-    if not error < tolerance:
+    if not error < _TOLERANCE:
         raise CoreError(
             f"the kernel `{kernel.__name__}` for experts is wrong on {torch.cuda.get_device_name(device)} "
             f'(relative error {error:.2g}); please report it. impl="eager" does without the kernels'
