@@ -23,7 +23,6 @@ KNOWN_SPILLS = {
     r"sm_100 .*decode_kernel.*ELi2EEE": 20,
     r"sm_100 .*decode_kernel.*Li4ELi32EEELi2EEE": 80,  # int4 in groups of 32
     r"sm_1\d\d .*by_token_kernel.*Li8ELi32E": 4,  # int8 in groups of 32
-    r"tiled_kernel.*Nf4.*Li64EEE": 6,
     r"latent_attend_kernel": 3,
     r"prefill_kernel.*Li128E": 19,  # heads of 128
 }

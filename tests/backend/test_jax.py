@@ -250,11 +250,16 @@ def pretend(handler_library, forgetful, monkeypatch):
             state.calls.append((name.decode(), call.m, call.invariant))
         return state.status
 
+    def split_in_three(call):
+        call.tiling.split = 3
+        return call.tiling
+
     ctypes.c_void_p.in_dll(state.library, "pretend_kernel").value = ctypes.cast(kernel, ctypes.c_void_p).value
     state.gpu = SimpleNamespace(device_kind="H100", compute_capability="9.0", local_hardware_id=0)
     state.core = SimpleNamespace(
         library=None,
         path=handler_library,
+        complete_tiling=split_in_three,
         architecture=lambda index: int(state.gpu.compute_capability.replace(".", "")),
     )
     monkeypatch.setattr(native, "PLATFORM", "cpu")

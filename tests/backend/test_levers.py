@@ -85,7 +85,9 @@ def test_the_profiler_sees_the_kernel_that_explain_names(monkeypatch, levers, fo
 
     for call in (lambda: layer(x), lambda: through_the_operator(layer, x)):
         ours, others = launched(call)
-        assert ours == set(report.launches) and bool(others) == (kernel in LIBRARY_ROUTES), others
+        # Whether the tiled kernel splits K depends on the GPU.
+        assert ours <= set(report.launches) <= ours | {"add_up_kernel"}
+        assert bool(others) == (kernel in LIBRARY_ROUTES), others
 
 
 def through_the_operator(layer, x):
@@ -154,7 +156,11 @@ def test_each_kernel_passes_its_self_check(method):
         else:
             for group_size in (None, -1):
                 selfcheck.check_matmul(
-                    call, "fp8" if "8" in method.name else "int4", dtype, place, group_size
+                    call,
+                    "fp8" if method.name in ("w8a8", "cublaslt-fp8") else "int4",
+                    dtype,
+                    place,
+                    group_size,
                 )
 
 

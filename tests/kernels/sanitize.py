@@ -1,9 +1,13 @@
-"""A short run through every kernel and branch, for compute-sanitizer (see docs/internals/releasing.md)."""
+"""A short run through every kernel and branch, for compute-sanitizer (see docs/internals/releasing.md).
+
+Arguments name some of its parts, which can then run side by side.
+"""
 
 import itertools
+import sys
 
 import torch
-from engine_ops import check_attention, check_epilogues, check_sampling, has_wgmma, variant
+from engine_ops import check_attention, check_epilogues, check_fp8_results, check_sampling, has_wgmma, variant
 from expert_ops import ACTIVATIONS, Block, check_mixture, check_router
 from mixer_ops import (
     check_junction,
@@ -14,7 +18,7 @@ from mixer_ops import (
     recurrent_layer,
 )
 from reference import BF16, FP16, KINDS, assert_matches
-from tilings import W4A8, W8A8, WGMMA, tilings
+from tilings import W4A8, W8A8, WGMMA, tiled_tilings, tilings
 
 from gemcut import formats
 from gemcut.backend.torch.ops import fused, native
@@ -49,13 +53,16 @@ def portable_kernels():
         for (clusters, split), rows in itertools.product([(1, 1), (3, 2)], [2, 16]):
             kernels.schedule = Schedule(clusters, split, slots=2, stages=2, in_flight=2)
             check(kernels.decode(x[:rows], None), x[:rows], weight)
-    # Large enough for the tiled kernel's blocks of 64 rows.
-    weight, kernels, x, bias = problem("int4", 2000, 320, 1000, BF16)
-    check(kernels.tiled(x, bias), x, weight, bias)
+    for kind in ("nvfp4", "fp8-block"):
+        weight, kernels, x, bias = problem(kind, 275, 1480, 133, BF16)
+        for _ in tiled_tilings(kernels, BF16):
+            check(kernels.tiled(x, bias), x, weight, bias)
 
 
 def hopper_kernels():
     """Each patch once, with each way to spread it, and the kinds of weight in turn."""
+    if not has_wgmma():
+        return
     kinds = itertools.cycle(
         ["int4-g64-zeros", "fp8-block", "nvfp4", "int4-g32-zeros-fp32", "mxfp4", "nf4", "int8"]
     )
@@ -86,6 +93,9 @@ def hopper_kernels():
 def epilogues():
     for sizes in [(1, 576, 1552, 0), (13, 576, 208, 16), (21, 1024, 512, 8), (261, 64, 48, 24)]:
         check_epilogues("cuda", BF16, "int4-g64-zeros", *sizes)
+    check_fp8_results(BF16, 5, 384)
+    _, kernels, x, _ = problem("int4", 16, 16520, 3, BF16)
+    kernels.quantize_rows(x, row_scale=True)
 
 
 def experts():
@@ -120,7 +130,7 @@ def attention():
         (BF16, variant(20, 2, 128, normed=True), False),
         (FP16, variant(3, 1, 40, rotary=20, window=70, sinks=True), False),
         (BF16, variant(2, 1, 256, soft_cap=5.0), False),
-        (FP16, variant(2, 1, 512, window=20), False),
+        (FP16, variant(7, 1, 512, window=150), False),
         (BF16, variant(2, 1, 64, interleaved=True), True),
         (BF16, variant(2, 1, 512), True),
         (BF16, variant(4, 2, 40, gated=True, window=24, chunked=True, sharpening=Sharpening(0.1, 50)), False),
@@ -141,9 +151,11 @@ def other_mixers():
         check_recurrence("cuda", dtype, recurrent_layer(*layer), steps)
     for dtype, sizes in [(BF16, (20, 512, 64, 264)), (FP16, (3, 40, 8, 0, False))]:
         check_latent("cuda", dtype, latent_variant(*sizes), [(100, 1), (1, 1), (3, 1)])
+    check_latent("cuda", BF16, latent_variant(20, 512, 64, 1608), [(40,) * 5, (1,) * 5])
     for kind, dtype in [("int4-g64-zeros", BF16), ("fp8-block", FP16), ("nvfp4", BF16)]:
         check_up_projection("cuda", dtype, kind, 35, 2, 144, 16, 192)
-    check_junction("cuda", BF16, 3, 520, 2, 3)
+    for rows in (3, 17):
+        check_junction("cuda", BF16, rows, 520, 2, 3)
 
 
 def sampler():
@@ -153,18 +165,17 @@ def sampler():
         )
 
 
+def calibration():
+    gptq_kernel.check(torch.device("cuda", 0))
+
+
+_ALL = portable_kernels, hopper_kernels, epilogues, experts, plain_layers, attention, other_mixers, sampler
+PARTS = {part.__name__: part for part in (*_ALL, calibration)}
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     # racecheck faults in cuBLAS's kernels, so dense products are done on the CPU.
     native.dense_product = lambda x, w, bias: (x.cpu().float() @ w.cpu().float().T + bias.cpu()).to(x)
-    portable_kernels()
-    if torch.cuda.get_device_capability() == (9, 0):
-        hopper_kernels()
-    epilogues()
-    experts()
-    plain_layers()
-    attention()
-    other_mixers()
-    sampler()
-    gptq_kernel.check(torch.device("cuda", 0))
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()
     print("every result matched")

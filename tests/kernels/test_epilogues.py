@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engine_ops import assert_close, check_epilogues, weights_and_matrix
+from engine_ops import assert_close, check_epilogues, check_fp8_results, weights_and_matrix
 from reference import BF16, FP16
 
 from gemcut.backend.torch.ops import fused
@@ -21,6 +21,13 @@ from gemcut.backend.torch.ops import fused
 )  # fmt: skip
 def test_residual_norm_and_gate_between_two_matmuls(device, dtype, kind, rows, width, inner, rank):
     check_epilogues(device, dtype, kind, rows, width, inner, rank)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(1, 128), (7, 384), (258, 4224)])
+def test_the_norm_and_the_gate_can_write_fp8(dtype, rows, width):
+    check_fp8_results(dtype, rows, width)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 33, 301])

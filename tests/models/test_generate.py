@@ -21,15 +21,34 @@ from generation import (
     with_lora,
 )
 from generation import device as device
+from routes import gpu as this_gpu
+from routes import launches
 
 import gemcut
 from gemcut.engine import batch, scheduler
 from gemcut.engine.runner import Runner
 from gemcut.models.generation import engine_client, forward
-from gemcut.routing.crossovers import FUSED_ROWS, W8A16_ROWS
+from gemcut.routing import methods
+from gemcut.routing.crossovers import FUSED_FP8_ROWS, FUSED_ROWS, W8A16_ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
 gpu = pytest.mark.gpu
+
+
+@gpu
+def test_norms_and_gates_round_to_fp8_in_place_of_a_launch_and_change_no_bit(monkeypatch):
+    if reason := methods.W8A8.unavailable(this_gpu()):
+        pytest.skip(reason)
+    model = build("llama-biases", format="fp8", dtype=torch.bfloat16, hidden_size=640, intermediate_size=768)
+    options, outcomes = prompt(model, FUSED_FP8_ROWS + 3) | {"max_new_tokens": 1} | OUTPUTS, []
+    for rows in (FUSED_FP8_ROWS, 1 << 30):
+        monkeypatch.setattr("gemcut.engine.parts.projection.FUSED_FP8_ROWS", rows)
+        gemcut.release_cache(model)
+        logits = model.generate(**options).logits[0]
+        names = launches(lambda: model.generate(**options))
+        outcomes.append((logits, sum("quantize_rows" in name for name in names)))
+    (fused, fewer), (apart, more) = outcomes
+    assert torch.equal(fused, apart) and more - fewer == 3 * model.config.num_hidden_layers
 
 
 @gpu

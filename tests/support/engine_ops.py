@@ -92,6 +92,23 @@ def check_epilogues(device, dtype, kind, rows, width, inner, rank):
     )
 
 
+def check_fp8_results(dtype, rows, width):
+    """The norm and the gate round to FP8 exactly as the quantising kernel would after them."""
+    native = layer("fp8-block", 40, width).matmul.native
+    norm = elementwise.Norm(torch.randn(width).cuda() / 4, torch.tensor([4.0]).cuda(), 0.5)
+    x, residual, both = (torch.randn(rows, n).to("cuda", dtype) for n in (width, width, 2 * width))
+    normed, other_residual = torch.empty_like(x), residual.clone()
+    elementwise.add_and_normalize(x, other_residual, norm, normed)
+    for fused_result, plain in [
+        (elementwise.add_and_normalize_to_fp8(x, residual, norm), normed),
+        (elementwise.gate_to_fp8(both, "silu"), elementwise.gate(both, "silu")),
+    ]:
+        codes, scales = native.quantize_rows(plain)
+        assert torch.equal(fused_result.codes, codes)
+        assert torch.equal(fused_result.scales[:, :rows], scales[:, :rows])
+    assert torch.equal(residual, other_residual)
+
+
 # ---- Attention
 
 

@@ -23,7 +23,9 @@ const char* gemcut_status_text(int) { return "as the test wished"; }
 int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void*) {
   return pretend_kernel("decode", call, x, y);
 }
-int gemcut_tiled(const gemcut_matmul* call, const void* x, void* y, void*) {
+int gemcut_tiled_split(const gemcut_matmul* call, const void* x, float* scratch, void* y, void*) {
+  if ((call->tiling.split > 1) != (scratch != nullptr)) return GEMCUT_BAD_ARGUMENT;
+  if (scratch) std::fill_n(scratch, call->tiling.split * call->m * ((call->weight.n + 15) / 16 * 16), 1.0f);
   return pretend_kernel("tiled", call, x, y);
 }
 int gemcut_wgmma(const gemcut_matmul* call, const void* x, void* y, void*) {

@@ -1,6 +1,11 @@
-"""Every shape of tiling that the Hopper kernels have."""
+"""Every shape of tiling that the Hopper kernels and the tiled kernel have."""
+
+import itertools
+
+import torch
 
 from gemcut.core.abi import Tiling
+from gemcut.errors import CoreError
 from gemcut.formats.tiles import ceil_div
 
 # tokens, outputs, groups: every instantiation, and every count of groups.
@@ -55,3 +60,19 @@ def tilings(patches, rows, n, x_is_fp8=False):
             if n % 8 == 0 or (pair == 1 and not clusters):
                 count = clusters or ceil_div(rows, tokens) * ceil_div(n, outputs * pair)
                 yield Tiling(tokens, outputs, groups, teams, split, pair, stages, count, band=2, lead=1)
+
+
+def tiled_tilings(native, dtype):
+    """Those that this weight takes: each of the kernel's loops, with even and uneven shares of strips."""
+    shapes = [(2, 4), (2, 6), (2, 8), (2, 11), (2, 14), (2, 16), (4, 3), (4, 4), (4, 7), (8, 1), (8, 3)]
+    spreads = itertools.cycle([(1, 2), (3, 0), (1, 0), (3, 2), (2, 0)])
+    x = torch.zeros(1, native.k, device="cuda", dtype=dtype)
+    for (tokens, (teams, strips)), (split, stages) in zip(
+        itertools.product([32, 64], shapes), spreads, strict=False
+    ):
+        native.tiling = Tiling(tokens=tokens, outputs=16 * strips, teams=teams, split=split, stages=stages)
+        try:
+            native.tiled(x, torch.zeros(native.n, device="cuda"))
+        except CoreError:
+            continue
+        yield native.tiling

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from gemcut.errors import CoreError
 
-ABI = 7
+ABI = 8
 PAGE_TOKENS = 16
 SPAN_TOKENS = 128
 PART_TAIL = 4
@@ -99,14 +99,14 @@ class Sampling(Structure):
 
 
 _ARGUMENTS = {
-    "add_and_normalize": (Queue, c_void_p, Norm, c_void_p, Norm, c_void_p, c_int, c_int, c_int),
+    "add_and_normalize": (Queue, c_void_p, Norm, c_void_p, Norm, c_void_p, c_void_p, *(c_int,) * 3),
     "append": (Queue, POINTER(Attention)),
     "attend": (Queue, POINTER(Attention)),
     "code_architecture": (c_int, POINTER(c_int)),
     "decode": (c_void_p,) * 4,  # plain integers are the quickest to pass
     "decode_schedule": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Schedule)),
     "dequantize": (Queue, POINTER(Weight), c_int, c_int, c_int, c_void_p),
-    "gate": (Queue, c_void_p, c_void_p, *(c_int,) * 4),
+    "gate": (Queue, *(c_void_p,) * 3, *(c_int,) * 4),
     "hopper_tiling": (POINTER(Matmul), c_int, c_int, c_int, POINTER(Tiling)),
     "lora_down": (Queue, *(c_void_p,) * 4, *(c_int,) * 4),
     "lora_up": (Queue, POINTER(Lora), c_void_p, c_int, c_int, c_int),
@@ -120,6 +120,8 @@ _ARGUMENTS = {
     "wgmma": (c_void_p,) * 4,
     "gather": (Queue, c_void_p, c_int64, c_int64, c_int, c_void_p, c_void_p, c_int64, c_int),
     "tiled": (c_void_p,) * 4,
+    "tiled_split": (c_void_p,) * 5,
+    "tiled_tiling": (POINTER(Matmul), POINTER(Tiling)),
 }
 
 
@@ -159,6 +161,12 @@ class Core:
 
     def fail(self, status: int, doing: str) -> NoReturn:
         raise CoreError(f"{doing} failed: {self.library.gemcut_status_text(status).decode()}")
+
+    def complete_tiling(self, call: Matmul) -> Tiling:
+        """Gives a call to the tiled kernel its tiling, unless it has one."""
+        if not call.tiling.tokens and (status := self.tiled_tiling(call, call.tiling)):
+            self.fail(status, "the tiled kernel")
+        return call.tiling
 
     def architecture(self, device: int) -> int:
         """What the code that this device runs was compiled for, such as 90. Launches nothing."""

@@ -24,6 +24,10 @@ class Ready(NamedTuple):
 
     x: Tensor
 
+    @property
+    def rows(self) -> int:
+        return len(self.x)
+
     def feed(self, projection: Projection, gate: Activation | None = None) -> Tensor:
         return projection(self.x, gate)
 
@@ -98,7 +102,7 @@ class SandwichNetwork(Network):
 
     def bind(self, binding: Binding) -> None:
         for projection in self.find(Projection):
-            projection.spreads = True
+            projection.spreads = not projection.follows_small_matmul
         super().bind(binding)
 
     def forward(self, hidden: Tensor, batch: Batch) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gemcut.backend.torch.ops import elementwise, fused, junction
+from gemcut.backend.torch.ops.native import Fp8Rows
 
 if TYPE_CHECKING:
     from gemcut.engine.parts import Projection, RmsNorm
@@ -36,7 +37,7 @@ class Product(NamedTuple):
     """A deferred matmul."""
 
     projection: "Projection"
-    x: Tensor
+    x: Tensor | Fp8Rows
 
     def compute(self) -> Tensor:
         return self.projection(self.x)
@@ -46,7 +47,7 @@ class Product(NamedTuple):
 
     def add_to(self, residual: Tensor, norm: elementwise.Norm) -> fused.HalfNormed:
         weights = self.projection.fusable(len(self.x))
-        assert weights is not None
+        assert weights is not None and isinstance(self.x, Tensor)
         return fused.multiply_and_add(weights, self.x, residual, norm)
 
 
@@ -99,16 +100,21 @@ class Normed:
 
     def __init__(self, residual: Tensor, held: _Addition | None, norm: elementwise.Norm) -> None:
         self._residual, self._held, self._norm = residual, held, norm
+        self.rows = len(residual)
 
     def feed(self, projection: "Projection", gate: elementwise.Activation | None = None) -> Tensor:
         """Applies the projection. With `gate`, returns gate(first half) * second half, as in SwiGLU."""
-        if (weights := projection.fusable(len(self._residual), bool(gate))) and (half := self.half()):
+        if (weights := projection.fusable(self.rows, bool(gate))) and (half := self.half()):
             return fused.multiply(weights, half, gate)
+        if projection.takes_fp8(self.rows):
+            return projection(
+                elementwise.add_and_normalize_to_fp8(self._added(), self._residual, self._norm), gate
+            )
         return projection(self.values(), gate)
 
     def feed_each(self, projections: Sequence["Projection"]) -> list[Tensor]:
         """For projections that cannot be one matmul."""
-        decodable = [one for projection in projections if (one := projection.fusable(len(self._residual)))]
+        decodable = [one for projection in projections if (one := projection.fusable(self.rows))]
         if len(decodable) == len(projections) and (half := self.half()):
             return [fused.multiply(weights, half) for weights in decodable]
         values = self.values()
@@ -125,8 +131,11 @@ class Normed:
         return held.product.add_to(self._residual, self._norm)
 
     def values(self, out: Tensor | None = None) -> Tensor:
-        held, self._held = self._held, None
-        added = held.compute() if held else None
+        added = self._added()
         out = torch.empty_like(self._residual) if out is None else out
         elementwise.add_and_normalize(added, self._residual, self._norm, out)
         return out
+
+    def _added(self) -> Tensor | None:
+        held, self._held = self._held, None
+        return held.compute() if held else None

@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-#define GEMCUT_ABI 7
+#define GEMCUT_ABI 8
 #define GEMCUT_API extern "C" __attribute__((visibility("default")))
 
 enum { GEMCUT_BAD_ARGUMENT = -1, GEMCUT_UNSUPPORTED_DEVICE = -2 };
@@ -51,7 +51,8 @@ struct gemcut_schedule {
   int32_t reserved;   // bytes of shared memory to take, even if fewer are needed
 };
 
-// How the Hopper kernels, wgmma, w8a8 and w4a8, spread over the device.
+// How the Hopper kernels, wgmma, w8a8 and w4a8, spread over the device. The tiled kernel takes tokens,
+// outputs, teams, split and stages, and its teams are of warps.
 struct gemcut_tiling {
   int32_t tokens;  // of a block's patch of y
   int32_t outputs;
@@ -192,6 +193,9 @@ GEMCUT_API int gemcut_code_architecture(int device, int* architecture);
 GEMCUT_API int gemcut_decode(const gemcut_matmul* call, const void* x, void* y, void* stream);
 GEMCUT_API int gemcut_tiled(const gemcut_matmul* call, const void* x, void* y, void* stream);
 GEMCUT_API int gemcut_wgmma(const gemcut_matmul* call, const void* x, void* y, void* stream);
+// gemcut_tiled with scratch memory, [split, m, n rounded up to 16], if its tiling splits K, and else null.
+GEMCUT_API int gemcut_tiled_split(const gemcut_matmul* call, const void* x, float* scratch, void* y,
+                                  void* stream);
 
 // 16-bit x[m, x_columns] in E4M3, with a scale for every 128 columns of a row; with `row_scale`, the same
 // one for all of a row. codes is [m, x_columns rounded up to 128], each 16 in the order of a packed FP8
@@ -211,6 +215,9 @@ GEMCUT_API int gemcut_w4a8(const gemcut_matmul* call, const uint8_t* codes, cons
 GEMCUT_API int gemcut_hopper_tiling(const gemcut_matmul* call, int kernel, int multiprocessors,
                                     int shared_bytes, gemcut_tiling* tiling);
 
+// The best tiling for the tiled kernel on the call's device, which may split K. Launches nothing.
+GEMCUT_API int gemcut_tiled_tiling(const gemcut_matmul* call, gemcut_tiling* tiling);
+
 // The schedule that gemcut_decode takes for m <= 16 on the device described. Needs no GPU.
 GEMCUT_API int gemcut_decode_schedule(const gemcut_matmul* call, int multiprocessors, int shared_bytes,
                                       int architecture, gemcut_schedule* schedule);
@@ -225,13 +232,14 @@ GEMCUT_API int gemcut_gather(gemcut_queue queue, const void* x, int64_t row_stri
                              int k, const int32_t* order, void* out, int64_t m, int columns);
 
 // The steps of gemcut_fusion as kernels of their own, on contiguous 16-bit matrices whose width is a
-// multiple of 8. residual += through(x) unless x is null, and out = norm(residual).
+// multiple of 8. With `scales` it is a multiple of 128, and those and `out` get what gemcut_quantize_rows
+// would make of the result. residual += through(x) unless x is null, and out = norm(residual).
 GEMCUT_API int gemcut_add_and_normalize(gemcut_queue queue, const void* x, gemcut_norm through,
-                                        void* residual, gemcut_norm norm, void* out, int type, int m,
-                                        int width);
+                                        void* residual, gemcut_norm norm, void* out, float* scales, int type,
+                                        int m, int width);
 // out[m, width] = activation(first half of x's columns) * second half.
-GEMCUT_API int gemcut_gate(gemcut_queue queue, const void* x, void* out, int activation, int type, int m,
-                           int width);
+GEMCUT_API int gemcut_gate(gemcut_queue queue, const void* x, void* out, float* scales, int activation,
+                           int type, int m, int width);
 
 // The first half of LoRA: inner[m, ranks] = x[m, k] down[ranks, k]^T * scales[ranks]. x and down are
 // contiguous and 16-bit, and k and ranks are multiples of 8.

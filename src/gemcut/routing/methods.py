@@ -120,7 +120,7 @@ _QUANTIZE_ROWS = "quantize_rows.quantize_rows_kernel"
 _NVFP4_OPERANDS = "nvfp4_operands.nvfp4_quantize_kernel nvfp4_operands.nvfp4_rows_kernel"
 
 DECODE = _method("decode", "decode", PACKED, "decode.decode_kernel", _in_range)
-TILED = _method("tiled", "tiled", PACKED, "tiled.tiled_kernel", _in_range)
+TILED = _method("tiled", "tiled", PACKED, "tiled.tiled_kernel tiled.add_up_kernel", _in_range)
 WGMMA = _method("wgmma", "wgmma", PACKED, "wgmma.wgmma_kernel", _in_range)
 W8A8 = _method("w8a8", "w8a8", ("fp8",), f"w8a8.w8a8_kernel {_QUANTIZE_ROWS}", x="fp8")
 W4A8 = _method("w4a8", "w4a8", FOUR_BIT, f"w4a8.w4a8_kernel {_QUANTIZE_ROWS}", _unpacks_to_float16, x="fp8")

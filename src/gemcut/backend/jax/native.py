@@ -19,7 +19,7 @@ from gemcut.backend.torch.ops.native import weight_struct
 from gemcut.core import abi, xla
 from gemcut.core.locate import load_core
 from gemcut.errors import CoreError
-from gemcut.formats.tiles import TILE, Packed, ceil_div
+from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
 from gemcut.routing.devices import CPU, CUBLASLT, CUTLASS, DENSE_GEMM, Device
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import Route
@@ -82,10 +82,15 @@ def multiply(chosen: Route, x: Array, weight: Weight, bias: Array | None) -> Arr
         invariant=options.get("invariant", False),
     )
     tiles = ceil_div(columns, TILE) if chosen.kernel == "w8a8" else 0  # of x in FP8
+    floats = tiles, ceil_div(rows, 4) * 4  # their scales, or else the sums of a split K
+    if chosen.kernel == "tiled":
+        call.device = first_gpu().local_hardware_id
+        if (split := load_core().complete_tiling(call).split) > 1:
+            floats = split * rows, ceil_div(weight.layout.n, STRIP) * STRIP
     results = (
         y,
         jax.ShapeDtypeStruct((rows, tiles * TILE), jnp.uint8),
-        jax.ShapeDtypeStruct((tiles, ceil_div(rows, 4) * 4), jnp.float32),
+        jax.ShapeDtypeStruct(floats, jnp.float32),
     )
     return jax.ffi.ffi_call(_TARGET, results)(
         x,

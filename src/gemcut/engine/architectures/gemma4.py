@@ -76,7 +76,7 @@ class Gemma4Block(Part):
         )
         self.experts = None
         if getattr(layer, "enable_moe_block", False):
-            r = layer.router
+            r, self.mlp.down.follows_small_matmul = layer.router, True
             router = Router(r.proj, Selection(r.config.top_k_experts), scales=r.per_expert_scale)
             self.experts = Mixture(router, layer.experts)
             router_norm = RmsNorm(

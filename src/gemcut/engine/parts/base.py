@@ -86,6 +86,9 @@ class Part:
 class Input(Protocol):
     """A part's input, from the residual stream. The norm before the part may be fused into `feed`."""
 
+    @property
+    def rows(self) -> int: ...
+
     def feed(self, projection: "Projection", gate: Activation | None = None) -> Tensor:
         """Applies the projection. With `gate`, returns gate(first half) * second half, as in SwiGLU."""
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from gemcut.backend.torch.ops.elementwise import WIDTH_MULTIPLE, Activation, squared_relu
+from gemcut.backend.torch.ops.elementwise import WIDTH_MULTIPLE, Activation, gate_to_fp8, squared_relu
 from gemcut.engine.parts.base import Input, Part, Unsupported
 from gemcut.engine.parts.projection import Projection
 from gemcut.engine.stream import Product
@@ -32,6 +32,8 @@ class GatedMlp(Part):
             raise Unsupported(f"its intermediate size is not a multiple of {WIDTH_MULTIPLE}")
 
     def __call__(self, x: Input) -> Product:
+        if self.activation and self.down.takes_fp8(x.rows):
+            return Product(self.down, gate_to_fp8(x.feed(self.gate_up), self.activation))
         return Product(self.down, self._activated(x.feed(self.gate_up, self.activation)))
 
     def of(self, x: Tensor) -> Tensor:

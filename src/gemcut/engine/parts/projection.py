@@ -11,16 +11,17 @@ from gemcut.backend.torch.dispatch import device_for
 from gemcut.backend.torch.linear import Linear
 from gemcut.backend.torch.matmul import Matmul
 from gemcut.backend.torch.ops import elementwise, fused, joining, lora
+from gemcut.backend.torch.ops.native import Fp8Rows
 from gemcut.backend.torch.ops.plain import PlainWeights, can_decode
 from gemcut.backend.torch.ops.spreading import spread
 from gemcut.engine.parts import adapters
 from gemcut.engine.parts.base import Binding, Part, Unsupported
 from gemcut.formats.base import dtype_name
-from gemcut.formats.tiles import STRIP
+from gemcut.formats.tiles import STRIP, TILE
 from gemcut.routing import methods
-from gemcut.routing.crossovers import FUSED_ROWS
+from gemcut.routing.crossovers import FUSED_FP8_ROWS, FUSED_ROWS
 from gemcut.routing.methods import DENSE, Problem
-from gemcut.routing.rules import is_levered
+from gemcut.routing.rules import Route, is_levered
 
 
 def linear_layer(module: Any) -> nn.Linear | None:
@@ -38,6 +39,7 @@ class Projection(Part):
     """
 
     spreads = False  # whether it starts beside a small kernel; see ops/spreading.py
+    follows_small_matmul = False  # which holds every SM, so that it need not spread
 
     def __init__(self, *modules: nn.Module) -> None:
         layers = [linear_layer(module) for module in modules]
@@ -59,7 +61,7 @@ class Projection(Part):
             for part in self._apart:
                 part.attach(binding)
         # One row's route is the decode kernel unless a lever or the model's own declaration says otherwise.
-        decodes = self._weights and (binding.device.type == "cpu" or self._method(1) is methods.DECODE)
+        decodes = self._weights and (binding.device.type == "cpu" or self._route(1).method is methods.DECODE)
         self._decodable = self._weights if decodes else self._plain
 
     def fusable(self, rows: int, gated: bool = False) -> fused.Decodable | None:
@@ -80,12 +82,23 @@ class Projection(Part):
     def launches_torch(self, rows: int) -> bool:
         if self._weights is None:
             return not self.fusable(rows)
-        return self._method(rows) not in methods.CORE_MATMULS
+        return self._route(rows).method not in methods.CORE_MATMULS
 
-    def __call__(self, x: Tensor, gate: elementwise.Activation | None = None) -> Tensor:
-        if weights := self.fusable(len(x), bool(gate)):
+    def takes_fp8(self, rows: int) -> bool:
+        """Whether it would round x to FP8 by tiles, which the kernel that writes x can do in its place."""
+        weights = self._weights
+        if rows < FUSED_FP8_ROWS or not weights or weights.adapters or self.inputs % TILE:
+            return False
+        route = self._route(rows)
+        return route.method is methods.W8A8 and not route.options and weights.matmul.native.takes_x_as_is
+
+    def __call__(self, x: Tensor | Fp8Rows, gate: elementwise.Activation | None = None) -> Tensor:
+        if isinstance(x, Fp8Rows):
+            assert self._weights is not None
+            y = self._weights.matmul.native.w8a8_of(x, self._weights.bias)
+        elif weights := self.fusable(len(x), bool(gate)):
             return fused.multiply(weights, x, gate)
-        if self._weights:
+        elif self._weights:
             y = fused.multiply_by_route(self._weights, x)
         elif self._apart:
             y = torch.cat([part(x) for part in self._apart], 1)
@@ -93,10 +106,10 @@ class Projection(Part):
             y = self._binding.call(self._modules[0], x).to(x.dtype).contiguous()
         return elementwise.gate(y, gate) if gate else y
 
-    def _method(self, rows: int) -> methods.Method | None:
+    def _route(self, rows: int) -> Route:
         assert self._weights is not None
         matmul = self._weights.matmul
-        return matmul.route(rows, self._binding.dtype, device_for(self._binding.device, matmul.policy)).method
+        return matmul.route(rows, self._binding.dtype, device_for(self._binding.device, matmul.policy))
 
 
 def _as_one_matmul(modules: Sequence[nn.Module], binding: Binding) -> fused.Weights | None:

@@ -7,16 +7,17 @@
 
 namespace gemcut {
 
-// sums += the first kSteps steps of the tile, scales included.
-template <typename Format, int kRowTiles, int kSteps>
+// sums += the first kSteps steps of the tile, scales included. after(step) may replace that step's inputs.
+template <typename Format, int kRowTiles, int kSteps, typename After>
 GEMCUT_DEVICE void multiply_steps(float (&sums)[kRowTiles][4], const Format& tile,
-                                  const uint2 (&inputs)[kRowTiles][kSteps]) {
+                                  const uint2 (&inputs)[kRowTiles][kSteps], After after) {
   auto add_steps = [&](float (&to)[kRowTiles][4], int first, int count) {
 #pragma unroll
     for (int step = first; step < first + count; ++step) {
       const uint4 fragment = tile.fragment(step);
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) mma<typename Format::Value>(to[r], fragment, inputs[r][step]);
+      after(step);
     }
   };
   if constexpr (Format::kStepsPerScale == 0) {
@@ -36,6 +37,12 @@ GEMCUT_DEVICE void multiply_steps(float (&sums)[kRowTiles][4], const Format& til
       }
     }
   }
+}
+
+template <typename Format, int kRowTiles, int kSteps>
+GEMCUT_DEVICE void multiply_steps(float (&sums)[kRowTiles][4], const Format& tile,
+                                  const uint2 (&inputs)[kRowTiles][kSteps]) {
+  multiply_steps(sums, tile, inputs, [](int) {});
 }
 
 }  // namespace gemcut

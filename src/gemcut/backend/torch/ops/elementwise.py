@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
+from gemcut.backend.torch.ops.native import TYPE_CODES, Fp8Rows, address, launch
 from gemcut.core import abi
 
 WIDTH_MULTIPLE = 8  # a thread loads 16 bytes
@@ -33,8 +33,16 @@ def add_and_normalize(
     """residual += through(x), and out = norm(residual). `out` may be `residual` itself."""
     if not residual.is_cuda:
         return add_and_normalize_reference(x, residual, norm, out, through)
-    arguments = x, through.struct() if through else abi.Norm(), residual, norm.struct(), out
+    arguments = x, through.struct() if through else abi.Norm(), residual, norm.struct(), out, None
     launch("add_and_normalize", out, *arguments, TYPE_CODES[out.dtype], *out.shape)
+
+
+def add_and_normalize_to_fp8(x: Tensor | None, residual: Tensor, norm: Norm) -> Fp8Rows:
+    """The same on a GPU, with the result as `NativeWeight.quantize_rows` would round it."""
+    out = Fp8Rows.empty(residual, residual.shape[1])
+    arguments = x, abi.Norm(), residual, norm.struct(), out.codes, out.scales
+    launch("add_and_normalize", residual, *arguments, TYPE_CODES[out.dtype], *residual.shape)
+    return out
 
 
 def add_and_normalize_reference(
@@ -55,7 +63,15 @@ def gate(x: Tensor, activation: Activation) -> Tensor:
     if not x.is_cuda:
         return gate_reference(x, activation)
     out = x.new_empty(len(x), x.shape[1] // 2)
-    launch("gate", x, x, out, abi.ACTIVATION_CODES[activation], TYPE_CODES[x.dtype], *out.shape)
+    launch("gate", x, x, out, None, abi.ACTIVATION_CODES[activation], TYPE_CODES[x.dtype], *out.shape)
+    return out
+
+
+def gate_to_fp8(x: Tensor, activation: Activation) -> Fp8Rows:
+    """The same on a GPU, with the result as `NativeWeight.quantize_rows` would round it."""
+    out = Fp8Rows.empty(x, x.shape[1] // 2)
+    arguments = x, out.codes, out.scales, abi.ACTIVATION_CODES[activation]
+    launch("gate", x, *arguments, TYPE_CODES[x.dtype], *out.codes.shape)
     return out
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -30,6 +31,13 @@ current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 _capability = cache(torch.cuda.get_device_capability)
+
+
+@cache
+def limits(index: int) -> tuple[int, int]:
+    """A GPU's multiprocessors, and the most shared memory that a block may have."""
+    gpu = torch.cuda.get_device_properties(index)
+    return gpu.multi_processor_count, gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -91,6 +99,23 @@ def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
+@dataclass(frozen=True)
+class Fp8Rows:
+    """Activations of whole tiles that are in E4M3 already, as `gemcut_quantize_rows` lays them out."""
+
+    codes: Tensor
+    scales: Tensor
+    dtype: torch.dtype  # which they had, and a product will have
+
+    @classmethod
+    def empty(cls, like: Tensor, columns: int) -> "Fp8Rows":
+        scales = like.new_empty(columns // TILE, ceil_div(len(like), 4) * 4, dtype=torch.float32)
+        return cls(like.new_empty(len(like), columns, dtype=torch.uint8), scales, like.dtype)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+
 class NativeWeight:
     """A packed weight on a GPU. Callers have checked their arguments; x has at least one row."""
 
@@ -114,7 +139,17 @@ class NativeWeight:
         return self._multiply("decode", x, bias)
 
     def tiled(self, x: Tensor, bias: Tensor | None, invariant: bool = False) -> Tensor:
-        return self._multiply("tiled", x, bias, invariant)
+        y, x = x.new_empty((*x.shape[:-1], self.n)), self.arrange(x)
+        call = self._call(x, bias, invariant)
+        if self.core.complete_tiling(call).split > 1:
+            self._launch("tiled_split", call, x, self._split_scratch(call), y)
+        else:
+            self._launch("tiled", call, x, y)
+        return y
+
+    def tiled_tiling(self, x: Tensor, invariant: bool = False) -> abi.Tiling:
+        """How the tiled kernel would spread this matrix over the GPU."""
+        return self.core.complete_tiling(self._call(x, None, invariant))
 
     def wgmma(self, x: Tensor, bias: Tensor | None, invariant: bool = False) -> Tensor:
         return self._multiply("wgmma", x, bias, invariant)
@@ -127,6 +162,12 @@ class NativeWeight:
 
     def w8a8(self, x: Tensor, bias: Tensor | None, row_scale: bool = False) -> Tensor:
         return self._multiply_in_fp8("w8a8", x, bias, row_scale)
+
+    def w8a8_of(self, x: Fp8Rows, bias: Tensor | None) -> Tensor:
+        y = self._matrix(len(x), self.n, x.dtype)
+        call = self._call(torch.empty_like(x.codes, dtype=x.dtype, device="meta"), bias)
+        self._launch("w8a8", call, x.codes, x.scales, y)
+        return y
 
     def w4a8(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._multiply_in_fp8("w4a8", x, bias, row_scale=True)
@@ -144,6 +185,9 @@ class NativeWeight:
         if status := self.core.quantize_rows(queue, *source, row_scale, codes.data_ptr(), scales.data_ptr()):
             self.core.fail(status, "the quantising kernel")
         return codes, scales
+
+    def _split_scratch(self, call: abi.Matmul) -> Tensor:
+        return self._matrix(call.tiling.split * call.m, ceil_div(self.n, STRIP) * STRIP, torch.float32)
 
     def _multiply(self, kernel: str, x: Tensor, bias: Tensor | None, invariant: bool = False) -> Tensor:
         y, x = x.new_empty((*x.shape[:-1], self.n)), self.arrange(x)
@@ -175,6 +219,8 @@ class NativeWeight:
         shape, dtype, index = (*like.shape[:-1], self.n), like.dtype, self.index
         if kernel in ("w8a8", "w4a8"):
             launch = self._quantizing_launch(kernel, call, row_scale or kernel == "w4a8")
+        elif kernel == "tiled" and self.core.complete_tiling(call).split > 1:
+            launch = self._splitting_launch(call)
         elif compiled := compiled_shortcut(kernel, call, shape):
             return compiled
         else:
@@ -205,6 +251,15 @@ class NativeWeight:
         def launch(call_address: int, x: int, y: int, stream: int) -> int:
             codes, scales = self._quantize(abi.Queue(stream, self.index, OVERLAP), call, x, row_scale)
             return multiply(call_address, codes.data_ptr(), scales.data_ptr(), y, stream)
+
+        return launch
+
+    def _splitting_launch(self, call: abi.Matmul) -> Callable[[int, int, int, int], int]:
+        """The same for the tiled kernel with split-K."""
+
+        def launch(call_address: int, x: int, y: int, stream: int) -> int:
+            scratch = self._split_scratch(call)
+            return self.core.tiled_split(call_address, x, scratch.data_ptr(), y, stream)
 
         return launch
 

@@ -6,12 +6,11 @@ blocks may then land on one SM, where they take twice as long. Asking for a litt
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from gemcut.backend.torch.matmul import Matmul
 from gemcut.backend.torch.ops import fused
-from gemcut.backend.torch.ops.native import TYPE_CODES
+from gemcut.backend.torch.ops.native import TYPE_CODES, limits
 from gemcut.core import abi
 
 
@@ -27,10 +26,9 @@ def spread(weights: fused.Weights) -> fused.Weights:
 @dataclass(frozen=True)
 class _SpreadWeights(fused.Weights):
     def decode_into(self, y: Tensor, x: Tensor, fusion: abi.Fusion) -> None:
-        native, gpu = self.matmul.native, torch.cuda.get_device_properties(x.device)
+        native = self.matmul.native
         call = abi.Matmul(weight=native.struct, fusion=fusion, m=len(x), type=TYPE_CODES[x.dtype])
-        schedule, sms = abi.Schedule(), gpu.multi_processor_count
-        shared_bytes = getattr(gpu, "shared_memory_per_block_optin", 0)  # without it no schedule fits
+        schedule, (sms, shared_bytes) = abi.Schedule(), limits(native.index)
         status = native.core.decode_schedule(
             call, sms, shared_bytes, native.core.architecture(native.index), schedule
         )
