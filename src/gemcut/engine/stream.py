@@ -107,9 +107,8 @@ class Normed:
         if (weights := projection.fusable(self.rows, bool(gate))) and (half := self.half()):
             return fused.multiply(weights, half, gate)
         if projection.takes_fp8(self.rows):
-            return projection(
-                elementwise.add_and_normalize_to_fp8(self._added(), self._residual, self._norm), gate
-            )
+            rounded = elementwise.add_and_normalize_to_fp8(self._added(), self._residual, self._norm)
+            return projection(rounded, gate)
         return projection(self.values(), gate)
 
     def feed_each(self, projections: Sequence["Projection"]) -> list[Tensor]:

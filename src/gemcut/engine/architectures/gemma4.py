@@ -76,7 +76,8 @@ class Gemma4Block(Part):
         )
         self.experts = None
         if getattr(layer, "enable_moe_block", False):
-            r, self.mlp.down.follows_small_matmul = layer.router, True
+            self.mlp.down.follows_small_matmul = True  # beside experts, the dense MLP is narrow
+            r = layer.router
             router = Router(r.proj, Selection(r.config.top_k_experts), scales=r.per_expert_scale)
             self.experts = Mixture(router, layer.experts)
             router_norm = RmsNorm(
