@@ -50,7 +50,8 @@ def portable_kernels():
                 check(kernel(x, bias), x, weight, bias)
         check(kernels.tiled(x, bias, invariant=True), x, weight, bias)
         # Few blocks and shallow rings, so that passes repeat and the rings wrap.
-        for (clusters, split), rows in itertools.product([(1, 1), (3, 2)], [2, 16]):
+        spreads = [(1, 1), (3, 2 if kernels.core.architecture(0) >= 90 else 1)]  # a split needs clusters
+        for (clusters, split), rows in itertools.product(spreads, [2, 16]):
             kernels.schedule = Schedule(clusters, split, slots=2, stages=2, in_flight=2)
             check(kernels.decode(x[:rows], None), x[:rows], weight)
     for kind in ("nvfp4", "fp8-block"):
@@ -173,9 +174,9 @@ _ALL = portable_kernels, hopper_kernels, epilogues, experts, plain_layers, atten
 PARTS = {part.__name__: part for part in (*_ALL, calibration)}
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
     # racecheck faults in cuBLAS's kernels, so dense products are done on the CPU.
     native.dense_product = lambda x, w, bias: (x.cpu().float() @ w.cpu().float().T + bias.cpu()).to(x)
     for name in sys.argv[1:] or PARTS:
+        torch.manual_seed(0)  # so that a part has the same inputs whichever others run
         PARTS[name]()
     print("every result matched")
