@@ -22,6 +22,7 @@ from gemcut.engine.parts import mixture, projection
 from gemcut.models.generation import decoder, probe
 from gemcut.routing import methods
 from gemcut.routing.crossovers import FUSED_ROWS
+from gemcut.routing.rules import Route
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemcut.SlowPathWarning")
 gpu = pytest.mark.gpu
@@ -50,7 +51,8 @@ class TorchKernels(TorchDispatchMode):
 def test_a_step_that_is_built_node_by_node_leaves_nothing_to_torch(name, monkeypatch):
     """torch's kernel would run once, while the graph is built, and never again."""
     monkeypatch.setattr(decoder, "on_gpu", lambda model: True)
-    monkeypatch.setattr(projection.Projection, "_method", lambda self, rows: methods.DECODE)
+    decode = Route("decode", "as on a GPU", slow=False, passed_over=(), method=methods.DECODE)
+    monkeypatch.setattr(projection.Projection, "_route", lambda self, rows: decode)
     monkeypatch.setattr(mixture.ops, "takes_kernel", lambda *_: True)
     model, steps = build(name, "cpu"), []
     assert gemcut.explain(model).loop.kind == "fused"
