@@ -21,7 +21,7 @@ from gemcut.formats.tiles import STRIP, ceil_div
 
 def candidates(rows: int, n: int) -> Iterator[tuple[int, ...]]:
     """Those that keep most of the GPU busy."""
-    sms = limits(0)[0]
+    sms = limits(0).multiprocessors
     for tokens, teams, strips, split in itertools.product([32, 64], [2, 4, 8], range(1, 17), range(1, 9)):
         blocks = ceil_div(rows, tokens) * ceil_div(n, STRIP * strips) * split
         is_busy = blocks >= 0.7 * sms * ceil_div(blocks, sms) and (split == 1 or blocks <= 2 * sms)

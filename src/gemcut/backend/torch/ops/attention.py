@@ -1,14 +1,13 @@
 """Causal attention over a paged KV cache, with head norms, rotary embedding and cache write."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemcut.backend.torch.ops import pages as paging
-from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch, limits
 from gemcut.core import abi
 from gemcut.core.abi import PAGE_TOKENS
 from gemcut.formats.tiles import ceil_div
@@ -99,7 +98,7 @@ def attend(variant: Variant, qkv: Tensor, paged: Paged, prefill: str = "prefill"
         launch(prefill, qkv, call)
     if count := len(paged.decodes):
         bundles = variant.key_heads * ceil_div(variant.heads // variant.key_heads, BUNDLE)
-        call.shares, call.least_pages = split_kv(count * bundles, multiprocessors(qkv.device))
+        call.shares, call.least_pages = split_kv(count * bundles, limits(qkv.get_device()).multiprocessors)
         shape = count * (call.shares > 1), variant.heads, call.shares, paged.pages.shape[-1] + abi.PART_TAIL
         parts = qkv.new_empty(shape, dtype=torch.float32)
         call.spans, call.span_count, call.parts = address(paged.decodes), count, address(parts)
@@ -115,11 +114,6 @@ def split_kv(blocks: int, sms: int) -> tuple[int, int]:
         return min(MOST_SHARES, room // blocks), 4
     # Bandwidth counts: enough blocks to even out ragged lengths, each with enough pages to be worth a merge.
     return (ceil_div(6 * sms, blocks) if blocks <= COUNTERS else 1), 32
-
-
-@cache
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _describe(variant: Variant, qkv: Tensor, out: Tensor, paged: Paged) -> abi.Attention:

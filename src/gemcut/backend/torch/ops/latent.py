@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gemcut.backend.torch.ops.attention import Paged, Rotation, multiprocessors
-from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch
+from gemcut.backend.torch.ops.attention import Paged, Rotation
+from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch, limits
 from gemcut.backend.torch.ops.pages import KEYS, VALUES
 from gemcut.core.abi import PAGE_TOKENS, PART_TAIL, SPAN_TOKENS
 from gemcut.core.latent import LATENT_ROWS, LATENT_WIDTH, ROTARY_WIDTH, LatentAttention
@@ -81,7 +81,8 @@ def attend(variant: Variant, absorbed: Tensor, rotary: Tensor, paged: Paged) -> 
     for count, tokens in _each_kind_of_span(call, paged):
         # Two blocks fit an SM, and twice that many even out ragged lengths.
         blocks = count * ceil_div(variant.heads, LATENT_ROWS)
-        call.shares = 1 if tokens > 1 else min(MOST_SHARES, ceil_div(4 * multiprocessors(out.device), blocks))
+        sms = limits(out.get_device()).multiprocessors
+        call.shares = 1 if tokens > 1 else min(MOST_SHARES, ceil_div(4 * sms, blocks))
         shape = count * (call.shares > 1), variant.heads, call.shares, LATENT_WIDTH + PART_TAIL
         parts = out.new_empty(shape, dtype=torch.float32)
         call.parts = address(parts)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,11 +34,15 @@ current_stream = getattr(
 _capability = cache(torch.cuda.get_device_capability)
 
 
+class Limits(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # the most that a block may have
+
+
 @cache
-def limits(index: int) -> tuple[int, int]:
-    """A GPU's multiprocessors, and the most shared memory that a block may have."""
+def limits(index: int) -> Limits:
     gpu = torch.cuda.get_device_properties(index)
-    return gpu.multi_processor_count, gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Limits(gpu.multi_processor_count, gpu.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def address(tensor: Tensor | None) -> int | None:
