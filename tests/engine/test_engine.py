@@ -7,6 +7,7 @@ import random
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -17,7 +18,9 @@ from generation import build, with_lora
 from texts import byte_tokenizer
 
 import gemcut
+from gemcut.backend.torch import dispatch, selfcheck
 from gemcut.engine import scheduler
+from gemcut.engine.network import Network
 from gemcut.engine.runner import Runner
 from gemcut.errors import ArgumentError, CheckpointError
 from gemcut.models.batching.text import Detokenizer
@@ -491,3 +494,20 @@ def test_many_requests_through_graphs_and_large_steps_never_wait_for_the_stream(
         torch.cuda.set_sync_debug_mode("default")
     assert_right(model, done, 0.4 if kv_cache else None)
     assert engine.stats().cache_usage == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "qwen3-moe"])
+@pytest.mark.parametrize("is_tested", [True, False])
+def test_a_new_size_of_step_takes_one_pass_unless_its_kernels_must_be_checked(monkeypatch, name, is_tested):
+    describe, forward, passes = dispatch.describe, Network.forward, []
+    monkeypatch.setattr(dispatch, "describe", lambda *place: replace(describe(*place), tested=is_tested))
+    monkeypatch.setattr(Network, "forward", lambda *step: passes.append(forward(*step)))
+    selfcheck.check_matmul.cache_clear()
+    model = build(name, "cuda", **SMALL)
+    engine = engine_of(model)
+    engine.generate(prompts(1), max_new_tokens=2)
+    passes.clear()
+    done = engine.generate(prompts(100), max_new_tokens=2, prompt_logprobs=True, logprobs=True)
+    assert len(passes) == (1 if is_tested else 2)
+    assert_right(model, done)

@@ -69,21 +69,33 @@ class Graphs:
         self._failures: Counter[Hashable] = Counter()
         self._tools: tuple[_Recorder, _MemoryPool] | None = None
 
-    def run(self, key: Hashable, work: Callable[[], None], is_own: Callable[[], bool]) -> None:
-        """Does `work`, by its graph from the second time on.
+    def run(
+        self, key: Hashable, work: Callable[[], None], is_own: Callable[[], bool], is_warm: bool = False
+    ) -> None:
+        """Does `work`, by its graph if it has one. Otherwise it gets one for the next time.
 
         Args:
             work: Reads and writes only tensors that outlive the graph, and those that it allocates itself.
             is_own: Whether it launches only gemcut's kernels. Then the graph is built without stream capture.
+            is_warm: Whether those kernels need no first run. Then the new graph does the work this time too,
+                which spares the host a second pass through it.
         """
         if graph := self._graphs.get(key):
             return graph.launch(current_stream(self.device.index))
-        work()  # which also lets libraries set themselves up, as they cannot while being recorded
         if self.device.type != "cuda" or self._failures[key] >= TRIES:
-            return
+            return work()
+        if not ((builds := is_own()) and is_warm):
+            work()  # which also lets libraries set themselves up, as they cannot while being recorded
+            self._add(key, work, builds)
+        elif graph := self._add(key, work, builds):
+            graph.launch(current_stream(self.device.index))
+        else:
+            work()
+
+    def _add(self, key: Hashable, work: Callable[[], None], is_own: bool) -> driver.Graph | None:
         try:
-            self._graphs[key] = self.record(work, is_own())
-            return
+            graph = self._graphs[key] = self.record(work, is_own)
+            return graph
         except RuntimeError as error:
             cause, is_full = f"{error!s:.150}", isinstance(error, torch.OutOfMemoryError)
         self._failures[key] += 1
@@ -91,6 +103,7 @@ class Graphs:
             torch.cuda.empty_cache()  # the allocator cannot do that itself while a pool is in use
         if self._failures[key] == TRIES:
             warn_once(f"a step could not be recorded as a CUDA graph, and so runs slower: {cause}")
+        return None
 
     def record(self, work: Callable[[], None], is_own: bool) -> driver.Graph:
         with uninterrupted():  # a recording that is left open would swallow all later work

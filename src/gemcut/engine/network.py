@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemcut.backend.torch.dispatch import device_for
 from gemcut.engine.batch import Batch
 from gemcut.engine.cache import Cached, paged
 from gemcut.engine.parts import Attention, Binding, Gains, Mixer, Part, RmsNorm, Rotary, Unsupported
@@ -53,6 +54,8 @@ class Network(Part):
         self._gains = Gains(self.find(RmsNorm), self._binding)
         for part in self.find(Part):
             part.attach(self._binding)
+        # On an untested GPU any new step may start a kernel's self-check, which cannot run in a recording.
+        self.checks_kernels = not device_for(binding.device, binding.policy).tested
 
     def refresh(self) -> None:
         """Updates the kernels' copies of norm gains, biases and adapters, which training may have changed."""

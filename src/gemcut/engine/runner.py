@@ -24,6 +24,7 @@ class Runner:
         self._buffer = BatchBuffer(graphs.device)
         self._hidden = torch.zeros(GRAPH_ROWS, network.width, dtype=network.dtype, device=graphs.device)
         self._layout: tuple | None = None  # what the graphs assume
+        self._is_warm = False
 
     def run(self, cache: PagedCache, step: StepTokens, tokens: Tensor, positions: np.ndarray) -> Tensor:
         """Queues a step of token ids or embeddings, and returns its hidden states, valid until the next."""
@@ -46,9 +47,10 @@ class Runner:
         hidden = self._hidden if rows <= GRAPH_ROWS else self._hidden.new_empty(rows, self.network.width)
         self.network.embed(tokens, out=(result := hidden[:rows]))
         if rows <= GRAPH_ROWS:
-            self.graphs.run(shape, forward, lambda: self.network.is_own(shape.rows))
+            self.graphs.run(shape, forward, lambda: self.network.is_own(shape.rows), self._is_warm)
         else:
             forward()
+        self._is_warm = not self.network.checks_kernels
         for sequence, count in step:
             sequence.length += count
             if states:

@@ -89,7 +89,8 @@ class Matmul:
     def native(self) -> NativeWeight:
         return NativeWeight(self.packed)
 
-    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, bias: Tensor | None, repeats: bool = True) -> Tensor:
+        """With `repeats`, it also prepares the shortcut that `repeat` takes."""
         layout = self.packed.layout
         rows = x.numel() // layout.k
         if rows == 0:
@@ -97,7 +98,7 @@ class Matmul:
         key = row_class(rows), x.dtype
         kernel, repeatable = self._kernels.get(key) or self._resolve(*key)
         y = kernel(x, bias)
-        if repeatable and (signature := _signature(x, bias)) not in self._shortcuts:
+        if repeats and repeatable and (signature := _signature(x, bias)) not in self._shortcuts:
             shortcut = self.native.shortcut(x, bias, repeatable.kernel, **dict(repeatable.options))
             _remember(self._shortcuts, signature, shortcut)
         return y

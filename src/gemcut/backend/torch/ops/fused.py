@@ -64,7 +64,7 @@ def multiply_by_route(weights: Weights, x: Tensor) -> Tensor:
     if not x.is_cuda:
         return multiply_reference(weights, x)
     halfway = weights.adapters and lora.down(x, weights.adapters)
-    y = weights.matmul(x, weights.bias)
+    y = weights.matmul(x, weights.bias, repeats=False)
     if halfway:
         lora.add_up(y, halfway)
     return y
