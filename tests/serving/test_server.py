@@ -1,5 +1,6 @@
 """The real server over loopback, driven by OpenAI's own client."""
 
+import gc
 import http.client
 import json
 import threading
@@ -110,6 +111,16 @@ def saying(site, text):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(site.model.lm_head, "forward", lambda hidden: 1e3 * torch.eye(264)[[next(tokens)]])
         yield
+
+
+def test_the_garbage_collector_skips_the_model_only_while_it_is_served(site):
+    def is_scanned():
+        return any(one is site.model for one in gc.get_objects())
+
+    with serving(site.model, byte_tokenizer(), cache_tokens=256) as second:
+        assert raw(second, "GET", "/health")[0] == 200
+        assert not is_scanned()
+    assert is_scanned()
 
 
 def test_a_chat_whole_and_streamed_is_the_engines_answer(site):

@@ -1,11 +1,12 @@
 """The routes, and the process that serves them."""
 
+import gc
 import hmac
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import uvicorn
@@ -57,7 +58,7 @@ def make_app(
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        with worker.running():
+        with _frozen_heap(), worker.running():
             yield
 
     routes = [
@@ -101,6 +102,18 @@ def run(server: uvicorn.Server, listener: socket.socket, announce: Callable[[], 
     finally:
         for one, handler in before.items():
             signal.signal(one, handler)
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Hides torch's and transformers' objects from the garbage collector, whose full pass over them would
+    stall every stream for a quarter of a second."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _check_key(request: Request, api_key: str | None) -> None:
