@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gemcut
 from gemcut import formats
 from gemcut.errors import ArgumentError, SlowPathError
+from gemcut.models.loading import architecture
 
 
 def random(source, format=None, **options):
@@ -77,8 +78,10 @@ def test_it_is_seeded_and_leaves_the_global_state_alone(tmp_path):
     assert not torch.equal(one, other)
 
 
-def test_a_packed_layer_never_has_plain_values(tmp_path):
-    tiny.saved(tmp_path, "mixtral", intermediate_size=512)
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text"])  # Llama 4's experts start as zeros
+def test_a_packed_layer_never_has_plain_values(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(architecture, "LARGE_BYTES", 1 << 12)
+    tiny.saved(tmp_path, kind, intermediate_size=512)
     largest = []
 
     class Watch(TorchDispatchMode):

@@ -3,14 +3,16 @@
 import copy
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from gemcut.checkpoints import Checkpoint
@@ -24,6 +26,7 @@ from gemcut.models.loading.generation_settings import (
 )
 from gemcut.models.loading.wanted import AS_STORED, Wanted
 
+LARGE_BYTES = 1 << 24
 _building = threading.Lock()  # transformers' contexts change process-wide state
 
 
@@ -44,6 +47,21 @@ def can_initialise(outline: PreTrainedModel) -> bool:
     except (RuntimeError, NotImplementedError):  # it needs values, which the meta device lacks
         pass
     return True
+
+
+class _UntouchedZeros(TorchFunctionMode):
+    """Takes a large `torch.zeros` from NumPy, whose zero pages cost neither time nor memory until written.
+
+    Llama 4's constructor starts each block's experts as gigabytes of zeros, which are dropped at once.
+    """
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.zeros:
+            blank = torch.empty(*args, **kwargs)
+            if blank.is_cpu and blank.nbytes >= LARGE_BYTES and not blank.requires_grad:
+                return torch.from_numpy(np.zeros(blank.nbytes, np.uint8)).view(blank.dtype).view(blank.shape)
+        return func(*args, **kwargs)
 
 
 class Architecture:
@@ -72,7 +90,8 @@ class Architecture:
 
     def without_weights(self, dtype: torch.dtype) -> PreTrainedModel:
         """The model with its stored tensors on the meta device, and its computed ones on the CPU."""
-        model = self._build(dtype, torch.device("cpu"))
+        with _UntouchedZeros():
+            model = self._build(dtype, torch.device("cpu"))
         for name, parameter in list(model.named_parameters()):
             compat.mark_initialised(parameter)
             if is_computed(model, name, parameter):
