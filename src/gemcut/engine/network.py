@@ -54,6 +54,7 @@ class Network(Part):
         self._gains = Gains(self.find(RmsNorm), self._binding)
         for part in self.find(Part):
             part.attach(self._binding)
+        self._launches_torch = [part.launches_torch for part in self.find(Part) if part is not self]
         # On an untested GPU any new step may start a kernel's self-check, which cannot run in a recording.
         self.checks_kernels = not device_for(binding.device, binding.policy).tested
 
@@ -64,7 +65,7 @@ class Network(Part):
 
     def is_own(self, rows: int) -> bool:
         """Whether `forward` launches only gemcut's kernels, so that its graph needs no stream capture."""
-        return not any(part.launches_torch(rows) for part in self.find(Part))
+        return not (self.launches_torch(rows) or any(inner(rows) for inner in self._launches_torch))
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         """`tokens` are ids, or embeddings already."""

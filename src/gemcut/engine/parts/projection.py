@@ -21,7 +21,7 @@ from gemcut.formats.tiles import STRIP, TILE
 from gemcut.routing import methods
 from gemcut.routing.crossovers import FUSED_FP8_ROWS, FUSED_ROWS
 from gemcut.routing.methods import DENSE, Problem
-from gemcut.routing.rules import Route, is_levered
+from gemcut.routing.rules import Route, is_levered, row_class
 
 
 def linear_layer(module: Any) -> nn.Linear | None:
@@ -54,6 +54,7 @@ class Projection(Part):
         self._binding, self._weights = binding, _as_one_matmul(self._modules, binding)
         if self._weights and self.spreads:
             self._weights = spread(self._weights)
+        self._routes: dict[int, Route] = {}  # by row class, since every new size of step asks for them
         self._plain = None if self._weights else _as_plain_matrices(self._modules, binding)
         self._apart = []
         if self._weights is None and len(self._modules) > 1:
@@ -108,8 +109,10 @@ class Projection(Part):
 
     def _route(self, rows: int) -> Route:
         assert self._weights is not None
-        matmul = self._weights.matmul
-        return matmul.route(rows, self._binding.dtype, device_for(self._binding.device, matmul.policy))
+        if (rows := row_class(rows)) not in self._routes:
+            matmul, binding = self._weights.matmul, self._binding
+            self._routes[rows] = matmul.route(rows, binding.dtype, device_for(binding.device, matmul.policy))
+        return self._routes[rows]
 
 
 def _as_one_matmul(modules: Sequence[nn.Module], binding: Binding) -> fused.Weights | None:
