@@ -57,7 +57,7 @@ def test_a_step_that_is_built_node_by_node_leaves_nothing_to_torch(name, monkeyp
     model, steps = build(name, "cpu"), []
     assert gemcut.explain(model).loop.kind == "fused"
 
-    def run(self, key, work, is_own):
+    def run(self, key, work, is_own, is_warm=False):
         with TorchKernels() as kernels:
             work()
         steps.append((is_own(), kernels.found))
@@ -74,15 +74,19 @@ def logits(model, inputs, tokens=5):
 
 @gpu
 @pytest.mark.parametrize("way", [*WAYS, "qwen3.5", "nemotron-h", "gemma4-moe", "glm4-moe-lite"])
-def test_steps_are_replayed_and_give_the_bits_of_the_first_run(way, monkeypatch):
+def test_steps_are_replayed_and_give_the_bits_of_a_run_without_graphs(way, monkeypatch):
     model, launches, launch = build(**WAYS.get(way, {"name": way})), [], driver.Graph.launch
     monkeypatch.setattr(driver.Graph, "launch", lambda *given: launches.append(1) or launch(*given))
     inputs = prompt(model, 40, 9)
-    first = logits(model, inputs)
-    assert len(launches) == 3
+    with monkeypatch.context() as patch:
+        patch.setattr(Graphs, "run", lambda self, key, work, *_: work())
+        plain = logits(model, inputs)
+    assert not launches
+    assert torch.equal(logits(model, inputs), plain)  # which records the graphs
+    launches.clear()
     logits(model, prompt(model, 41, 11))  # the same bucket
-    assert torch.equal(logits(model, inputs), first)
-    assert len(launches) == 3 + 2 * (4 if way == "forward" else 5)
+    assert torch.equal(logits(model, inputs), plain)
+    assert len(launches) == 2 * (4 if way == "forward" else 5)
 
 
 @gpu
