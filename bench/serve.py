@@ -126,6 +126,8 @@ def main() -> None:
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
         try:
+            while thread.is_alive() and not running.started:
+                time.sleep(0.01)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
                 rate, firsts = clients.submit(over_http, listener.getsockname()[1], load).result()
         finally:
