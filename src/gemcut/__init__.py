@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gemcut.models.quantizing.quantize import quantize
     from gemcut.models.saving.save import save
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = [
     "Calibration",
     "Config",
