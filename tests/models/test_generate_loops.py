@@ -76,6 +76,21 @@ def test_a_small_multiplier_shows_through_many_blocks(setting):
     assert (loop(1.0), loop(1.03)) == ("fused", "graph")
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe-lite"])
+def test_the_smaller_twin_of_a_model_with_many_heads_and_experts_shows_a_multiplier(name, monkeypatch):
+    def loop():
+        return gemcut.explain(model, gpu="h100").loop.kind
+
+    sizes = {"num_attention_heads": 12, "num_key_value_heads": 12, "n_routed_experts": 24}
+    model = build(name, "cpu", "int4", torch.bfloat16, **sizes)
+    assert loop() == "fused"
+    kind = type(model.model.layers[0].self_attn)
+    monkeypatch.setattr(
+        kind, "forward", lambda *given, own=kind.forward, **named: (1.03 * own(*given, **named)[0], None)
+    )
+    assert loop() != "fused"
+
+
 def test_a_sandwich_wider_than_the_junction_kernel_is_not_fused():
     def loop(width):
         model = build(

@@ -1,7 +1,7 @@
 """Builds the twin that the probe runs: a cheap float32 copy of a model on the CPU.
 
 It has the model's own classes and settings. Its weights are random and of low rank, its vocabulary is tiny,
-and its attention windows are short enough for a few tokens to cross them.
+its latent attention has few heads, and its attention windows are short enough for a few tokens to cross them.
 """
 
 from copy import copy, deepcopy
@@ -18,6 +18,7 @@ from gemcut.models.experts import SeparateExperts, can_unstack
 
 VOCABULARY = 32
 _RANK = 16
+_LATENT_HEADS = 8
 _WINDOWS = ("sliding_window", "attention_chunk_size", "floor_scale")  # settings that count tokens
 _CPU = torch.device("cpu")
 
@@ -95,6 +96,8 @@ class _TwinBuilder:
 
     def _parameter(self, value: Tensor | None) -> Tensor | None:
         if value is not None and value.dim() == 2:  # a router's, whose logits must not saturate
+            if len(value) > _RANK:  # drawing every value would take seconds for a large mixture
+                return _LowRank(self._factor(value.shape[1]), self._factor(len(value))).weight
             return self._random(*value.shape) * value.shape[1] ** -0.5
         return None if value is None else 1 + self._random(*value.shape) / 4
 
@@ -151,3 +154,18 @@ def _adjust_for_probe(twin: Any) -> None:
     # Gemma 4 has no 1/sqrt(d) on its scores, and relies on its Q norm's gain. Large scores magnify rounding.
     if vars(twin).get("scaling") == 1 and "q_norm" in twin._modules:
         twin.q_norm.weight.mul_(len(twin.q_norm.weight) ** -0.5)
+    if "kv_b_proj" in twin._modules and twin.num_heads > _LATENT_HEADS:
+        _drop_heads(twin)
+
+
+def _drop_heads(attention: Any) -> None:
+    """Keeps latent attention's first heads. The engine expands its up-projection, 64 MB in DeepSeek-V3."""
+    heads, attention.num_heads = attention.num_heads, _LATENT_HEADS
+
+    def first(factor: Tensor) -> Tensor:
+        return factor[:, : factor.shape[1] // heads * _LATENT_HEADS]
+
+    for name in ("q_proj", "q_b_proj", "kv_b_proj"):
+        if layer := attention._modules.get(name):
+            setattr(attention, name, _LowRank(layer.down, first(layer.up)))
+    attention.o_proj = _LowRank(first(attention.o_proj.down), attention.o_proj.up)
