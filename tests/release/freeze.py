@@ -17,6 +17,7 @@ import gemcut
 import gemcut.backend.jax
 from gemcut.cli import app
 from gemcut.formats import Int4Weight
+from gemcut.models.quantizing.overrides import share_attributes
 
 SIZES = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 COMMON = SIZES | {
@@ -34,6 +35,13 @@ MODELS = {
     ),
     "llama-fp8": ("llama", {"intermediate_size": 48}, {"format": "fp8", "skip": "o_proj"}),
     "llama-nvfp4": ("llama", {"intermediate_size": 48}, {"format": "nvfp4"}),
+    "llama-int8": ("llama", {"intermediate_size": 32}, {"format": "int8"}),
+    "llama-nf4": ("llama", {"intermediate_size": 32}, {"format": "nf4"}),
+    "gpt-oss-mxfp4": (
+        "gpt_oss",
+        {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 16, "num_local_experts": 4},
+        {"format": "mxfp4", "skip": "self_attn"},
+    ),
     "mixtral-int4": (
         "mixtral",
         {"intermediate_size": 32, "num_key_value_heads": 1, "num_local_experts": 3},
@@ -51,6 +59,10 @@ def layers():
         "fp8": gemcut.Linear.from_float(weight, "fp8", impl="eager"),
         "fp8-rows": gemcut.Linear.from_float(weight, "fp8", group_size=-1),
         "nvfp4": gemcut.Linear.from_float(weight, "nvfp4", bias),
+        "int4-fp8-activations": gemcut.Linear.from_float(weight, "int4", activations="fp8"),
+        "int8": gemcut.Linear.from_float(weight, "int8", bias),
+        "mxfp4": gemcut.Linear.from_float(weight, "mxfp4"),
+        "nf4": gemcut.Linear.from_float(weight, "nf4"),
         "dense": gemcut.Linear.from_float(weight, "dense", bias),
     }
     plain, index = made["int4"].quantized(), (torch.randperm(160) // 32).int()
@@ -78,6 +90,8 @@ def options(command, words=()):
 
 def interface():
     names = [*gemcut.__all__, "Linear.from_float", "Linear.dequantize", "backend.torch.binding.diagnostics"]
+    names += [f"Engine.{name}" for name in vars(gemcut.Engine) if not name.startswith("_")]
+    names += ["Experts.from_float"]
     for part in ("availability", "backend.jax", "blas", "controls", "routing"):
         names += [f"{part}.{name}" for name in attrgetter(part)(gemcut).__all__]
     names += [f"errors.{name}" for name, _ in inspect.getmembers(gemcut.errors, inspect.isclass)]
@@ -104,6 +118,8 @@ def freeze(folder):
     # The pickle must not hold this machine's paths.
     model._gemcut_source = type(model._gemcut_source)(Path(PICKLED))
     model.name_or_path = model.model.name_or_path = model.config.name_or_path = PICKLED
+    for owner in (model, model.model):
+        share_attributes(owner)
     (folder / "model.pickle").write_bytes(pickle.dumps(model))
 
     made = layers()
