@@ -78,15 +78,14 @@ def test_steps_are_replayed_and_give_the_bits_of_a_run_without_graphs(way, monke
     model, launches, launch = build(**WAYS.get(way, {"name": way})), [], driver.Graph.launch
     monkeypatch.setattr(driver.Graph, "launch", lambda *given: launches.append(1) or launch(*given))
     inputs = prompt(model, 40, 9)
-    with monkeypatch.context() as patch:
-        patch.setattr(Graphs, "run", lambda self, key, work, *_: work())
-        plain = logits(model, inputs)
-    assert not launches
-    assert torch.equal(logits(model, inputs), plain)  # which records the graphs
-    launches.clear()
+    first = logits(model, inputs)
+    recording = 3 if way == "forward" else 4  # a built graph also does the step that made it
+    assert len(launches) == recording
     logits(model, prompt(model, 41, 11))  # the same bucket
-    assert torch.equal(logits(model, inputs), plain)
-    assert len(launches) == 2 * (4 if way == "forward" else 5)
+    assert torch.equal(logits(model, inputs), first)
+    monkeypatch.setattr(Graphs, "run", lambda self, key, work, *_: work())
+    assert torch.equal(logits(model, inputs), first)
+    assert len(launches) == recording + 2 * (4 if way == "forward" else 5)
 
 
 @gpu
