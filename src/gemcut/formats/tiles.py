@@ -69,6 +69,15 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def fp8_row_shapes(rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shapes of the E4M3 codes and the float32 scales that `gemcut_quantize_rows` makes of activations.
+
+    Each tile has a row of scales, which is padded so that it can be copied asynchronously.
+    """
+    tiles, per_copy = ceil_div(columns, TILE), COPY_ALIGNMENT // 4
+    return (rows, tiles * TILE), (tiles, ceil_div(rows, per_copy) * per_copy)
+
+
 def pad_to(matrix: Tensor, rows: int, columns: int) -> Tensor:
     """Pads with zeros until the two sizes are multiples of `rows` and `columns`."""
     extra = (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)

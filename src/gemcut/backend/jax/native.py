@@ -19,7 +19,7 @@ from gemcut.backend.torch.ops.native import weight_struct
 from gemcut.core import abi, xla
 from gemcut.core.locate import load_core
 from gemcut.errors import CoreError
-from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
+from gemcut.formats.tiles import STRIP, Packed, ceil_div, fp8_row_shapes
 from gemcut.routing.devices import CPU, CUBLASLT, CUTLASS, DENSE_GEMM, Device
 from gemcut.routing.policy import Policy
 from gemcut.routing.rules import Route
@@ -81,17 +81,13 @@ def multiply(chosen: Route, x: Array, weight: Weight, bias: Array | None) -> Arr
         bias_type=0 if bias is None else abi.TYPE_CODES[bias.dtype.name],
         invariant=options.get("invariant", False),
     )
-    tiles = ceil_div(columns, TILE) if chosen.kernel == "w8a8" else 0  # of x in FP8
-    floats = tiles, ceil_div(rows, 4) * 4  # their scales, or else the sums of a split K
+    # Scratch: x in FP8 and its scales for w8a8. A split K keeps its sums in the scales' place.
+    codes, floats = fp8_row_shapes(rows, columns if chosen.kernel == "w8a8" else 0)
     if chosen.kernel == "tiled":
         call.device = first_gpu().local_hardware_id
         if (split := load_core().complete_tiling(call).split) > 1:
             floats = split * rows, ceil_div(weight.layout.n, STRIP) * STRIP
-    results = (
-        y,
-        jax.ShapeDtypeStruct((rows, tiles * TILE), jnp.uint8),
-        jax.ShapeDtypeStruct(floats, jnp.float32),
-    )
+    results = y, jax.ShapeDtypeStruct(codes, jnp.uint8), jax.ShapeDtypeStruct(floats, jnp.float32)
     return jax.ffi.ffi_call(_TARGET, results)(
         x,
         buffers["codes"],

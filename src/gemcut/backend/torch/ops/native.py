@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from gemcut.backend.torch.binding import bound_core, compiled_shortcut
 from gemcut.core import abi, elementwise, experts, latent, plain, recurrent
-from gemcut.formats.tiles import STRIP, TILE, Packed, ceil_div
+from gemcut.formats.tiles import STRIP, Packed, ceil_div, fp8_row_shapes
 
 TYPE_CODES = {getattr(torch, name): code for name, code in abi.TYPE_CODES.items()}
 OVERLAP = os.environ.get("GEMCUT_DEPENDENT_LAUNCH") != "0"
@@ -106,7 +106,7 @@ def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class Fp8Rows:
-    """Activations of whole tiles that are in E4M3 already, as `gemcut_quantize_rows` lays them out."""
+    """Activations that are in E4M3 already, as `gemcut_quantize_rows` lays them out."""
 
     codes: Tensor
     scales: Tensor
@@ -114,8 +114,9 @@ class Fp8Rows:
 
     @classmethod
     def empty(cls, like: Tensor, columns: int) -> "Fp8Rows":
-        scales = like.new_empty(columns // TILE, ceil_div(len(like), 4) * 4, dtype=torch.float32)
-        return cls(like.new_empty(len(like), columns, dtype=torch.uint8), scales, like.dtype)
+        code_shape, scale_shape = fp8_row_shapes(len(like), columns)
+        codes = like.new_empty(code_shape, dtype=torch.uint8)
+        return cls(codes, like.new_empty(scale_shape, dtype=torch.float32), like.dtype)
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -183,10 +184,9 @@ class NativeWeight:
         return self._quantize(self.queue(), self._call(x, None), x.data_ptr(), row_scale)
 
     def _quantize(self, queue: abi.Queue, call: abi.Matmul, x: int, row_scale: bool) -> tuple[Tensor, Tensor]:
-        rows, tiles = call.m, ceil_div(call.x_columns, TILE)
-        codes = self._matrix(rows, tiles * TILE, torch.uint8)
-        scales = self._matrix(tiles, ceil_div(rows, 4) * 4, torch.float32)
-        source = x, call.type, rows, call.x_stride, call.x_columns
+        code_shape, scale_shape = fp8_row_shapes(call.m, call.x_columns)
+        codes, scales = self._matrix(*code_shape, torch.uint8), self._matrix(*scale_shape, torch.float32)
+        source = x, call.type, call.m, call.x_stride, call.x_columns
         if status := self.core.quantize_rows(queue, *source, row_scale, codes.data_ptr(), scales.data_ptr()):
             self.core.fail(status, "the quantising kernel")
         return codes, scales

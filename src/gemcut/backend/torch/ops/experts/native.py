@@ -12,9 +12,9 @@ from gemcut.backend.torch.ops.experts.ending import Ending
 from gemcut.backend.torch.ops.experts.router import Router, Scored
 from gemcut.backend.torch.ops.experts.stack import Activation, Biases, Weights
 from gemcut.backend.torch.ops.fused import HalfNormed, new_squares
-from gemcut.backend.torch.ops.native import TYPE_CODES, address, launch, weight_struct
+from gemcut.backend.torch.ops.native import TYPE_CODES, Fp8Rows, address, launch, weight_struct
 from gemcut.core import experts as abi
-from gemcut.formats.tiles import STRIP, TILE, ceil_div
+from gemcut.formats.tiles import STRIP, ceil_div
 from gemcut.routing.experts import hopper_group_rows, portable_group_rows
 
 # The terms of x, x^3 and x^5 under the sigmoid. Exact GELU's are a fit, which errs by at most 2.5e-5.
@@ -130,13 +130,12 @@ class NativeExperts:
 
         def multiply(call: abi.Experts, x: Tensor, inner: Tensor) -> None:
             for values in (x, inner):
-                (count, columns), tiles = values.shape, ceil_div(values.shape[1], TILE)
-                codes = x.new_empty(count, tiles * TILE, dtype=torch.uint8)
-                scales = x.new_empty(tiles, ceil_div(count, 4) * 4, dtype=torch.float32)
-                launch(
-                    "quantize_rows", x, values, call.type, count, columns, columns, row_scale, codes, scales
-                )
-                launch(kernel, x, call, abi.Quantized(address(codes), address(scales), values is inner))
+                count, columns = values.shape
+                out = Fp8Rows.empty(values, columns)
+                source = values, call.type, count, columns, columns
+                launch("quantize_rows", x, *source, row_scale, out.codes, out.scales)
+                quantized = abi.Quantized(address(out.codes), address(out.scales), values is inner)
+                launch(kernel, x, call, quantized)
 
         return self._in_groups(call, rows, hopper_group_rows(len(rows.x), fp8=True), multiply)
 
