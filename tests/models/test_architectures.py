@@ -5,6 +5,7 @@ import torch
 from generation import (
     MODELS,
     OUTPUTS,
+    SIZES,
     assert_close_logits,
     assert_same_logits,
     build,
@@ -14,9 +15,11 @@ from generation import (
     stock,
 )
 from generation import device as device
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import gemcut
 from gemcut.engine import architectures, scheduler
+from gemcut.engine.parts.base import Unsupported
 from gemcut.models import compat
 from gemcut.routing.crossovers import FUSED_ROWS
 
@@ -86,3 +89,28 @@ def test_llama4s_temperature_follows_the_columns_of_the_batch(device):
     assert last_loop(model).kind == "fused", last_loop(model).reason
     model.generate(**prompt(model, 21, 6), max_new_tokens=2)
     assert last_loop(model).kind == "stock" and "padding" in last_loop(model).reason
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "taken", "refused"),
+    [
+        ("llama", "hidden_size", 264, 260),
+        ("llama", "intermediate_size", 392, 388),
+        ("llama", "head_dim", 512, 520),
+        ("llama", "head_dim", 40, 36),
+        ("gemma3", "hidden_size", 8192, 8200),
+        ("glm4", "hidden_size", 8192, 8200),
+        ("nemotron-h-latent", "hidden_size", 8192, 8200),
+        ("olmo2", "num_attention_heads", 128, 130),
+    ],
+)
+def test_the_engine_takes_a_size_at_its_limit_and_refuses_one_past_it(name, size, taken, refused):
+    def read(value):
+        kind, settings, _ = MODELS[name]
+        with torch.device("meta"):
+            config = AutoConfig.for_model(kind, **SIZES | settings | {size: value})
+            return architectures.read(AutoModelForCausalLM.from_config(config))
+
+    read(taken)
+    with pytest.raises(Unsupported, match=r"kernels take|not a multiple"):
+        read(refused)
