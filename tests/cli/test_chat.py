@@ -39,7 +39,8 @@ def run(folder, capsys, monkeypatch):
 
 
 def answer(model, prompt):
-    tokens = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :]
+    ids = torch.tensor([prompt], device=model.device)
+    tokens = model.generate(input_ids=ids, max_new_tokens=5)[0, len(prompt) :]
     return [token for token in tokens.tolist() if token > 2]
 
 
@@ -47,7 +48,7 @@ def numbers(line):
     return [int(word[1:]) if word != "<unk>" else 3 for word in line.split()]
 
 
-def test_turns_build_on_each_other_and_on_the_cache(run, folder):
+def test_turns_build_on_each_other_and_on_the_cache(run, folder, device):
     typed = (
         b"\xef\xbb\xbf"
         + b"w20 " * 14
@@ -55,8 +56,10 @@ def test_turns_build_on_each_other_and_on_the_cache(run, folder):
         + b"w9 " * 60
         + b"\n/reset\nw22\n/exit\nw9\n"
     )
-    status, out, err = run("chat", "--system", "w30", typed=typed)
-    model, first = gemcut.load(folder, device="cpu"), [6, 30, 7, *[20] * 14, 21, 7]
+    dtype = "float16" if device == "cuda" else "float32"
+    options = "--format", "int4", "--device", device, "--dtype", dtype
+    status, out, err = run("chat", *options, "--system", "w30", typed=typed)
+    model, first = gemcut.load(folder, "int4", device=device, dtype=dtype), [6, 30, 7, *[20] * 14, 21, 7]
     second = [*first, *answer(model, first), 7, 22, 7]
     assert status == 0
     assert list(map(numbers, out.splitlines())) == [
