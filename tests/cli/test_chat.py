@@ -48,7 +48,11 @@ def numbers(line):
     return [int(word[1:]) if word != "<unk>" else 3 for word in line.split()]
 
 
-def test_turns_build_on_each_other_and_on_the_cache(run, folder, device):
+@pytest.mark.parametrize(
+    ("device", "format"),
+    [("cpu", None), ("cpu", "int4"), pytest.param("cuda", "int4", marks=pytest.mark.gpu)],
+)
+def test_turns_build_on_each_other_and_on_the_cache(run, folder, device, format):
     typed = (
         b"\xef\xbb\xbf"
         + b"w20 " * 14
@@ -57,9 +61,9 @@ def test_turns_build_on_each_other_and_on_the_cache(run, folder, device):
         + b"\n/reset\nw22\n/exit\nw9\n"
     )
     dtype = "float16" if device == "cuda" else "float32"
-    options = "--format", "int4", "--device", device, "--dtype", dtype
+    options = ["--format", format] * bool(format) + ["--device", device, "--dtype", dtype]
     status, out, err = run("chat", *options, "--system", "w30", typed=typed)
-    model, first = gemcut.load(folder, "int4", device=device, dtype=dtype), [6, 30, 7, *[20] * 14, 21, 7]
+    model, first = gemcut.load(folder, format, device=device, dtype=dtype), [6, 30, 7, *[20] * 14, 21, 7]
     second = [*first, *answer(model, first), 7, 22, 7]
     assert status == 0
     assert list(map(numbers, out.splitlines())) == [
